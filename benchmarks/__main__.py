@@ -1,0 +1,45 @@
+"""`python -m benchmarks [NAME ...]` runs the `measure()` of each `bench_NAME.py`."""
+
+import importlib
+import statistics
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.harness import Result
+
+
+def figure(samples: Sequence[float], unit: str) -> str:
+    value = statistics.median(samples)
+    if unit == "s" and value < 1:
+        value, unit = (value * 1e6, "µs") if value < 1e-3 else (value * 1e3, "ms")
+    return f"{value:.4g} {unit}"
+
+
+def row(result: Result) -> str:
+    verdict = "missed" if result.missed else "met"
+    cells = [
+        result.work,
+        figure(result.samples, result.unit),
+        f"{result.peer}, {figure(result.peer_samples, result.unit)}",
+        f"{result.ratio:.2f} ({min(result.ratios):.2f} to {max(result.ratios):.2f})",
+        "" if result.target is None else f"{result.target:.3g}, {verdict}",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main(names: list[str]) -> int:
+    known = sorted(p.stem.removeprefix("bench_") for p in Path(__file__).parent.glob("bench_*.py"))
+    if unknown := set(names) - set(known):
+        sys.exit(f"No benchmark is called {', '.join(unknown)}. Choose from: {', '.join(known)}.")
+    missed = False
+    for name in names or known:
+        print(f"\n{name}\n\n| Work | Median | Against | Ratio (range) | Target |\n{'|---' * 5}|")
+        for result in importlib.import_module(f"benchmarks.bench_{name}").measure():
+            print(row(result), flush=True)
+            missed |= result.missed
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

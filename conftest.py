@@ -1,0 +1,37 @@
+"""Settings shared by the tests and the doctests."""
+
+import os
+
+import pytest
+from hypothesis import settings
+
+# Tests start several processes on few cores, and the bits depend on the thread count.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+# A suite that runs inside a job must not take itself for one of its ranks, or requeue it.
+for name in list(os.environ):
+    if name.startswith(("SLURM_", "TORCHELASTIC_", "MASTER_")) or name in (
+        "RANK",
+        "LOCAL_RANK",
+        "WORLD_SIZE",
+        "STEADYRUN_DIR",
+    ):
+        del os.environ[name]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _doctests_run_in_an_empty_folder(request):
+    if isinstance(request.node, pytest.DoctestItem):
+        request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
