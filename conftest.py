@@ -5,6 +5,8 @@ import os
 import pytest
 from hypothesis import settings
 
+from tests.support import processes
+
 # Tests start several processes on few cores, and the bits depend on the thread count.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -27,6 +29,12 @@ settings.load_profile("seeded")
 def _doctests_run_in_an_empty_folder(request):
     if isinstance(request.node, pytest.DoctestItem):
         request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+
+
+@pytest.fixture(autouse=True)
+def _no_process_outlives_its_test():
+    with processes.reaping():
+        yield
 
 
 def pytest_runtest_setup(item):

@@ -1,0 +1,49 @@
+"""What the launcher's variables say about this process. None means that they do not say."""
+
+import os
+
+
+def number(name: str) -> int | None:
+    text = os.environ.get(name, "").strip()
+    if not text:
+        return None
+    if not text.isdecimal():
+        raise ValueError(
+            f"The variable {name} is {text!r}, but must be a whole number, 0 or more. "
+            "Correct it or unset it."
+        )
+    return int(text)
+
+
+def srun_tasks() -> int | None:
+    """The number of ranks that srun started, if it started several.
+
+    SLURM_NTASKS would not do: it is also set for the batch script, which runs once.
+    """
+    if "SLURM_PTY_PORT" in os.environ:  # `srun --pty bash`: only this task has the user's commands
+        return None
+    tasks = number("SLURM_STEP_NUM_TASKS")
+    return tasks if tasks and tasks > 1 else None
+
+
+def rank() -> int | None:
+    # RANK comes first: under `srun torchrun`, Slurm's tasks are the agents, not the ranks.
+    if (found := number("RANK")) is not None:
+        return found
+    if srun_tasks():
+        return number("SLURM_PROCID")
+    if (local := number("LOCAL_RANK")) is not None:
+        # Lightning's own launcher sets no RANK. This is exact on the first node, and elsewhere
+        # is at least never 0.
+        return (number("NODE_RANK") or 0) * (number("LOCAL_WORLD_SIZE") or 1) + local
+    return None
+
+
+def world_size() -> int | None:
+    return number("WORLD_SIZE") or srun_tasks()
+
+
+def local_rank() -> int | None:
+    if (found := number("LOCAL_RANK")) is not None:
+        return found
+    return number("SLURM_LOCALID") if srun_tasks() else None
