@@ -1,0 +1,124 @@
+"""Writes that leave the old file or the new one, never a part of either."""
+
+import contextlib
+import dataclasses
+import enum
+import errno
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from steadyrun.paths._folders import ensure_parent
+from steadyrun.paths._path import StrPath
+
+
+def atomic_write(path: StrPath, data: bytes | str) -> None:
+    """Replace the file `path` durably, making its folder if need be. Text is stored as UTF-8."""
+    content = data.encode() if isinstance(data, str) else data
+    target = ensure_parent(path)
+    # A name may have 255 bytes in all, and a character takes up to four.
+    name = target.name if len(os.fsencode(target.name)) <= 200 else target.name[:50]
+    staged = target.with_name(f".{name}.{os.urandom(6).hex()}.tmp")
+    try:
+        with open(staged, "xb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(staged, target)
+    except BaseException as error:
+        with contextlib.suppress(OSError):
+            staged.unlink()
+        if isinstance(error, OSError) and error.errno is not None:
+            raise OSError(error.errno, error.strerror, str(target)) from None
+        raise
+    sync_dir(target.parent)
+
+
+def sync_dir(path: StrPath) -> None:
+    """Make a folder's entries durable, where the file system can."""
+    if os.name == "nt":  # Windows cannot open a folder
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def write_json(data: object, path: StrPath) -> None:
+    """Write indented, strictly valid JSON. A failed write leaves the earlier file whole.
+
+    Tensors, NumPy values, paths, enums and dataclasses are converted. JSON has no NaN or
+    infinity, so they become the strings `"NaN"`, `"Infinity"` and `"-Infinity"`, which `float`
+    reads back. Missing folders are made.
+
+    >>> write_json({"acc": 0.5, "loss": float("nan")}, "results.json")
+    >>> with open("results.json") as file:
+    ...     json.load(file)
+    {'acc': 0.5, 'loss': 'NaN'}
+    """
+    atomic_write(path, strict_json(data, indent=2) + "\n")
+
+
+def write_lines(path: StrPath, lines: Iterable[object]) -> None:
+    r"""Write each item as one line of UTF-8. A failed write leaves the earlier file whole.
+
+    >>> write_lines("ids.txt", ["a", 2])
+    >>> with open("ids.txt") as file:
+    ...     file.read()
+    'a\n2\n'
+    """
+    if isinstance(lines, str | bytes):
+        raise TypeError(f"lines must be a list of lines, but is the single text {lines!r}.")
+    texts = [str(line) for line in lines]
+    for index, text in enumerate(texts):
+        if "\n" in text or "\r" in text:
+            raise ValueError(
+                f"Item {index} for {path} holds a line break, so it would not read back as one "
+                f"line: {text!r}. Strip or split it."
+            )
+    atomic_write(path, "".join(f"{text}\n" for text in texts))
+
+
+def strict_json(data: object, indent: int | None = None) -> str:
+    """The text that `write_json` writes; on one line unless `indent` is given."""
+    return json.dumps(_json_value(data, "data"), indent=indent, allow_nan=False)
+
+
+def _json_value(value: Any, place: str) -> Any:
+    if isinstance(value, enum.Enum):
+        return _json_value(value.value, place)
+    if isinstance(value, float):
+        return value if math.isfinite(value) else json.dumps(value)
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if hasattr(value, "tolist") and type(plain := value.tolist()) is not type(value):
+        return _json_value(plain, place)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return _json_object(value, place)
+    if isinstance(value, Sequence) and not isinstance(value, bytes):
+        return [_json_value(item, f"{place}[{index}]") for index, item in enumerate(value)]
+    raise TypeError(
+        f"{place} is a {type(value).__name__}, which JSON cannot hold. Convert it to numbers, "
+        "text, paths, arrays, lists or dicts."
+    )
+
+
+def _json_object(mapping: Mapping[Any, Any], place: str) -> dict[str, Any]:
+    converted = {}
+    for key, value in mapping.items():
+        plain = _json_value(key, f"A key of {place}")
+        name = plain if isinstance(plain, str) else json.dumps(plain)
+        if name in converted:
+            raise ValueError(f"Two keys of {place} would both be {name!r} in JSON. Rename one.")
+        converted[name] = _json_value(value, f"{place}[{key!r}]")
+    return converted
