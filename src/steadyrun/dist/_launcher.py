@@ -47,3 +47,7 @@ def local_rank() -> int | None:
     if (found := number("LOCAL_RANK")) is not None:
         return found
     return number("SLURM_LOCALID") if srun_tasks() else None
+
+
+def is_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from steadyrun.dist import _launcher
+from steadyrun.errors import UsageError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -75,3 +76,14 @@ def rank_zero_only(function: Callable[P, T]) -> Callable[P, T | None]:
         return function(*args, **kwargs) if is_main_process() else None
 
     return on_rank_zero
+
+
+def has_peers(caller: str) -> bool:
+    """Whether a collective is called for. Skipping one for want of a group would be wrong."""
+    size = get_world_size()
+    if size > 1 and not is_initialized():
+        raise UsageError(
+            f"{caller} was called in one of {size} ranks that have not joined a process group. "
+            "Call it inside `with steadyrun.Run(...)`, or after steadyrun.dist.init()."
+        )
+    return size > 1
