@@ -1,0 +1,71 @@
+"""From a file and a command line to a `Config`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from steadyrun.config._config import Config
+from steadyrun.config._files import parse, read_text, unmark, with_bases
+from steadyrun.config._interpolate import interpolate
+from steadyrun.config._overrides import apply_overrides, as_words
+from steadyrun.config._plain import plain
+
+_USAGE = """Settings and their defaults. Change one with key=value, --key=value or --key value.
++key=value adds a setting, and ++key=value replaces one with a value of another type.
+"""
+
+
+def load(
+    path_or_mapping: Any,
+    overrides: Iterable[str] | Mapping[Any, Any] = (),
+    *,
+    resolve: bool = True,
+) -> Config:
+    """Reads a YAML, JSON or TOML file, or copies a mapping, dataclass or Namespace.
+
+    The files that `_base_` names are included, the overrides applied, and then `${...}` is
+    resolved and a leftover `???` refused, unless `resolve` is false. `overrides` is a command
+    line such as `sys.argv[1:]`, or a mapping. Each follows the type of the value that it
+    replaces, and `+key=value` adds a key. `--help` prints the settings and exits.
+
+    Raises ConfigError if the file or an override is wrong.
+
+    >>> _ = Path("config.yaml").write_text("lr: 1e-3\\nlang: en\\nout: runs/${lang}")
+    >>> load("config.yaml", ["lang=no", "--lr", "3e-4"])
+    {'lr': 0.0003, 'lang': 'no', 'out': 'runs/no'}
+    """
+    if isinstance(path_or_mapping, str | os.PathLike):
+        path = Path(os.path.expanduser(path_or_mapping))
+        source, tree = str(path), with_bases(parse(read_text(path), path), path)
+    else:
+        source, tree = "The config", with_bases(_copy(path_or_mapping), None)
+    if not isinstance(overrides, Mapping):
+        overrides = as_words(overrides)
+        if "--help" in overrides or "-h" in overrides:
+            print(_USAGE, *_settings(unmark(tree), ""), sep="\n  ")
+            raise SystemExit(0)
+    tree = apply_overrides(tree, overrides)
+    return Config(unmark(interpolate(tree, source) if resolve else tree))
+
+
+def _copy(settings: Any) -> dict[Any, Any]:
+    tree = plain(settings, resolve=False)
+    if not isinstance(tree, dict):
+        raise TypeError(
+            "config.load takes a path, mapping, dataclass, Namespace or OmegaConf object, "
+            f"not {type(settings).__name__}."
+        )
+    return tree
+
+
+def _settings(tree: dict[Any, Any], prefix: str) -> Iterator[str]:
+    from steadyrun.config._save import inline
+
+    for key, value in tree.items():
+        if isinstance(value, dict) and value:
+            yield from _settings(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}={inline(value)}"

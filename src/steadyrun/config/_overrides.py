@@ -1,0 +1,206 @@
+"""Applying `key=value` overrides, and writing them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from steadyrun.config._config import did_you_mean
+from steadyrun.config._limits import MAX_DEPTH, TOO_DEEP, expand
+from steadyrun.config._plain import plain
+from steadyrun.config._scalars import is_interpolation
+from steadyrun.config._trees import dotted, same
+from steadyrun.config._typed import SWITCHES, Word, fit, read_typed
+from steadyrun.errors import ConfigError
+
+Overrides = Iterable[str] | Mapping[Any, Any]
+
+
+class UnknownKeyError(ConfigError):
+    """An override names a key that the config does not have."""
+
+
+def apply_overrides(tree: dict[Any, Any], overrides: Overrides) -> dict[Any, Any]:
+    """A copy of `tree` with the overrides applied, in order."""
+    tree = expand(tree, "The config")
+    if isinstance(overrides, Mapping):
+        _merge(tree, (), plain(overrides, resolve=False), "", from_python=True)
+    else:
+        words = list(reversed(as_words(overrides)))
+        while words:
+            _apply_next(tree, words)
+    tree = expand(tree, "The overrides")
+    return tree
+
+
+def as_words(overrides: Iterable[str]) -> list[str]:
+    if isinstance(overrides, str):
+        return [overrides]
+    words = list(overrides) if isinstance(overrides, Iterable) else [overrides]
+    for word in words:
+        if not isinstance(word, str):
+            raise TypeError(f"Overrides are 'key=value' strings or one mapping, not {word!r}.")
+    return words
+
+
+def format_override(key: str, value: Any, config: Mapping[Any, Any] | None = None) -> str:
+    """The override that sets `key` to `value`.
+
+    An override follows the type of what it replaces, so 16 becomes "16" on a text setting and
+    16.0 on a float. Given the `config`, the result starts with ++ where that would happen.
+    """
+    from steadyrun.config._save import inline, mark
+
+    value = mark(plain(value, (key,)))
+    text = inline(value)
+    if isinstance(value, dict):
+        text = f"!!map {text}"  # untagged, it would be merged into the old mapping
+    elif text == value and not re.fullmatch(r"[^\W\d][\w./-]*", text):
+        text = "'" + text.replace("'", "''") + "'"
+    override = f"{key}={text}"
+    if config is None:
+        return override
+    tree, forced = plain(config), f"++{override.lstrip('+')}"
+    try:
+        if same(apply_overrides(tree, [override]), apply_overrides(tree, [forced]), exact=True):
+            return override
+    except UnknownKeyError:
+        raise
+    except ConfigError:
+        pass
+    return forced
+
+
+def _apply_next(tree: dict[Any, Any], words: list[str]) -> None:
+    """Applies the override at the end of `words`, and removes the one or two words it takes."""
+    word = words.pop()
+    if word == "--":
+        return
+    key, equals, text = word.removeprefix("--").partition("=")
+    if not key.strip(" +") or not (equals or word.startswith("--")):
+        raise ConfigError(
+            f"Cannot read the override {word!r}. Write key=value, with no space around the =, "
+            "and put a value that holds spaces in quotes."
+        )
+    setting = _Setting(tree, (), key.strip(), "")
+    current = setting.template()
+    if not equals:
+        following = words[-1] if words else "--"
+        if (
+            isinstance(current, bool)
+            and following.lower() not in SWITCHES
+            and (following.startswith("--") or "=" in following)
+        ):
+            text = "true"
+        elif following.startswith("--"):
+            raise ConfigError(f"The override {word!r} has no value. Write {word}=VALUE.")
+        else:
+            text = words.pop()
+    value = read_typed(text, current, setting.name)
+    tagged = text.startswith("!!") and not isinstance(value, Word)
+    setting.assign(value, None if tagged else current, from_python=False)
+
+
+def _merge(
+    tree: dict[Any, Any], path: tuple[Any, ...], items: dict[Any, Any], mode: str, from_python: bool
+) -> None:
+    for key, value in items.items():
+        setting = _Setting(tree, path, key, mode)
+        current = setting.template()
+        if from_python and isinstance(value, str) and isinstance(current, int | float):
+            value = Word(value)  # so that "off" cannot end up as a truthy string
+        setting.assign(value, current, from_python)
+
+
+class _Setting:
+    """The place that an override's key names, below the keys in `path`."""
+
+    def __init__(self, tree: dict[Any, Any], path: tuple[Any, ...], key: Any, mode: str) -> None:
+        self.tree = tree
+        self.path = path
+        self.parent: Any = tree
+        for step in path:
+            self.parent = self.parent[step]
+        self.mode = mode  # "+" may add keys, and "++" also ignores what is there
+        parts = [key]
+        if isinstance(key, str) and not (isinstance(self.parent, dict) and key in self.parent):
+            self.mode = key[: len(key) - len(key.lstrip("+"))][:2] or mode
+            parts = re.sub(r"\[(-?\w+)\]", r".\1", key.lstrip("+")).split(".")
+        self.name = dotted((*path, *parts))
+        if len(path) + len(parts) > MAX_DEPTH:
+            raise ConfigError(f"The override of {self.name[:40]!r}: {TOO_DEEP}")
+        while True:
+            self.key, parts = self._step(parts)
+            self.path = (*self.path, self.key)
+            if not parts:
+                break
+            if self.mode and self.parent[self.key] is None:
+                self.parent[self.key] = {}
+            self.parent = self.parent[self.key]
+
+    def _step(self, parts: list[Any]) -> tuple[Any, list[Any]]:
+        """The key in `parent` that the first parts name, added if allowed, and the other parts."""
+        parent, first = self.parent, parts[0]
+        if isinstance(parent, list):
+            index = int(first) if re.fullmatch(r"-?[0-9]{1,9}", str(first)) else None
+            if self.mode and index == len(parent):
+                parent.append(None)
+            if index is None or not -len(parent) <= index < len(parent):
+                raise UnknownKeyError(
+                    f"Cannot set {self.name!r}: {dotted(self.path)!r} is a list of {len(parent)}, "
+                    f"counted from 0. To append, write +{dotted(self.path)}.{len(parent)}=VALUE."
+                )
+            return index, parts[1:]
+        if not isinstance(parent, dict):
+            if parent is None:
+                raise self._unknown()
+            raise ConfigError(
+                f"Cannot set {self.name!r}: {dotted(self.path)!r} is {parent!r}, which holds no "
+                f"keys. To replace it, write ++{dotted(self.path)}=VALUE."
+            )
+        names = {str(key): key for key in parent}
+        for count in range(len(parts), 0, -1):  # a key may itself hold dots
+            name = dotted(parts[:count])
+            for spelling in (name, name.replace("-", "_")):  # --batch-size, as argparse has it
+                if spelling in names:
+                    return names[spelling], parts[count:]
+        if first == "":
+            raise ConfigError(f"The override key {self.name!r} has an empty part. Remove the dot.")
+        if not self.mode:
+            raise self._unknown()
+        parent[first] = None
+        return first, parts[1:]
+
+    def _unknown(self) -> UnknownKeyError:
+        known = list(_names(self.tree, ""))
+        # `lr` for `optim.lr` is a likelier slip than any misspelling.
+        nested = [name for name in known if name.endswith(f".{self.name}")]
+        hint = f" Did you mean {nested[0]!r}?" if nested else did_you_mean(self.name, known)
+        return UnknownKeyError(
+            f"The config has no key {self.name!r}.{hint} To add it, write +{self.name}=VALUE."
+        )
+
+    def template(self) -> Any:
+        """The value whose type the override follows: for `${other}`, that of `other`."""
+        value = None if self.mode == "++" else self.parent[self.key]
+        if is_interpolation(value) and (target := re.fullmatch(r"\$\{(\w[\w.]*)\}", value)):
+            with suppress(ConfigError):
+                other = _Setting(self.tree, (), target[1], "")
+                return other.parent[other.key]
+        return value
+
+    def assign(self, value: Any, current: Any, from_python: bool) -> None:
+        there = self.parent[self.key]
+        if isinstance(value, dict) and isinstance(current, dict) and there is current:
+            _merge(self.tree, self.path, value, self.mode, from_python)
+        else:
+            self.parent[self.key] = fit(value, current, self.name)
+
+
+def _names(tree: dict[Any, Any], prefix: str) -> Iterator[str]:
+    for key, value in tree.items():
+        yield f"{prefix}{key}"
+        if isinstance(value, dict):
+            yield from _names(value, f"{prefix}{key}.")
