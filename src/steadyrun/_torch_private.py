@@ -1,1 +1,26 @@
 """Every use of torch's private API. `tests/test_torch_private.py` fails when one changes."""
+
+from typing import Any
+
+
+def shard_offset(sharded: Any) -> list[int]:
+    """Where this rank's part of a DTensor begins within the whole."""
+    (chunk,) = sharded.__create_chunk_list__()
+    return list(chunk.offsets) or [0] * sharded.ndim
+
+
+def sparse_parts(tensor: Any) -> tuple[Any, Any]:
+    """A sparse tensor's indices and values. The public way coalesces, which reorders later sums."""
+    return tensor._indices(), tensor._values()
+
+import torch
+
+
+def foreach_lerp(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:
+    """`tensor.lerp_(end, weight)` for each pair, in a few fused kernels."""
+    torch._foreach_lerp_(tensors, ends, weight)
+
+
+def foreach_copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """`target.copy_(source)` for each pair, in a few fused kernels. It converts the dtype."""
+    torch._foreach_copy_(targets, sources)

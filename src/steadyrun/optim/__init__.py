@@ -1,0 +1,42 @@
+"""Parameter groups, learning rates and their schedules, and an average of the weights."""
+
+from steadyrun._lazy import lazy_names
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from steadyrun.optim._ema import EMA
+    from steadyrun.optim._groups import build_param_groups, describe_parameters
+    from steadyrun.optim._rates import get_lr, set_lr
+    from steadyrun.optim._schedules import (
+        cosine_lr,
+        exponential_lr,
+        linear_lr,
+        warmup_stable_decay_lr,
+    )
+else:
+    __getattr__, __dir__ = lazy_names(
+        __name__,
+        {
+            "EMA": "_ema",
+            "build_param_groups": "_groups",
+            "cosine_lr": "_schedules",
+            "describe_parameters": "_groups",
+            "exponential_lr": "_schedules",
+            "get_lr": "_rates",
+            "linear_lr": "_schedules",
+            "set_lr": "_rates",
+            "warmup_stable_decay_lr": "_schedules",
+        },
+    )
+
+__all__ = [
+    "EMA",
+    "build_param_groups",
+    "cosine_lr",
+    "describe_parameters",
+    "exponential_lr",
+    "get_lr",
+    "linear_lr",
+    "set_lr",
+    "warmup_stable_decay_lr",
+]
