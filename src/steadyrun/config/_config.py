@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any, NoReturn
+
+from steadyrun.config._hints import did_you_mean
 
 
 class Config(dict[Any, Any]):
@@ -20,7 +21,6 @@ class Config(dict[Any, Any]):
     AttributeError: The config has no key 'epoch'. Did you mean 'epochs'?
     """
 
-    __module__ = "steadyrun.config"  # the name that users' pickles hold
     __slots__ = ()
 
     def __init__(self, /, *args: Any, **items: Any) -> None:
@@ -80,12 +80,3 @@ def _wrap(value: Any) -> Any:
         if any(new is not old for new, old in zip(items, value, strict=True)):
             return type(value)(items)
     return value
-
-
-def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence, after a space, that offers the nearest known name; empty if none is near."""
-    import difflib
-
-    by_folded = {candidate.casefold(): candidate for candidate in known}
-    near = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.5)
-    return f" Did you mean {by_folded[near[0]]!r}?" if near else ""

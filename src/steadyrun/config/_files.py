@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import codecs
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
-from steadyrun.config._config import did_you_mean
+from steadyrun.config._hints import did_you_mean, pasting_hint
 from steadyrun.config._limits import MAX_BYTES, MAX_FILES, TOO_DEEP, expand
 from steadyrun.config._plain import plain
 from steadyrun.config._scalars import BASE_KEYS, Verbatim
@@ -90,8 +91,8 @@ def parse(text: str, path: Path) -> dict[Any, Any]:
             raise ConfigError(f"{path}: {TOO_DEEP}") from None
         except ConfigError:
             raise
-        except ValueError as error:  # both parsers give the line and column
-            raise ConfigError(f"{path}: not valid {path.suffix[1:].upper()}: {error}.") from None
+        except ValueError as error:
+            raise ConfigError(f"{path}: {_explain(error, text, path.suffix[1:].upper())}") from None
     if tree is None:
         return {}
     if not isinstance(tree, dict):
@@ -100,6 +101,14 @@ def parse(text: str, path: Path) -> dict[Any, Any]:
             f"{path}, line 1: holds {found}, not settings. Write `key: value`, with the space."
         )
     return tree
+
+
+def _explain(error: ValueError, text: str, language: str) -> str:
+    line = re.search(r"line (\d+)", str(error))
+    repair = pasting_hint(text, int(line[1])) if line else ""
+    if not repair and language == "JSON":
+        repair = "JSON needs double quotes, and allows no comments and no comma after a last item."
+    return f"not valid {language}: {error}. {repair}".rstrip()
 
 
 def _json(text: str, path: Path) -> Any:
@@ -135,7 +144,7 @@ def _toml(text: str, path: Path) -> Any:
     else:
         import tomli as tomllib
 
-    return plain(expand(tomllib.loads(text), str(path)))
+    return plain(expand(tomllib.loads(re.sub("\r\n?", "\n", text)), str(path)))
 
 
 def with_bases(tree: dict[Any, Any], path: Path | None) -> dict[Any, Any]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeVar
 
 from steadyrun.errors import ConfigError
+
+T = TypeVar("T")
 
 MAX_BYTES = 10_000_000
 MAX_CHARACTERS = 50_000_000
@@ -20,7 +22,7 @@ TOO_LARGE = (
 )
 
 
-def expand(tree: Any, source: str) -> Any:
+def expand(tree: T, source: str) -> T:
     """A copy within the limits, in which no two places share a dict or list as aliases do."""
     values = characters = 0
 
@@ -40,4 +42,5 @@ def expand(tree: Any, source: str) -> Any:
             return [copy(item, depth + 1) for item in value]
         return value
 
-    return copy(tree, 0)
+    expanded: T = copy(tree, 0)
+    return expanded

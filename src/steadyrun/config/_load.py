@@ -10,8 +10,9 @@ from typing import Any
 from steadyrun.config._config import Config
 from steadyrun.config._files import parse, read_text, unmark, with_bases
 from steadyrun.config._interpolate import interpolate
-from steadyrun.config._overrides import apply_overrides, as_words
+from steadyrun.config._overrides import Overrides, apply_overrides, as_words
 from steadyrun.config._plain import plain
+from steadyrun.errors import ConfigError
 
 _USAGE = """Settings and their defaults. Change one with key=value, --key=value or --key value.
 +key=value adds a setting, and ++key=value replaces one with a value of another type.
@@ -37,6 +38,14 @@ def load(
     >>> load("config.yaml", ["lang=no", "--lr", "3e-4"])
     {'lr': 0.0003, 'lang': 'no', 'out': 'runs/no'}
     """
+    try:
+        return _load(path_or_mapping, overrides, resolve)
+    except ConfigError as error:
+        # The message says where the mistake is; dozens of parser frames would bury it.
+        raise error.with_traceback(None) from error.__cause__
+
+
+def _load(path_or_mapping: Any, overrides: Overrides, resolve: bool) -> Config:
     if isinstance(path_or_mapping, str | os.PathLike):
         path = Path(os.path.expanduser(path_or_mapping))
         source, tree = str(path), with_bases(parse(read_text(path), path), path)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from steadyrun.config._config import did_you_mean
+from steadyrun.config._hints import did_you_mean
 from steadyrun.config._limits import MAX_DEPTH, TOO_DEEP, expand
 from steadyrun.config._plain import plain
 from steadyrun.config._scalars import is_interpolation
@@ -31,8 +31,7 @@ def apply_overrides(tree: dict[Any, Any], overrides: Overrides) -> dict[Any, Any
         words = list(reversed(as_words(overrides)))
         while words:
             _apply_next(tree, words)
-    tree = expand(tree, "The overrides")
-    return tree
+    return expand(tree, "The overrides")
 
 
 def as_words(overrides: Iterable[str]) -> list[str]:
@@ -184,7 +183,7 @@ class _Setting:
 
     def template(self) -> Any:
         """The value whose type the override follows: for `${other}`, that of `other`."""
-        value = None if self.mode == "++" else self.parent[self.key]
+        value: Any = None if self.mode == "++" else self.parent[self.key]
         if is_interpolation(value) and (target := re.fullmatch(r"\$\{(\w[\w.]*)\}", value)):
             with suppress(ConfigError):
                 other = _Setting(self.tree, (), target[1], "")

@@ -50,8 +50,8 @@ def rewrite(
     before = with_bases(own, source)
     after = apply_overrides(before, overrides)
     wanted = _not_inherited(after, before, own)
-    for key in base_keys(own):
-        wanted[key] = _rebased(own[key], source, target)
+    bases = {key: own[key] for key in base_keys(own)}
+    wanted |= {key: _rebased(value, source, target) for key, value in bases.items()}
     # One edit at a time, as an edit to an anchor also changes its aliases, which are then mended.
     seen = set()
     try:
@@ -59,9 +59,10 @@ def rewrite(
             seen.add(text)
             text = _Editor(text).edited(own, wanted)
             own = parse(text, target)
+        faithful = same(with_bases(own | bases, source), after, exact=True)
     except ConfigError:
-        own = {}
-    if not same(with_bases(own, target.resolve()), after, exact=True):
+        faithful = False
+    if not faithful:
         raise ConfigError(
             f"{source}: these overrides remove an anchor that is in use, or a key that `_base_` "
             "supplies, so the file cannot be edited in place. Use save(load(source, overrides), "

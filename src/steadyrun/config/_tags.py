@@ -10,14 +10,14 @@ from typing import Any
 from steadyrun.config._scalars import BOOLEANS, Verbatim, is_special, read_word
 
 STANDARD = "tag:yaml.org,2002:"
-_NUMPY_FORMATS = {
-    **{"b1": "?", "f2": "e", "f4": "f", "f8": "d"},
-    **{"i1": "b", "i2": "h", "i4": "i", "i8": "q", "u1": "B", "u2": "H", "u4": "I", "u8": "Q"},
-}
+_NUMPY_TYPES = ("b1", "f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
+_NUMPY_FORMATS = dict(zip(_NUMPY_TYPES, "?efdbhiqBHIQ", strict=True))
 
 
 def untag(tag: str, value: Any) -> Any:
     """`value` is a scalar's text, a list or a dict. A ValueError says why it cannot be read."""
+    if tag.startswith("!") and isinstance(value, dict):
+        return value  # another tool's class, with its fields
     shown = tag.replace(STANDARD, "!!")
     kind, _, name = tag.removeprefix(STANDARD).removeprefix("python/").partition(":")
     try:

@@ -22,6 +22,8 @@ class Word(str):
 def read_typed(text: str, current: Any, name: str) -> Any:
     """The structure of `text`, with each unquoted part left as a `Word` for `fit`."""
     word = text.strip()
+    if isinstance(current, bool) and not word.startswith("!!"):
+        return Word(word.strip("'\""))  # 'off' in quotes would otherwise be truthy text
     if word.startswith("!!") or (len(word) > 1 and word[0] == word[-1] and word[0] in "'\""):
         with suppress(ConfigError):
             return _parse(word, name)
@@ -42,7 +44,7 @@ def _parse(text: str, name: str) -> Any:
 
 
 def is_text(value: Any) -> bool:
-    if is_interpolation(value) and re.fullmatch(r"\$\{.*\}", value) and "}$" not in value:
+    if is_interpolation(value) and re.fullmatch(r"\$\{([^{}]|\{[^{}]*\})*\}", value):
         return False  # it may stand for anything
     return isinstance(value, str) and not is_required(value)
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import yaml
 
+from steadyrun.config._hints import pasting_hint
 from steadyrun.config._limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_LARGE, expand
 from steadyrun.config._scalars import read_key, read_word
 from steadyrun.config._tags import untag
@@ -55,7 +56,7 @@ def _explain(error: Any, text: str) -> str:
         cause, repair = "YAML does not allow a tab here", "Use spaces."
     elif "escape" in cause:
         repair = "Put text with backslashes, such as a Windows path, in single quotes."
-    else:
+    elif not (repair := pasting_hint(text, mark.line + 1)):
         repair = "Check the indentation and brackets, and quote text that holds YAML's punctuation."
     return f"line {mark.line + 1}, column {mark.column + 1}: {cause}. {repair}"
 
@@ -120,6 +121,9 @@ class _Builder:
             key = self.value(event, depth, is_key=True)
             if isinstance(key, dict | list):
                 raise self.error(event, "a key is a list or mapping. Put text with {{ in quotes.")
+            if str(key).startswith("\xa0") and not getattr(event, "style", None):
+                # YAML would take them for part of the key, and put it at the wrong depth.
+                raise self.error(event, "the line is indented with no-break spaces. Retype them.")
             if key in own:
                 raise self.error(
                     event, f"duplicate key {key!r}, first set on line {lines[key]}. Remove one."
