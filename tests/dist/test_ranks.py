@@ -1,9 +1,11 @@
+import os
 import subprocess
 import sys
 
 import pytest
 
 from steadyrun import dist
+from tests.support.processes import start
 from tests.support.srun import task_variables
 
 SBATCH = {"SLURM_JOB_ID": 7, "SLURM_NTASKS": 4, "SLURM_PROCID": 0, "SLURM_LOCALID": 0}
@@ -16,7 +18,12 @@ SBATCH = {"SLURM_JOB_ID": 7, "SLURM_NTASKS": 4, "SLURM_PROCID": 0, "SLURM_LOCALI
         pytest.param({"RANK": 3, "LOCAL_RANK": 0, "WORLD_SIZE": 4}, 3, 4, id="torchrun"),
         pytest.param(task_variables(7, 2, 4), 2, 4, id="srun"),
         pytest.param(SBATCH, 0, 1, id="batch script"),
-        pytest.param(task_variables(7, 0, 4) | {"SLURM_PTY_PORT": 1}, 0, 1, id="srun --pty"),
+        pytest.param(
+            task_variables(7, 0, 4) | {"SLURM_GTIDS": 0, "SLURM_STEP_TASKS_PER_NODE": 4},
+            0,
+            1,
+            id="batch script submitted by a task",
+        ),
         pytest.param(
             task_variables(7, 1, 2) | {"RANK": 11, "WORLD_SIZE": 16}, 11, 16, id="srun torchrun"
         ),
@@ -31,6 +38,17 @@ def test_position_before_a_group_exists(monkeypatch, variables, rank, world_size
     assert (dist.get_rank(), dist.get_world_size()) == (rank, world_size)
     assert dist.is_main_process() == (rank == 0)
     assert not dist.is_initialized()
+
+
+def world_size_with_terminal():
+    os.close(os.open(os.ttyname(os.openpty()[1]), os.O_RDWR))  # now the controlling terminal
+    return dist.get_world_size()
+
+
+def test_srun_pty_is_alone_but_what_inherits_its_variables_is_not():
+    env = task_variables(7, 0, 4) | {"SLURM_PTY_PORT": 1}
+    assert start(world_size_with_terminal, env=env).result == 1
+    assert start(dist.get_world_size, env=env).result == 4
 
 
 @pytest.mark.parametrize("text", ["one", "-1", "1.0"])

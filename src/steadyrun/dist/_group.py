@@ -58,7 +58,7 @@ def init(
         place = _place(address, port, world_size)
         store = meet(Meeting(*place, rank, world_size, timeout or _START_TIMEOUT))
     elif _launcher.is_torchrun():  # a script written for torchrun expects a group, even of one
-        store = torch.distributed.HashStore()
+        store = torch.distributed.HashStore()  # type: ignore[attr-defined]
     else:
         return device
     torch.distributed.init_process_group(

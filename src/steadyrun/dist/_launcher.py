@@ -1,6 +1,7 @@
 """What the launcher's variables say about this process. None means that they do not say."""
 
 import os
+import re
 
 
 def number(name: str) -> int | None:
@@ -20,10 +21,24 @@ def srun_tasks() -> int | None:
 
     SLURM_NTASKS would not do: it is also set for the batch script, which runs once.
     """
-    if "SLURM_PTY_PORT" in os.environ:  # `srun --pty bash`: only this task has the user's commands
-        return None
     tasks = number("SLURM_STEP_NUM_TASKS")
-    return tasks if tasks and tasks > 1 else None
+    if not tasks or tasks == 1 or in_srun_terminal():
+        return None
+    # A batch script that was submitted from a task inherits that step's variables. It gives itself
+    # away by being alone on a node where the step has several tasks.
+    several_here = re.match(r"[2-9]|1[0-9]", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+    return None if several_here and os.environ.get("SLURM_GTIDS") == "0" else tasks
+
+
+def in_srun_terminal() -> bool:
+    """Whether this was typed into `srun --pty bash`, where only one task gets the commands."""
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    try:  # jobs and steps that are started from that shell inherit the variable, but no terminal
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def rank() -> int | None:

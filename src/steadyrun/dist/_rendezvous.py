@@ -7,7 +7,13 @@ import uuid
 from dataclasses import dataclass
 from datetime import timedelta
 
-from torch.distributed import DistError, DistNetworkError, PrefixStore, Store, TCPStore
+from torch.distributed import (  # type: ignore[attr-defined]  # public, but not in its __all__
+    DistError,
+    DistNetworkError,
+    PrefixStore,
+    Store,
+    TCPStore,
+)
 
 from steadyrun.dist import _beacon
 from steadyrun.errors import UsageError
