@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from steadyrun.checkpoint._export import export
     from steadyrun.checkpoint._find import find, find_last_version
     from steadyrun.checkpoint._reader import load
-    from steadyrun.checkpoint._wrappers import strip_wrappers
+    from steadyrun.checkpoint._strip import strip_wrappers
     from steadyrun.checkpoint._writer import save
 else:
     __getattr__, __dir__ = lazy_names(
@@ -18,7 +18,7 @@ else:
             "find_last_version": "_find",
             "load": "_reader",
             "save": "_writer",
-            "strip_wrappers": "_wrappers",
+            "strip_wrappers": "_strip",
         },
     )
 
