@@ -138,6 +138,10 @@ def test_objects_are_resolved_after_the_overrides():
         assert load(kind({"a": 1, "b": "${a}"}), ["a=2"]).b == 2
 
 
+def test_a_branch_of_an_omegaconf_tree_sees_the_rest():
+    assert load(OmegaConf.create({"n": 1, "model": {"width": "${n}"}}).model) == {"width": 1}
+
+
 def test_help_lists_the_defaults(capsys):
     with pytest.raises(SystemExit) as stop:
         load({**DEFAULTS, "data": "???"}, ["nonsense", "--help"])

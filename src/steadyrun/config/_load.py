@@ -50,7 +50,7 @@ def _load(path_or_mapping: Any, overrides: Overrides, resolve: bool) -> Config:
         path = Path(os.path.expanduser(path_or_mapping))
         source, tree = str(path), with_bases(parse(read_text(path), path), path)
     else:
-        source, tree = "The config", with_bases(_copy(path_or_mapping), None)
+        source, tree = "The config", with_bases(_copy(path_or_mapping, resolve), None)
     if not isinstance(overrides, Mapping):
         overrides = as_words(overrides)
         if "--help" in overrides or "-h" in overrides:
@@ -60,8 +60,10 @@ def _load(path_or_mapping: Any, overrides: Overrides, resolve: bool) -> Config:
     return Config(unmark(interpolate(tree, source) if resolve else tree))
 
 
-def _copy(settings: Any) -> dict[Any, Any]:
-    tree = plain(settings, resolve=False)
+def _copy(settings: Any, resolve: bool) -> dict[Any, Any]:
+    # A branch of an OmegaConf tree may refer to the rest, which the copy will not have.
+    is_branch = hasattr(type(settings), "_get_parent") and settings._get_parent() is not None
+    tree = plain(settings, resolve=resolve and is_branch)
     if not isinstance(tree, dict):
         raise TypeError(
             "config.load takes a path, mapping, dataclass, Namespace or OmegaConf object, "
