@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 
 def shard_offset(sharded: Any) -> list[int]:
     """Where this rank's part of a DTensor begins within the whole."""
@@ -12,8 +14,6 @@ def shard_offset(sharded: Any) -> list[int]:
 def sparse_parts(tensor: Any) -> tuple[Any, Any]:
     """A sparse tensor's indices and values. The public way coalesces, which reorders later sums."""
     return tensor._indices(), tensor._values()
-
-import torch
 
 
 def foreach_lerp(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: float) -> None:

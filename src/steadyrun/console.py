@@ -34,8 +34,9 @@ class _RankFilter(logging.Filter):
     def filter(self, record: logging.LogRecord) -> bool:
         if hasattr(record, "steadyrun_rank") or dist.get_world_size() == 1:
             return True
-        record.steadyrun_rank = rank = dist.get_rank()
+        rank = dist.get_rank()
         if self.all_ranks or record.levelno >= logging.ERROR:
+            record.steadyrun_rank = rank  # the filter meets a record once for each handler
             record.msg = f"[rank {rank}] {record.msg}"
             return True
         return rank == 0

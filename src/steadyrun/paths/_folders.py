@@ -4,6 +4,10 @@ import os
 import re
 from typing import overload
 
+from steadyrun import dist
+from steadyrun.dist import _launcher
+from steadyrun.dist._messages import broadcast
+from steadyrun.errors import UsageError
 from steadyrun.paths._path import Path, StrPath
 
 
@@ -56,13 +60,15 @@ def new_version(root: StrPath) -> Path:
     >>> [new_version("runs").name for _ in range(2)]
     ['version_0', 'version_1']
     """
-    from steadyrun import dist  # it logs through `console`, which imports this package
-
     if dist.get_world_size() == 1:
         return _claim_version(root)
-    from steadyrun.dist._messages import broadcast
-
     if not dist.is_initialized():
+        if "RANK" not in os.environ and not _launcher.srun_tasks():
+            raise UsageError(
+                "This rank was not started by torchrun or srun, so it cannot ask rank 0 for the "
+                "folder yet. Lightning's own launcher does that: call new_version in setup(), "
+                "when the process group exists, or start the script with torchrun."
+            )
         dist.init()
     outcome: Path | OSError | None = None
     if dist.is_main_process():

@@ -78,8 +78,9 @@ def _as_tensor(images: Any) -> Tensor:
 def _channels_last(data: Tensor, dim: int | None) -> Tensor:
     shape = tuple(data.shape)
     if dim is None:
-        places = {3: (-3, -1), 4: (-3, -1), 5: (-3, -1, 1)}.get(data.ndim, ())
-        dim = next((d for size in _PNG_COLOR_TYPES for d in places if shape[d] == size), None)
+        places = (-3, -1) if data.ndim > 2 else ()
+        found = (d for size in _PNG_COLOR_TYPES for d in places if shape[d] == size)
+        dim = next(found, 1 if data.ndim == 5 else None)  # (N, C, T, H, W), as Conv3d takes
     if dim is not None:
         check_channel_dim(dim, data)
         data = data.movedim(dim, -1)
