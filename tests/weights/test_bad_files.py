@@ -126,6 +126,14 @@ def test_a_broken_index(shards, text, cause):
         sr.load_weights("hf")
 
 
+def test_an_index_with_odd_metadata_or_a_tensor_left_out(shards, net):
+    index = json.loads(INDEX.read_text())
+    index["metadata"] = {"total_size": float("nan")}
+    del index["weight_map"]["body.bias"]
+    INDEX.write_text(json.dumps(index))
+    assert sr.load_weights("hf").keys() == net.state_dict().keys()
+
+
 def test_a_dcp_folder_with_parts_missing(net):
     dcp.save({"model": net.state_dict()}, checkpoint_id="dcp")
     index, shard = Path("dcp/.metadata"), Path("dcp/__0_0.distcp")

@@ -154,6 +154,14 @@ def test_dcp_metadata_that_would_run_code_does_not(net):
     assert not Path("marker").exists()
 
 
+def test_weights_that_are_no_tensors_are_not_dropped_silently(net):
+    torch.save({**net.state_dict(), "head.bias": np.ones(2)}, "c.pt")
+    with pytest.raises(CheckpointError, match=r"'head\.bias' is a pickled numpy"):
+        sr.load_weights("c.pt")
+    with pytest.raises(CheckpointError, match=r"'head\.bias' is not a plain tensor"):
+        sr.checkpoint.export("c.pt", "w.safetensors")
+
+
 def test_an_object_among_the_weights_is_named_with_the_way_to_opt_in(net):
     torch.save({**net.state_dict(), "head._extra_state": argparse.Namespace()}, "c.pt")
     with pytest.raises(CheckpointError, match=r"argparse\.Namespace.*weights_only=False"):

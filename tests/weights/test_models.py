@@ -111,6 +111,12 @@ def test_several_models_need_a_name(net):
     assert_same(sr.load_weights("c.pt", name="critic"), net.state_dict())
 
 
+def test_a_second_model_is_noticed_whatever_its_parameters_are_called():
+    torch.save({"model": {"w": torch.ones(1)}, "teacher": {"w": torch.zeros(1)}}, "c.pt")
+    with pytest.raises(CheckpointError, match="several models"):
+        sr.load_weights("c.pt")
+
+
 def test_a_mismatch_is_listed_and_changes_nothing(net):
     state = {**Net().state_dict(), "extra.bias": torch.ones(1), "head.bias": torch.ones(1)}
     del state["body.bias"]

@@ -34,10 +34,10 @@ def test_tied_weights_stay_tied():
 
 
 def test_debris_does_not_pass_for_a_checkpoint(net):
-    sr.checkpoint.save("step-00000001", net.state_dict())
-    Path("step-00000001/manifest.json").unlink()
+    sr.checkpoint.save("half-copied", net.state_dict())
+    Path("half-copied/manifest.json").unlink()
     with pytest.raises(DamagedCheckpointError, match="did not finish"):
-        sr.load_weights("step-00000001")
+        sr.load_weights("half-copied")
 
 
 def train():

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from steadyrun import console, paths
 from steadyrun.checkpoint import _series
 from steadyrun.checkpoint._foreign._layout import INDEX_SUFFIX
-from steadyrun.checkpoint._foreign._outline import Stored, is_tensor, read_all
+from steadyrun.checkpoint._foreign._outline import Stored
 from steadyrun.checkpoint._source import Source, checked_prefix, use_source
 from steadyrun.errors import CheckpointError, SaveError
 
@@ -90,10 +90,13 @@ def _checked_dtype(dtype: object) -> torch.dtype | None:
 
 def _tensors(weights: dict[str, Any], origin: Path) -> dict[str, Stored]:
     tensors = {key: value for key, value in weights.items() if isinstance(value, Stored)}
-    others = {key: value for key, value in weights.items() if key not in tensors}
-    read_all({key: value for key, value in others.items() if is_tensor(value)}, origin)  # refuses
+    others = [key for key in weights if key not in tensors]
+    if needed := [key for key in others if not key.endswith("_extra_state")]:
+        raise CheckpointError(
+            f"{origin}: {needed[0]!r} is not a plain tensor, and safetensors holds nothing else."
+        )
     if others:
-        console.get_logger().warning("Not exported, as they are no tensors: %s", ", ".join(others))
+        console.get_logger().warning("Extra state is not exported: %s", ", ".join(others))
     return tensors
 
 

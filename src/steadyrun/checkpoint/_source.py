@@ -13,7 +13,7 @@ from steadyrun.checkpoint._foreign._layout import SHARD, is_ema
 from steadyrun.checkpoint._foreign._nameless import Hints, name_averages
 from steadyrun.checkpoint._foreign._open import open_foreign
 from steadyrun.checkpoint._foreign._outline import outline_of
-from steadyrun.checkpoint._names import OUR_FOLDER, is_checkpoint
+from steadyrun.checkpoint._names import is_checkpoint
 from steadyrun.checkpoint._reader import Reader
 from steadyrun.checkpoint._strip import clean_keys
 from steadyrun.errors import CheckpointError, DamagedCheckpointError
@@ -111,8 +111,7 @@ def _resolve(path: Path, at: str | int) -> Path:
 def _refuse_loose_shards(folder: Path) -> None:
     """One of them must not pass for a whole checkpoint."""
     for file in sorted(folder.iterdir()):
-        is_ours = OUR_FOLDER.fullmatch(folder.name) and file.suffix == ".safetensors"
-        if is_ours or SHARD.search(file.name) or file.suffix == ".distcp":
+        if SHARD.search(file.name):
             raise DamagedCheckpointError(
                 f"{folder} has shards, such as {file.name}, but not their index (manifest.json, "
                 ".index.json or the hidden .metadata). Its save or its copy did not finish."

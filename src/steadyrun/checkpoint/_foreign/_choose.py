@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 from steadyrun.checkpoint._foreign._layout import is_ema
 from steadyrun.checkpoint._foreign._outline import Stored, children, is_tensor
-from steadyrun.checkpoint._foreign._pickle import Record
 from steadyrun.errors import CheckpointError
 
 _DEPTH = 6
 _USUAL = re.compile(r"(model|module|net|network|params|weights)?_?(state(_?dict)?)?")
 _NOT_A_MODEL = re.compile(
-    r"(opt|optim\w*|\w*optimizers?|\w*schedulers?|\w*scaler|amp|\w*rng|random|loops|callbacks"
+    r"(opt(_\w)?|optim\w*|\w*optimizers?|\w*schedulers?|\w*scaler|amp|\w*rng|random|loops|callbacks"
     r"|hyper_parameters|hparams|criterion|loss(_fn)?|metrics?|averaging)(_states?(_dict)?)?"
 )
 _LAYER_KEY = re.compile(r"\.|weight$|bias$")
@@ -57,7 +56,7 @@ def choose(outline: Any, name: str | None, origin: Path) -> Choice:
     named = [entry for entry in found if not isinstance(entry.value, Nameless)]
     models = _models(entry for entry in named if not entry.is_averaged)
     if not (named if name is None else found):
-        contents = ", ".join(map(repr, list(top)[:20])) or "no dict"
+        contents = ", ".join(map(repr, list(top)[:20])) or "a single value"
         raise CheckpointError(f"{origin} holds no state dict of tensors. It holds {contents}.")
     if name is None:
         return Choice(_only(models or named, origin).value)
@@ -117,8 +116,7 @@ def _is_weight(key: object, value: Any) -> bool:
     """False of the epoch and the like, which some people put beside the weights."""
     if not isinstance(key, str):
         return False
-    is_plain = not isinstance(value, Record | dict | list)
-    return is_tensor(value) or _is_in_layer(key) or ("." in key and is_plain)
+    return is_tensor(value) or _is_in_layer(key) or ("." in key and not children(value))
 
 
 def _models(found: Iterable[_Found]) -> list[_Found]:
@@ -130,7 +128,8 @@ def _models(found: Iterable[_Found]) -> list[_Found]:
         if any(map(_LAYER_KEY.search, entry.value))
         or all(_USUAL.fullmatch(part.lower()) for part in entry.place)
     ]
-    return likely or entries
+    layouts = [entry.value.keys() for entry in likely]
+    return [entry for entry in entries if entry.value.keys() in layouts] or entries
 
 
 def _only(found: list[_Found], origin: Path) -> _Found:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 DCP_METADATA = ".metadata"
 INDEX_SUFFIX = ".index.json"
-SHARD = re.compile(r"-\d+-of-\d+\.")
+# A part of a checkpoint: Hugging Face's, torch.distributed.checkpoint's, or our own.
+SHARD = re.compile(r"-\d+-of-\d+\.|\.distcp$|^gen\w+-rank\d+-\d+\.safetensors$")
 
 # In order of preference, for a model that is stored more than once.
 _SUFFIXES = (".safetensors", f".safetensors{INDEX_SUFFIX}", ".bin", f".bin{INDEX_SUFFIX}")

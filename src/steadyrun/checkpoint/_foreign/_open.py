@@ -96,6 +96,7 @@ def _read_index(path: Path) -> dict[str, Any]:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     mapping: dict[str, Any] = {}
     for key, value in pairs:
-        if mapping.setdefault(key, value) != value:
+        if key in mapping and mapping[key] != value:
             raise ValueError(f"{key!r} is given twice")
+        mapping[key] = value
     return mapping
