@@ -61,8 +61,9 @@ class _Output(logging.Handler):
 
     def apply_formats(self) -> None:
         self.setFormatter(logging.Formatter(self.line_format, self.datefmt or "%H:%M:%S"))
+        dated = logging.Formatter(self.line_format, self.datefmt or "%Y-%m-%d %H:%M:%S")
         for file in self.files.values():
-            file.setFormatter(logging.Formatter(self.line_format, self.datefmt or "%Y-%m-%d %X"))
+            file.setFormatter(dated)
 
     def emit(self, record: logging.LogRecord) -> None:
         if self.terminal:
@@ -118,6 +119,9 @@ def get_logger(
     if format is not None:
         logging.Formatter(format)  # refuses a bad format before anything has changed
     logger = logging.getLogger(name or "steadyrun")
+    settings = (file, terminal, all_ranks, format, datefmt)
+    if _outputs.get(logger.name) in logger.handlers and all(s is None for s in settings):
+        return logger  # without the lock, which a forked worker may have inherited as held
     with _lock:
         if logger.name not in _outputs:
             _outputs[logger.name] = _Output(logger)
@@ -129,7 +133,7 @@ def get_logger(
         if file is not None:
             path = os.path.realpath(ensure_parent(file))
             if output.files.get(path) not in logger.handlers:
-                output.files[path] = logging.FileHandler(path, encoding="utf-8")
+                output.files[path] = logging.FileHandler(path, "a", "utf-8", errors="replace")
                 output.files[path].addFilter(output.ranks)
                 logger.addHandler(output.files[path])
         if terminal is not None:

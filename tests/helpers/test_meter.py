@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from steadyrun import dist
+from steadyrun.errors import UsageError
 from steadyrun.metrics import AverageMeter, _memory, log_memory, memory_stats
 from steadyrun.optim import EMA
 from steadyrun.timing import Timer
@@ -85,6 +86,12 @@ def reduce_meters():
 def test_reduction_weighs_ranks_by_their_counts():
     assert processes.run_ranks(3, reduce_meters) == [(2.5, 4, 3), (2.5, 4, 1), (2.5, 4, 0)]
     assert AverageMeter(2, 3).reduced().sum == 6
+
+
+def test_reduction_before_the_group_exists_is_refused(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(UsageError, match="have not joined"):
+        AverageMeter().reduced()
 
 
 class NoFloat64(TorchDispatchMode):

@@ -74,6 +74,18 @@ def test_the_file_is_synced_before_it_appears_and_its_folder_after(tmp_path, mon
     assert syncs == [(file.stat().st_ino, False), (tmp_path.stat().st_ino, True)]
 
 
+def test_a_symlink_and_a_pipe_are_written_through_and_stay(tmp_path):
+    (link := tmp_path / "link").symlink_to("real")
+    paths.write_lines(link, ["a"])
+    assert (link.is_symlink(), (tmp_path / "real").read_text()) == (True, "a\n")
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        paths.write_lines(pipe, ["b"])
+        assert (pipe.is_fifo(), reader.read()) == (True, "b\n")
+    with pytest.raises(IsADirectoryError):
+        paths.write_lines(tmp_path, [])
+
+
 def test_the_mode_follows_the_umask(tmp_path):
     previous = os.umask(0o002)
     try:

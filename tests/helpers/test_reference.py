@@ -43,5 +43,6 @@ def test_every_call_on_the_page_fits_its_signature(call):
     function = functools.reduce(getattr, ast.unparse(tree.func).split(".")[1:], sr)
     positional = [argument for argument in tree.args if not isinstance(argument, ast.Starred)]
     keywords = {keyword.arg: keyword.value for keyword in tree.keywords if keyword.arg}
-    bound = inspect.signature(function).bind(*positional, **keywords)
-    assert set(keywords) <= set(bound.arguments)
+    signature = inspect.signature(function)
+    signature.bind(*positional, **keywords)
+    assert set(keywords) <= set(signature.parameters)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
-from steadyrun import dist
 from steadyrun._numbers import real_number
+from steadyrun.dist._ranks import get_world_size, has_peers
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -83,8 +83,8 @@ class AverageMeter:
 
     def reduced(self) -> AverageMeter:
         """A new meter that holds the values of all ranks. Every rank must call it."""
-        parts = [(self.sum, self.count)] * dist.get_world_size()
-        if len(parts) > 1:
+        parts = [(self.sum, self.count)] * get_world_size()
+        if has_peers("AverageMeter.reduced()"):
             import torch.distributed
 
             torch.distributed.all_gather_object(parts, parts[0])

@@ -8,8 +8,8 @@ from typing import Any, SupportsFloat, TypeVar
 import torch
 from torch import nn
 
-from steadyrun import dist
 from steadyrun._numbers import real_number
+from steadyrun.dist._ranks import has_peers, is_initialized
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ def accumulate(
     group = list(batches)
     if not group:
         raise ValueError("batches is empty. A step needs at least one batch.")
-    syncing = list(_syncing_modules(models)) if dist.is_initialized() else []
+    syncing = list(_syncing_modules(models)) if is_initialized() else []
     if weights is None:
         scales = [1 / len(group)] * len(group)
     else:
@@ -75,7 +75,7 @@ def _weighted_scales(
     if len(sizes) != count:
         raise ValueError(f"There are {count} batches but {len(sizes)} weights. Give one for each.")
     totals = [math.fsum(sizes)]
-    if dist.is_initialized():
+    if has_peers("accumulate() with weights"):
         ranks = getattr(syncing[0], "process_group", None) if syncing else None
         totals *= torch.distributed.get_world_size(ranks)
         torch.distributed.all_gather_object(totals, totals[0], group=ranks)

@@ -18,6 +18,11 @@ def atomic_write(path: StrPath, data: bytes | str) -> None:
     """Replace the file `path` durably, making its folder if need be. Text is stored as UTF-8."""
     content = data.encode() if isinstance(data, str) else data
     target = ensure_parent(path)
+    if target.exists() and not target.is_file():  # a device or pipe must not be replaced
+        target.write_bytes(content)
+        return
+    if target.is_symlink():
+        target = target.resolve()
     # A name may have 255 bytes in all, and a character takes up to four.
     name = target.name if len(os.fsencode(target.name)) <= 200 else target.name[:50]
     staged = target.with_name(f".{name}.{os.urandom(6).hex()}.tmp")

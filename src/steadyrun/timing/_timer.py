@@ -22,8 +22,8 @@ class _OpenTimers(threading.local):
 
 
 _open = _OpenTimers()
-_totals: dict[str, float] = {}
-_totals_lock = threading.Lock()
+# By name and thread. That needs no lock, which a forked loader worker could inherit as held.
+_totals: dict[tuple[str, int], float] = {}
 
 
 class Timer:
@@ -70,10 +70,11 @@ class Timer:
     @staticmethod
     def totals(*, reset: bool = False) -> dict[str, float]:
         """The seconds spent under each name in this process. `reset` starts them again."""
-        with _totals_lock:
-            totals = dict(_totals)
-            if reset:
-                _totals.clear()
+        totals: dict[str, float] = {}
+        for (name, _), seconds in _totals.copy().items():
+            totals[name] = totals.get(name, 0.0) + seconds
+        if reset:
+            _totals.clear()
         return totals
 
     def __enter__(self) -> Timer:
@@ -111,8 +112,8 @@ class Timer:
             torch.accelerator.synchronize()
 
     def _report(self, seconds: float, depth: int) -> None:
-        with _totals_lock:
-            _totals[self.name] = _totals.get(self.name, 0.0) + seconds
+        key = self.name, threading.get_ident()
+        _totals[key] = _totals.get(key, 0.0) + seconds
         rank = dist.get_rank()
         if rank == 0 or not self._rank_zero_only:
             who = f"[rank {rank}] " if self._show_rank else ""
