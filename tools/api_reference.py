@@ -16,6 +16,7 @@ HEAD = """\
 # API reference
 
 Every public name, after `import steadyrun as sr`. Anything that is not here may change.
+The examples leave out the prefix: `cosine_lr` is `sr.optim.cosine_lr`.
 `python -m tools.api_reference` writes this page from the docstrings."""
 LINE_LENGTH = 96
 
@@ -64,12 +65,15 @@ def signature(name: str, member: Any) -> str:
     """As the source spells it: `inspect.signature` prints types differently on each Python."""
     if inspect.isclass(member):
         if not inspect.isfunction(vars(member).get("__init__")):
-            return f"class {name}({', '.join(map(ast.unparse, definition(member).bases))})"
+            bases = ", ".join(map(ast.unparse, definition(member).bases))
+            return f"class {name}({bases.replace('_ConcretePath', 'pathlib.Path')})"
         node, returns = definition(member.__init__), ""
     else:
         node = definition(member)
         returns = f" -> {ast.unparse(node.returns)}" if node.returns else ""
-    parameters = [p for p in split_at_commas(ast.unparse(node.args)) if p != "self"]
+        if any("contextmanager" in ast.unparse(each) for each in node.decorator_list):
+            returns = returns.replace("Iterator", "ContextManager", 1)
+    parameters = list(split_at_commas(re.sub(r"^self\b(, /)?(, )?", "", ast.unparse(node.args))))
     line = f"{name}({', '.join(parameters)}){returns}"
     if len(line) <= LINE_LENGTH:
         return line
