@@ -8,7 +8,7 @@ from torch import nn
 
 import steadyrun as sr
 from steadyrun.errors import CheckpointError, DamagedCheckpointError
-from tests.support.processes import start
+from tests.support.processes import run_ranks, start
 from tests.weights.models import Net, Tied, assert_same, flip_bit, snapshot, stepped_adam
 
 
@@ -103,3 +103,20 @@ def test_two_models_one_of_them_partly_frozen(net):
     expected = snapshot(net) | {k: v for k, v in tuned.items() if not k.startswith("body.")}
     sr.load_weights("run", net, name="tuned")
     assert_same(net.state_dict(), expected)
+
+
+def train_sharded():
+    from torch.distributed.fsdp import fully_shard
+
+    with sr.Run("run") as run:
+        model = Tied()
+        expected = snapshot(model)
+        run.track(model=fully_shard(model, mesh=torch.distributed.init_device_mesh("cpu", (2,))))
+        for _ in run.steps(steps=1):
+            pass
+    return expected
+
+
+def test_a_run_sharded_over_two_ranks_loads_in_one_process():
+    expected, _ = run_ranks(2, train_sharded)
+    assert_same(sr.load_weights("run", Tied()), expected)
