@@ -1,0 +1,166 @@
+"""The third stage of a save: one rank's tensors become durable safetensors files."""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+from collections import deque
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from steadyrun.checkpoint import _verify
+from steadyrun.checkpoint._manifest import File, Piece, digest
+from steadyrun.checkpoint._memory import raw_bytes
+from steadyrun.checkpoint._snapshot import Leaf
+from steadyrun.checkpoint._threads import in_threads
+from steadyrun.errors import CheckpointError
+
+_FILE_BYTES = 64 * 2**20  # small enough that one file syncs while the next is written
+_DTYPES = {
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.uint16: "U16",
+    torch.uint32: "U32",
+    torch.uint64: "U64",
+    torch.int8: "I8",
+    torch.int16: "I16",
+    torch.int32: "I32",
+    torch.int64: "I64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+    torch.complex64: "C64",
+}
+
+
+class Content(NamedTuple):
+    """Leaves with equal contents are interchangeable."""
+
+    key: str
+    hash: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    offset: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Written:
+    path: Path
+    file: File
+    spans: dict[Content, _verify.Span]
+
+    def piece(self, content: Content) -> Piece:
+        where = list(content.offset), list(content.shape)
+        return Piece(self.path.name, *self.spans[content], *where)
+
+
+class History:
+    """The files of this rank's last two saves, from which unchanged ones can be hard-linked.
+
+    A save links to the one before the last. So there are always two separate copies of a frozen
+    tensor, and one damaged file cannot ruin the two newest checkpoints.
+    """
+
+    def __init__(self) -> None:
+        self.saves: deque[list[Written]] = deque(maxlen=2)
+
+    @property
+    def donors(self) -> list[Written]:
+        return self.saves[0] if len(self.saves) == 2 else []
+
+    def unchanged(self, leaves: dict[Content, Leaf]) -> set[Content]:
+        if not self.saves:
+            return {content for content, leaf in leaves.items() if leaf.frozen}
+        return {content for written in self.saves[-1] for content in written.spans} & set(leaves)
+
+
+def hash_leaves(leaves: list[Leaf]) -> dict[Content, Leaf]:
+    def content(leaf: Leaf) -> Content:
+        hashed = digest(raw_bytes(leaf.tensor))
+        return Content(leaf.key, hashed, leaf.tensor.dtype, (*leaf.tensor.shape,), (*leaf.offset,))
+
+    groups = in_threads(lambda group: [(content(leaf), leaf) for leaf in group], _groups(leaves))
+    return {content: leaf for group in groups for content, leaf in group}
+
+
+def write(folder: Path, stem: str, leaves: dict[Content, Leaf], history: History) -> list[Written]:
+    """Put `leaves` into files named `stem`-N, and sync them. Syncing the folder is the caller's."""
+
+    def path(index: int) -> Path:
+        return folder / f"{stem}-{index:03d}.safetensors"
+
+    donors = [donor for donor in history.donors if donor.spans.keys() <= leaves.keys()]
+    tried = in_threads(lambda job: _link(job[1], path(job[0])), list(enumerate(donors)))
+    linked = [written for written in tried if written is not None]
+    done = {content for written in linked for content in written.spans}
+
+    # Unchanged tensors get files of their own, so that a later save can link to them.
+    unchanged = history.unchanged(leaves)
+    todo = {content: leaf for content, leaf in leaves.items() if content not in done}
+    groups = _groups([leaf for content, leaf in todo.items() if content in unchanged])
+    groups += _groups([leaf for content, leaf in todo.items() if content not in unchanged])
+    contents = {content.key: content for content in todo}
+    jobs = list(enumerate(groups, len(donors)))
+    return linked + in_threads(lambda job: _write_file(path(job[0]), job[1], contents), jobs)
+
+
+def _groups(leaves: list[Leaf]) -> list[list[Leaf]]:
+    groups: list[list[Leaf]] = []
+    size = 0
+    for leaf in leaves:
+        size += leaf.tensor.nbytes
+        if not groups or size > _FILE_BYTES:
+            groups.append([])
+            size = leaf.tensor.nbytes
+        groups[-1].append(leaf)
+    return groups
+
+
+def _link(donor: Written, path: Path) -> Written | None:
+    try:
+        # Rot in an old file must not be handed on to a new checkpoint.
+        spans = [_verify.header(donor.file), *donor.spans.values()]
+        _verify.verify_file(donor.path, donor.file.size, spans)
+        os.link(donor.path, path)
+    except (OSError, CheckpointError):
+        return None
+    return replace(donor, path=path)
+
+
+def _write_file(path: Path, leaves: list[Leaf], contents: dict[str, Content]) -> Written:
+    # safetensors' own writer ignores the umask, does not sync, and takes only the dtypes it knows.
+    # Its format allows no gaps, so the widest types go first to keep every tensor aligned.
+    leaves = sorted(leaves, key=lambda leaf: -leaf.tensor.element_size())
+    index, starts, end = {}, [], 0
+    for leaf in leaves:
+        tensor = leaf.tensor
+        index[leaf.key] = {
+            "dtype": _DTYPES.get(tensor.dtype, "U8"),
+            "shape": list(tensor.shape) if tensor.dtype in _DTYPES else [tensor.nbytes],
+            "data_offsets": [end, end + tensor.nbytes],
+        }
+        starts.append(end)
+        end += tensor.nbytes
+    text = json.dumps(index, separators=(",", ":")).encode()
+    text += b" " * (-(len(text) + 8) % 64)
+    header = struct.pack("<Q", len(text)) + text
+
+    with open(path, "xb") as stream:
+        stream.write(header)
+        for leaf in leaves:
+            stream.write(raw_bytes(leaf.tensor))
+        stream.flush()
+        os.fsync(stream.fileno())
+
+    spans = {}
+    for leaf, start in zip(leaves, starts, strict=True):
+        content = contents[leaf.key]
+        spans[content] = _verify.Span(len(header) + start, leaf.tensor.nbytes, content.hash)
+    return Written(path, File(len(header) + end, len(header), digest(header)), spans)

@@ -1,0 +1,73 @@
+"""Tensors as raw memory, and the part of a sharded tensor that this rank holds."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from typing import Any, NamedTuple
+
+import torch
+
+from steadyrun import _torch_private
+
+
+class Shard(NamedTuple):
+    tensor: torch.Tensor
+    offset: list[int]
+
+
+def is_sharded(tensor: object) -> bool:
+    # Importing DTensor takes half a second, and there can be none until somebody has.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def is_lazy(tensor: object) -> bool:
+    return isinstance(tensor, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer))
+
+
+def whole(tensor: Any) -> Any:
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def local_part(tensor: Any) -> Shard:
+    if is_sharded(tensor):
+        return Shard(tensor.detach().to_local(), _torch_private.shard_offset(tensor))
+    return Shard(tensor.detach(), [0] * tensor.ndim)
+
+
+def is_first_copy(sharded: Any) -> bool:
+    """Whether this rank is the one, among those that hold the same shard, to write it."""
+    position = sharded.device_mesh.get_coordinate()
+    return position is not None and not any(
+        placement.is_replicate() and index > 0
+        for placement, index in zip(sharded.placements, position, strict=True)
+    )
+
+
+def is_raw(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's memory is its values in row-major order, within our reach."""
+    return tensor.is_cpu and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    """The tensor's values in row-major order: its own memory if `is_raw`, else a copy."""
+    if not is_raw(tensor):
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+    if not tensor.numel():
+        return memoryview(bytearray())
+    # Not through .numpy(), which would forbid resizing the user's tensor ever after.
+    memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+    vars(memory)["owner"] = tensor
+    return memoryview(memory).cast("B")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)  # not getattr, which imports submodules
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"this torch has no dtype {name!r}")
+    return dtype

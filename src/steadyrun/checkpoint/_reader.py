@@ -1,0 +1,232 @@
+"""From a manifest back to values and tensors."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from steadyrun.checkpoint import _fill, _manifest, _series, _verify
+from steadyrun.checkpoint._manifest import Entry, Manifest, digest, interpreting, reading
+from steadyrun.checkpoint._memory import dtype_named, raw_bytes
+from steadyrun.checkpoint._threads import in_threads
+from steadyrun.checkpoint._values import Decoder, Json, Place
+
+# Given a place and a meta tensor like the one stored there, a tensor to read into, or None.
+Into = Callable[[Place, torch.Tensor], "torch.Tensor | None"]
+
+
+def load(dir: str | os.PathLike[str]) -> Any:
+    """Verify a checkpoint and return its state, with tensors on the CPU.
+
+    Tensors may be mapped from the files, copy-on-write: changing them changes nothing on disk.
+
+    >>> import torch, steadyrun as sr
+    >>> sr.checkpoint.save("ckpt", {"step": 7, "mask": torch.tensor([True, False])})
+    >>> sr.checkpoint.load("ckpt")
+    {'step': 7, 'mask': tensor([ True, False])}
+    """
+    folder = Path(dir)
+    if not folder.is_dir():
+        raise FileNotFoundError(
+            f"{folder} is not a checkpoint's folder. For another tool's file, use sr.load_weights."
+        )
+    if _series.is_run(folder):
+        raise FileNotFoundError(
+            f"{folder} is a run, not one checkpoint. Pass sr.checkpoint.find({str(folder)!r})."
+        )
+    manifest = _manifest.read(folder)
+    builder = _Mapper(manifest)
+    with interpreting(folder):
+        return builder.decode(manifest.state)
+
+
+class Reader:
+    """Reads parts of a checkpoint, as `rank` saw it."""
+
+    def __init__(self, manifest: Manifest, rank: int = 0, *, verified: bool = False) -> None:
+        self.manifest = manifest
+        self._state, self._tensors = manifest.view(rank)
+        self._verified = verified
+        with interpreting(manifest.folder):
+            self.names = list(Decoder().children(self._state))
+
+    def read(
+        self, *place: Hashable, into: Into | None = None, device: torch.device | None = None
+    ) -> Any:
+        """The value at `place`, in memory of its own unless `into` supplies some.
+
+        Tensors that were on an accelerator go to `device`; without one, all are on the CPU.
+        """
+        node = self._node(place)
+        builder = _Builder(self.manifest, self._tensors, self._verified, into, device)
+        with interpreting(self.manifest.folder):
+            value = builder.decode(node, place)
+        builder.fill()
+        return value
+
+    def outline(self, *place: Hashable) -> Any:
+        """The value at `place` with meta tensors for its tensors and arrays. It reads no file."""
+        node = self._node(place)
+        with interpreting(self.manifest.folder):
+            return _Outliner(self._tensors).decode(node, place)
+
+    def _node(self, place: Place) -> Json:
+        node = self._state
+        for key in place:
+            with interpreting(self.manifest.folder):
+                children = Decoder().children(node)
+            node = children[key]
+        return node
+
+
+class _Outliner(Decoder):
+    def __init__(self, tensors: dict[str, Entry]) -> None:
+        self._tensors = tensors
+        self._tied: dict[str, torch.Tensor] = {}
+
+    def decode_other(self, node: Json, place: Place) -> Any:
+        match node["$"]:
+            case "tensor":
+                if node["key"] not in self._tied:
+                    self._tied[node["key"]] = self.tensor(node, place)
+                return self._tied[node["key"]]
+            case "uninitialized":
+                return torch.nn.UninitializedParameter()
+            case "sparse":
+                return self.sparse(node, place)
+            case "ndarray":
+                return self.array(node, place)
+            case "numpy.scalar":
+                return self.array(node, place)[()]
+            case "numpy.dtype":
+                return self.array_dtype(node["value"])
+            case "torch.dtype":
+                return dtype_named(node["value"])
+            case "torch.device":
+                return torch.device(node["value"])
+            case "torch.Size":
+                return torch.Size(node["value"])
+        return super().decode_other(node, place)
+
+    def tensor(self, node: Json, place: Place) -> torch.Tensor:
+        dtype_name, shape, pieces = self._tensors[node["key"]]
+        dtype = dtype_named(dtype_name)
+        if any(piece.size != math.prod(piece.shape) * dtype.itemsize for piece in pieces):
+            raise ValueError(f"{node['key']} has the wrong size for its shape")
+        order = node.get("order", range(len(shape)))
+        if sorted(order) != list(range(len(shape))):
+            raise ValueError(f"{node['key']} has an impossible memory order")
+        return torch.empty_permuted(shape, list(order), dtype=dtype, device="meta")
+
+    def sparse(self, node: Json, place: Place) -> torch.Tensor:
+        return torch.empty(node["shape"], dtype=self.decode(node["values"]).dtype, device="meta")
+
+    def array(self, node: Json, place: Place) -> Any:
+        if "key" in node:
+            return self.tensor(node, place)
+        return self.array_from(bytearray.fromhex(node["bytes"]), node)
+
+    def array_from(self, data: Any, node: Json) -> Any:
+        array = np.ndarray(node["shape"], self.array_dtype(node["dtype"]), data)
+        return np.asfortranarray(array) if node.get("fortran") else array
+
+    def array_dtype(self, description: Json) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = np.lib.format.descr_to_dtype(self.decode(description))
+        if dtype.hasobject:
+            raise ValueError("arrays of objects are not read")
+        return dtype
+
+
+class _Builder(_Outliner):
+    """Allocates tensors as it decodes, and fills them all at once afterwards."""
+
+    def __init__(
+        self,
+        manifest: Manifest,
+        tensors: dict[str, Entry],
+        verified: bool,
+        into: Into | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        super().__init__(tensors)
+        self._manifest, self._verified, self._into, self._device = manifest, verified, into, device
+        self._todo: list[_fill.Transfer] = []
+
+    def fill(self) -> None:
+        if not self._verified:
+            _verify.verify_pieces(self._manifest, (transfer.piece for transfer in self._todo))
+        _fill.fill(self._manifest.folder, self._todo)
+        self._todo = []
+
+    def tensor(self, node: Json, place: Place) -> torch.Tensor:
+        like = super().tensor(node, place)
+        supplied = self._into(place, like) if self._into and node["$"] == "tensor" else None
+        if supplied is not None:
+            self._todo += _fill.transfers(self._tensors[node["key"]], supplied)
+            return supplied
+        tensor = self.allocate(node, like)
+        if node.get("parameter"):
+            return torch.nn.Parameter(tensor, node.get("requires_grad", False))
+        return tensor.requires_grad_(node.get("requires_grad", False))
+
+    def allocate(self, node: Json, like: torch.Tensor) -> torch.Tensor:
+        entry = self._tensors[node["key"]]
+        for name in {piece.file for piece in entry.pieces}:  # before trusting the stated size
+            with reading(self._manifest.folder, name):
+                _verify.check_size(self._manifest.folder / name, self._manifest.files[name].size)
+        device = self._device if self._device is not None and "device" in node else "cpu"
+        tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+        self._todo += _fill.transfers(entry, tensor)
+        return tensor
+
+    def sparse(self, node: Json, place: Place) -> torch.Tensor:
+        indices, values = (self.decode(node[k], (*place, k)) for k in ("indices", "values"))
+        self.fill()
+        return torch.sparse_coo_tensor(
+            indices, values, node["shape"], is_coalesced=node["coalesced"], check_invariants=True
+        )
+
+    def array(self, node: Json, place: Place) -> Any:
+        if "key" not in node:
+            return super().array(node, place)
+        data = self.tensor(node, place)
+        self.fill()
+        return self.array_from(data.numpy(), node)
+
+
+class _Mapper(_Builder):
+    """Maps the files and hashes them in place, which is twice as fast as reading them."""
+
+    def __init__(self, manifest: Manifest) -> None:
+        super().__init__(manifest, manifest.tensors, verified=True)
+        pieces = (piece for _, entry in manifest.entries() for piece in entry.pieces)
+        self._spans = _verify.spans(manifest, pieces)
+        names = list(self._spans)
+        self._maps = dict(zip(names, in_threads(self._map, names), strict=True))
+
+    def _map(self, name: str) -> Any:
+        path, size = self._manifest.folder / name, self._manifest.files[name].size
+        with reading(path.parent, name), open(path, "rb"):  # torch's own error has no errno
+            _verify.check_size(path, size)
+        mapped = torch.from_file(str(path), False, size, dtype=torch.uint8, device="cpu")
+        data = raw_bytes(mapped)
+        for span in self._spans[name]:
+            _verify.check_hash(path, span, digest(data[span.start : span.start + span.size]))
+        return mapped.untyped_storage()
+
+    def allocate(self, node: Json, like: torch.Tensor) -> torch.Tensor:
+        pieces = self._tensors[node["key"]].pieces
+        if len(pieces) != 1 or "order" in node or not like.numel():
+            tensor = super().allocate(node, like)
+            self.fill()
+            return tensor
+        storage = self._maps[pieces[0].file][pieces[0].start : pieces[0].start + pieces[0].size]
+        return torch.empty(0, dtype=like.dtype, device="cpu").set_(
+            storage, 0, like.shape, like.stride()
+        )

@@ -1,0 +1,122 @@
+"""A run's checkpoints as a series: where they lie, which to read, and which to keep.
+
+This module imports no torch.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from steadyrun import console, paths
+from steadyrun.checkpoint import _manifest
+from steadyrun.checkpoint._manifest import MANIFEST, Manifest
+from steadyrun.errors import DamagedCheckpointError
+
+CHECKPOINTS = "checkpoints"
+RECORD = "run.json"
+_STEP_FOLDER = re.compile(r"step-(\d{8,})", re.ASCII)
+
+
+class Standing(NamedTuple):
+    """What decides whether a checkpoint is kept."""
+
+    step: int
+    was_best: bool  # at its own step
+    kept: bool
+
+    @classmethod
+    def of(cls, meta: dict[str, Any]) -> Standing:
+        best = meta["best"]
+        return cls(meta["step"], best is not None and best["step"] == meta["step"], meta["kept"])
+
+
+def is_run(folder: Path) -> bool:
+    return (folder / RECORD).is_file() or any(map(has_manifest, folders(folder).values()))
+
+
+def has_manifest(folder: Path) -> bool:
+    return (folder / MANIFEST).exists()
+
+
+def folder_for(run_dir: Path, step: int) -> Path:
+    return run_dir / CHECKPOINTS / f"step-{step:08d}"
+
+
+def folders(run_dir: Path) -> dict[int, Path]:
+    """The checkpoint folders by step, newest first, complete or not."""
+    try:
+        names = [_STEP_FOLDER.fullmatch(path.name) for path in (run_dir / CHECKPOINTS).iterdir()]
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    steps = sorted((int(name[1]) for name in names if name), reverse=True)
+    return {step: folder_for(run_dir, step) for step in steps}
+
+
+def candidates(run_dir: Path, at: str | int) -> Iterator[Manifest]:
+    """The checkpoints that can serve as `at`, in order of preference. Their tensors are unread."""
+    complete = {step: folder for step, folder in folders(run_dir).items() if has_manifest(folder)}
+    listing = ", ".join(map(str, sorted(complete)))
+    if not complete:
+        raise FileNotFoundError(f"The run in {run_dir} has no checkpoint yet.")
+    if at == "last":
+        yield from _readable(list(complete.values()))
+    elif at == "best":
+        best = next(_readable(list(complete.values()))).meta["best"]
+        if best is None:
+            raise FileNotFoundError(
+                f"The run in {run_dir} has no best checkpoint: that needs Run(best='max:KEY') and "
+                f"a logged value of KEY. It has checkpoints at steps {listing}."
+            )
+        if best["step"] not in complete:
+            raise FileNotFoundError(
+                f"The best checkpoint of {run_dir}, at step {best['step']}, is not there: it was "
+                f"deleted, or could not be saved. Choose one of the steps {listing}."
+            )
+        yield _manifest.read(complete[best["step"]])
+    elif isinstance(at, bool) or not str(at).isdecimal():
+        raise ValueError(f"at={at!r} is not understood. Use 'last', 'best' or a step.")
+    elif int(at) in complete:
+        yield _manifest.read(complete[int(at)])
+    else:
+        raise FileNotFoundError(
+            f"The run in {run_dir} has no checkpoint at step {at}, only at {listing}."
+        )
+
+
+def _readable(newest_first: list[Path]) -> Iterator[Manifest]:
+    for folder in newest_first:
+        try:
+            yield _manifest.read(folder)
+        except DamagedCheckpointError as error:
+            if folder == newest_first[-1]:
+                raise
+            console.get_logger("steadyrun").warning("%s Trying the one before it.", error)
+
+
+def surplus(oldest_first: Sequence[Standing], keep: int) -> list[Standing]:
+    """The checkpoints that are not among the newest `keep`, nor the best, nor asked to be kept."""
+    best = [standing for standing in oldest_first if standing.was_best][-1:]
+    return [old for old in oldest_first[:-keep] if not old.kept and old not in best]
+
+
+def remove(folder: Path) -> None:
+    """Delete a checkpoint or debris, manifest first, so that a kill leaves only debris."""
+    if has_manifest(folder):
+        (folder / MANIFEST).unlink()
+        paths.sync_dir(folder)
+    shutil.rmtree(folder)
+
+
+def set_aside(folder: Path) -> Path:
+    """Move a damaged checkpoint out of the series, where its owner can still salvage it."""
+    suffixes = itertools.chain([""], (f"-{count}" for count in itertools.count(2)))
+    names = (folder.with_name(f"damaged-{folder.name}{suffix}") for suffix in suffixes)
+    target = next(name for name in names if not name.exists())
+    folder.rename(target)
+    paths.sync_dir(folder.parent)
+    return target

@@ -1,0 +1,201 @@
+"""The last stage of a save: the ranks agree on who writes what, and the leader commits."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from steadyrun import paths
+from steadyrun.checkpoint import _files, _manifest, _snapshot
+from steadyrun.checkpoint._files import Content, History, Written
+from steadyrun.checkpoint._manifest import MANIFEST, Entry, Manifest, View
+from steadyrun.checkpoint._memory import dtype_name
+from steadyrun.checkpoint._snapshot import Leaf, Snapshot
+from steadyrun.checkpoint._values import Json
+from steadyrun.dist._team import Team, attempt, unwrap
+from steadyrun.errors import CheckpointError, SaveError, StateError
+
+# A save that replaces another uses the next generation, so that it overwrites no file.
+_OUR_FILE = re.compile(r"gen(\d+)-rank\d+-\d+\.safetensors|\.manifest\.json\.\w+\.tmp")
+
+
+class _Offer(NamedTuple):
+    """What a rank knows before anything is written."""
+
+    copies: dict[Content, tuple[str, str]]  # leaves that all ranks copy: their kind and owner
+    same: dict[str, str]
+
+
+class _Report(NamedTuple):
+    """What a rank has made durable."""
+
+    tree: Json
+    shapes: dict[Content, list[int]]  # its shards and "same" leaves, with their whole shapes
+    written: list[Written]
+
+
+def save(dir: str | os.PathLike[str], state: Mapping[Any, Any]) -> None:
+    """Write a nested dict of tensors and plain values as a checkpoint; return once it is durable.
+
+    A checkpoint that is there already is replaced only then. A state with sharded tensors is saved
+    by all ranks together; any other is saved by the process that calls.
+
+    >>> import torch, steadyrun as sr
+    >>> sr.checkpoint.save("ckpt", {"weight": torch.ones(2), "betas": (0.9, 0.99)})
+    >>> sr.checkpoint.load("ckpt")
+    {'weight': tensor([1., 1.]), 'betas': (0.9, 0.99)}
+    """
+    if not isinstance(state, Mapping):
+        raise TypeError(f"state must be a dict, not a {type(state).__name__}: use {{'name': x}}.")
+    snapshot = _snapshot.take(state)
+    if not snapshot.sharded:
+        commit(Path(dir), snapshot, {}, Team(), History())
+        return
+    team = Team.form()
+    snapshot = _snapshot.take(dict(state), rank=team.rank, ranks=team.size)
+    commit(Path(dir), snapshot, {}, team, History())
+    team.disband()
+
+
+def commit(
+    folder: Path, snapshot: Snapshot, meta: dict[str, Any], team: Team, history: History
+) -> None:
+    """Write one checkpoint, on every rank. All return, or all raise the same error."""
+    try:
+        generation = team.on_leader(lambda: _prepare(folder))
+    except OSError as error:
+        raise save_error(folder, error) from error
+    leaves: dict[Content, Leaf] = {}
+    written: list[Written] = []
+
+    def offer() -> _Offer:
+        leaves.update(_files.hash_leaves(snapshot.leaves))
+        copied = {c: leaf for c, leaf in leaves.items() if leaf.kind in ("compared", "own")}
+        return _Offer({c: (leaf.kind, leaf.owner) for c, leaf in copied.items()}, snapshot.same)
+
+    def write() -> _Report:
+        mine = {c: leaf for c, leaf in leaves.items() if writers.get(c, team.rank) == team.rank}
+        folder.mkdir(parents=True, exist_ok=True)  # this host may not see the leader's yet
+        written.extend(_files.write(folder, f"gen{generation}-rank{team.rank}", mine, history))
+        paths.sync_dir(folder)
+        shapes = {content: leaf.shape for content, leaf in mine.items() if content not in writers}
+        return _Report(snapshot.tree, shapes, written)
+
+    try:
+        offers = team.on_all(offer)
+        _check_replicas(offers)
+        writers = _choose_writers(offers)
+        reports = team.collect(attempt(write))
+        team.on_leader(lambda: _publish(_merge(folder, meta, offers, unwrap(reports))))
+    except (OSError, StateError) as error:
+        if team.is_leader:
+            _discard(folder, generation)
+        if isinstance(error, StateError):
+            raise
+        raise save_error(folder, error) from error
+    history.saves.append(written)
+
+
+def save_error(folder: Path, error: OSError) -> SaveError:
+    failure = SaveError(f"Could not save {folder}: {error.strerror or error}.")
+    failure.errno = error.errno
+    return failure
+
+
+def _prepare(folder: Path) -> int:
+    missing = [level for level in (folder, *folder.parents) if not level.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    # The folder's own entry is synced even if it is there: whoever made it may have been killed.
+    for level in {folder, *missing}:
+        paths.sync_dir(level.parent)
+    if (folder / MANIFEST).exists() and _is_foreign(folder / MANIFEST):
+        raise CheckpointError(
+            f"{folder} holds a {MANIFEST} that steadyrun did not write. Save to another folder."
+        )
+    found = (_OUR_FILE.fullmatch(path.name) for path in folder.iterdir())
+    return 1 + max((int(match[1]) for match in found if match and match[1]), default=-1)
+
+
+def _is_foreign(manifest: Path) -> bool:
+    try:
+        return not {"steadyrun_hash", "tensors"} & set(json.loads(manifest.read_bytes()))
+    except (ValueError, TypeError):
+        return False
+
+
+def _check_replicas(offers: list[_Offer]) -> None:
+    """Large tensors are taken from whichever rank is free, which is right only if all agree."""
+
+    def evidence(offer: _Offer, name: str) -> object:
+        small = {content for content, label in offer.copies.items() if label == ("compared", name)}
+        return offer.same.get(name), small
+
+    for name in sorted({name for offer in offers for name in offer.same}):
+        for rank, offer in enumerate(offers):
+            if evidence(offer, name) != evidence(offers[0], name):
+                raise StateError(
+                    f"{name} differs between rank 0 and rank {rank}. If it should, track it as "
+                    f"{name}=sr.per_rank(...). If not, is the model wrapped in DDP or FSDP?"
+                )
+
+
+def _choose_writers(offers: list[_Offer]) -> dict[Content, int]:
+    holders: dict[Content, list[int]] = {}
+    for rank, offer in enumerate(offers):
+        for content in offer.copies:
+            holders.setdefault(content, []).append(rank)
+    # By the key's hash: the choice must not move between saves, or frozen files would change.
+    return {
+        content: ranks[int(_manifest.digest(content.key.encode()), 16) % len(ranks)]
+        for content, ranks in holders.items()
+    }
+
+
+def _merge(
+    folder: Path, meta: dict[str, Any], offers: list[_Offer], reports: list[_Report]
+) -> Manifest:
+    files = [written for report in reports for written in report.written]
+    pieces = {content: written.piece(content) for written in files for content in written.spans}
+
+    def whole(content: Content) -> Entry:
+        return Entry(dtype_name(content.dtype), list(content.shape), [pieces[content]])
+
+    tensors = {content.key: whole(content) for content in offers[0].copies}
+    for report in reports:
+        for content, shape in report.shapes.items():
+            entry = tensors.setdefault(content.key, Entry(dtype_name(content.dtype), shape, []))
+            entry.pieces.append(pieces[content])
+    for key, entry in tensors.items():
+        if not entry.is_covered:
+            raise StateError(f"The shards of {key} that the ranks hold do not add up to it.")
+
+    state, ranks = reports[0].tree, {}
+    for rank in range(1, len(reports)):
+        trees = {name: tree for name, tree in reports[rank].tree.items() if tree != state.get(name)}
+        own = {c.key: whole(c) for c in offers[rank].copies if c not in offers[0].copies}
+        if trees or own:
+            ranks[rank] = View(trees, own)
+    return Manifest(folder, meta, state, tensors, ranks, {w.path.name: w.file for w in files})
+
+
+def _publish(manifest: Manifest) -> None:
+    _manifest.write(manifest)
+    with suppress(OSError):  # the save stands; what is left over is only waste
+        for path in manifest.folder.iterdir():
+            if _OUR_FILE.fullmatch(path.name) and path.name not in manifest.files:
+                path.unlink()
+
+
+def _discard(folder: Path, generation: int) -> None:
+    """Take a failed save's files away, unless its manifest made it into place."""
+    with suppress(OSError, CheckpointError):
+        needed = _manifest.read(folder).files if (folder / MANIFEST).exists() else {}
+        for path in folder.glob(f"gen{generation}-rank*.safetensors"):
+            if path.name not in needed:
+                path.unlink()
+        folder.rmdir()

@@ -1,0 +1,82 @@
+"""What the two kinds of data, map-style and stream, have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from steadyrun.dist._team import Team
+
+
+@dataclass(frozen=True)
+class Context:
+    seed: int
+    team: Team
+    device: torch.device
+    sharded: bool
+    is_tracked: Callable[[object], bool]
+    # Told (what, done, total) during a replay. It shows progress, and may raise to stop the run.
+    replaying: Callable[[str, int, int], None]
+
+
+class Cursor(NamedTuple):
+    """A place in an epoch, just after some batch."""
+
+    offset: int = 0
+    stream: Any = None  # the stream's own state, if it is tracked
+
+
+class Source(Protocol):
+    """One loader. `load` comes before the first `epoch`, and `state` only between steps."""
+
+    facts: dict[str, Any]  # settings that promise 5 compares
+    layout: str  # an offset means the same only in the same layout
+    may_be_uneven: bool  # ranks can have different numbers of batches
+
+    def epoch(
+        self, epoch: int, cursor: Cursor, order_seed: int
+    ) -> Iterator[tuple[Any, tuple[Cursor, bool]]]:
+        """The batches after `cursor`, each with the cursor after it and whether it is the last."""
+
+    def batches_after(self, offset: int) -> int | None: ...
+
+    def close(self) -> None: ...
+
+    def state(self) -> Any: ...
+
+    def load(self, state: Any) -> None: ...
+
+
+def parts(loader: object) -> list[Any]:
+    """The loader and the datasets, samplers and collators within it, each once."""
+    found: dict[int, Any] = {}
+    pending: list[Any] = [loader]
+    while pending:
+        part = pending.pop()
+        if part is not None and id(part) not in found:
+            found[id(part)] = part
+            attributes = getattr(part, "__dict__", {})
+            names = ("dataset", "sampler", "batch_sampler", "collate_fn", "loader")
+            pending += [attributes.get(name) for name in names]
+            if isinstance(attributes.get("datasets"), (list, tuple)):
+                pending += attributes["datasets"]
+    return list(found.values())
+
+
+def epoch_setters(loader: object) -> list[Callable[[int], object]]:
+    setters = (getattr(part, "set_epoch", None) for part in parts(loader))
+    return [setter for setter in setters if callable(setter)]
+
+
+def length_of(data: Any) -> int | None:
+    try:
+        return len(data)
+    except (TypeError, NotImplementedError, OverflowError):
+        return None
+
+
+def has_state(part: object) -> bool:
+    return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")

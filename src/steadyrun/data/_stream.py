@@ -1,0 +1,120 @@
+"""Data that can only be read from the start, and resumes by replay or by its own state."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator
+from itertools import count
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from steadyrun import seeding
+from steadyrun.data import _workers
+from steadyrun.data._generators import Attached
+from steadyrun.data._order import with_last
+from steadyrun.data._source import Context, Cursor, epoch_setters, has_state, length_of, parts
+from steadyrun.errors import ChangeError
+
+
+def iterates_as_torch_does(loader: object) -> bool:
+    return isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+
+
+class Stream:
+    may_be_uneven = True
+
+    def __init__(self, loader: Iterable[Any], index: int, context: Context) -> None:
+        self._loader, self._index, self._context = loader, index, context
+        self._setters = epoch_setters(loader)
+        self._generators = Attached(parts(loader))
+        self._at_epoch_start: Any = None
+        self._stored: Any = None
+
+        workers = getattr(loader, "num_workers", 0)
+        tracked = [part for part in parts(loader) if has_state(part) and context.is_tracked(part)]
+        self._stateful: Any = next((p for p in tracked if isinstance(p, Iterable)), None)
+        if workers and self._stateful is not None and self._stateful is not loader:
+            raise ValueError(
+                f"The stream is tracked, but with num_workers={workers} its state lives in the "
+                "workers. Use num_workers=0; or track a torchdata StatefulDataLoader; or leave "
+                "the stream untracked, and it is replayed."
+            )
+        length = length_of(getattr(loader, "dataset", loader))
+        self.facts = {"dataset_length": length, "batch_size": getattr(loader, "batch_size", None)}
+        self.layout = (
+            f"a stream with batch_size={self.facts['batch_size']} and num_workers={workers} "
+            f"on {context.team.size} rank(s)"
+        )
+
+    def batches_after(self, offset: int) -> int | None:
+        length = self.facts["dataset_length"]
+        size = self.facts["batch_size"] or 1
+        return None if length is None else max(-(-length // size) - offset, 0)
+
+    def close(self) -> None:
+        """A stream's workers end with each epoch's iterator."""
+
+    def state(self) -> Any:
+        return {"epoch_start": self._at_epoch_start, "now": self._generators.get()}
+
+    def load(self, state: Any) -> None:
+        self._stored = state
+
+    def epoch(
+        self, epoch: int, cursor: Cursor, order_seed: int
+    ) -> Iterator[tuple[Any, tuple[Cursor, bool]]]:
+        stored, self._stored = self._stored, None
+        own_state = cursor.stream if stored is not None and self._stateful is not None else None
+        if own_state is not None and not cursor.offset:
+            # Its state is from just before it ran out. Let it run out, as it did then.
+            next(self._read(epoch - 1, 0, order_seed, own_state), None)
+            own_state = None
+        if stored is not None:
+            self._generators.set(stored["epoch_start" if cursor.offset else "now"])
+        self._at_epoch_start = self._generators.get()
+
+        if own_state is not None:
+            batches = self._read(epoch, cursor.offset, order_seed, own_state)
+        else:
+            batches = self._read(epoch, 0, order_seed, None)
+            self._replay(batches, cursor.offset)
+        # One batch is read ahead, which is how run.epoch_end is known.
+        return ((batch, (after, last)) for (batch, after), last in with_last(batches))
+
+    def _replay(self, batches: Iterator[Any], total: int) -> None:
+        for done in range(total):
+            if next(batches, None) is None:
+                raise ChangeError(
+                    f"The stream ended after {done:,} batches, but the run had read {total:,} "
+                    "in this epoch. Resume with the same data, or start a new folder."
+                )
+            self._context.replaying("the stream", done + 1, total)
+
+    def _read(
+        self, epoch: int, offset: int, order_seed: int, own_state: Any
+    ) -> Iterator[tuple[Any, Cursor]]:
+        rank, device = self._context.team.rank, self._context.device
+        seed = seeding.derive(order_seed, "stream", self._index, epoch, rank)
+        seeding.reseed(seed, device)
+        for set_epoch in self._setters:
+            set_epoch(epoch)
+        if own_state is not None:
+            self._stateful.load_state_dict(own_state)
+        batches = self._start(seed)
+        for position in count(offset + 1):
+            seeding.reseed(seeding.derive(seed, position), device)
+            try:
+                batch = next(batches)
+            except StopIteration:
+                return
+            state = None if self._stateful is None else self._stateful.state_dict()
+            yield batch, Cursor(position, copy.deepcopy(state))
+
+    def _start(self, seed: int) -> Iterator[Any]:
+        loader: Any = self._loader
+        if not iterates_as_torch_does(loader):
+            return iter(self._loader)
+        # Never persistent: workers take their seeds, and the stream's epoch, only as they start.
+        batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+        return _workers.start(_workers.rebuilt(loader, persistent=False, **batching), seed)

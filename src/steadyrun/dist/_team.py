@@ -1,0 +1,116 @@
+"""Messages among all ranks, on a side channel that training does not use."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from steadyrun.errors import UsageError
+
+T = TypeVar("T")
+
+# One rank may evaluate for hours while the others wait. A dead peer closes its socket, which
+# ends the wait at once.
+_PATIENCE = timedelta(days=1)
+
+
+class Team:
+    """The ranks of a job. `Team()` is a lone process, for which every message is a plain call.
+
+    Every rank must make the same calls in the same order, so a team belongs to one thread.
+    """
+
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        self._group = group
+        self.rank = 0 if group is None else group.rank()
+        self.size = 1 if group is None else group.size()
+        self.is_leader = self.rank == 0
+
+    @classmethod
+    def form(cls) -> Team:
+        """A new channel among all ranks, on the CPU whatever the training backend is."""
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            return cls(dist.new_group(backend="gloo", timeout=_PATIENCE))
+        return cls()
+
+    @property
+    def connected(self) -> bool:
+        """False once the user has destroyed the process group."""
+        return self._group is None or dist.is_initialized()
+
+    def disband(self) -> None:
+        if self._group is not None and self.connected:
+            dist.destroy_process_group(self._group)
+
+    def exchange(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self._group is None:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value on the leader, and an empty list elsewhere."""
+        if self._group is None:
+            return [value]
+        values: list[Any] = [None] * self.size if self.is_leader else []
+        dist.gather_object(value, values or None, dst=0, group=self._group)
+        return values
+
+    def on_leader(self, work: Callable[[], T]) -> T:
+        """Run `work` on the leader. All ranks get its result, or its error."""
+        if self._group is None:
+            return work()
+        outcome = [attempt(work) if self.is_leader else None]
+        dist.broadcast_object_list(outcome, src=0, group=self._group)
+        return unwrap(cast("list[T | Failure]", outcome))[0]
+
+    def on_all(self, work: Callable[[], T]) -> list[T]:
+        """Run `work` on every rank. All ranks get all the results, or the first rank's error."""
+        if self._group is None:
+            return [work()]
+        return unwrap(self.exchange(attempt(work)))
+
+    def start_sum(self, values: Sequence[float]) -> Callable[[], list[float]]:
+        """Start adding up `values` over the ranks. The returned function waits for the totals."""
+        if self._group is None:
+            return lambda: list(values)
+        totals = torch.tensor(values, dtype=torch.float64, device="cpu")
+        work = dist.all_reduce(totals, group=self._group, async_op=True)
+
+        def wait() -> list[float]:
+            work.wait()
+            return totals.tolist()
+
+        return wait
+
+
+class Failure:
+    """An error on its way to the other ranks."""
+
+    def __init__(self, error: Exception) -> None:
+        try:
+            pickle.loads(pickle.dumps(error))
+        except Exception:
+            error = UsageError(f"{type(error).__name__}: {error}")
+        self.error = error
+
+
+def attempt(work: Callable[[], T]) -> T | Failure:
+    try:
+        return work()
+    except Exception as error:
+        return Failure(error)
+
+
+def unwrap(outcomes: Sequence[T | Failure]) -> list[T]:
+    for outcome in outcomes:
+        if isinstance(outcome, Failure):
+            raise outcome.error
+    return cast("list[T]", list(outcomes))

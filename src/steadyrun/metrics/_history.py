@@ -1,0 +1,86 @@
+"""metrics.jsonl: a line of strict JSON for each step that logged. This imports no torch."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from steadyrun.checkpoint._series import is_run
+from steadyrun.errors import FolderError
+
+METRICS = "metrics.jsonl"
+Row = dict[str, Any]
+
+_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_encode = json.JSONEncoder(allow_nan=False).encode
+
+
+def read_metrics(dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """A run's metrics: a dict for each step that logged something, in order, each with `"step"`.
+
+    It takes no lock, and works while the run is writing.
+
+    >>> import steadyrun as sr
+    >>> with sr.Run("run") as run:
+    ...     for step in run.steps(steps=2):
+    ...         run.log(loss=1 / step)
+    >>> sr.read_metrics("run")
+    [{'step': 1, 'loss': 1.0}, {'step': 2, 'loss': 0.5}]
+    """
+    folder = Path(dir)
+    if not (folder / METRICS).exists() and not is_run(folder):
+        raise FileNotFoundError(f"{folder} is not a run: it has no run.json and no {METRICS}.")
+    return list(rows(folder / METRICS))
+
+
+def rows(path: Path) -> Iterator[Row]:
+    """The file's rows, one at a time. Only its end may be torn."""
+    try:
+        stream = open(path, "rb")  # noqa: SIM115
+    except FileNotFoundError:
+        return
+    with stream:
+        torn, step = 0, -1
+        for number, line in enumerate(stream, 1):
+            row = parse(line)
+            if row is None or row["step"] <= step:
+                torn = torn or (number if line.strip() else 0)
+            elif torn:
+                raise FolderError(
+                    f"Line {torn} of {path} is damaged. Restore the file from a copy, or delete "
+                    "that line."
+                )
+            else:
+                step = row["step"]
+                yield row
+
+
+def parse(line: bytes) -> Row | None:
+    """The row on a line, or None if it is not a whole one."""
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    if type(row) is not dict or type(row.get("step")) is not int:
+        return None
+    for key, value in row.items():
+        if type(value) is str and value in _NOT_FINITE:
+            row[key] = _NOT_FINITE[value]
+        elif type(value) not in (int, float):
+            return None
+    return row
+
+
+def lines(new_rows: Iterable[Row]) -> bytes:
+    return "".join([f"{_line(row)}\n" for row in new_rows]).encode()
+
+
+def _line(row: Row) -> str:
+    try:
+        return _encode(row)
+    except ValueError:
+        return _encode({k: v if math.isfinite(v) else json.dumps(v) for k, v in row.items()})

@@ -1,0 +1,113 @@
+"""Writes metrics.jsonl, and winds it back to a checkpoint so that a run has one history."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from steadyrun import console, paths
+from steadyrun.metrics._history import Row, lines, parse
+
+# What a checkpoint knows of the history: the size and hash of the file's settled part, and the
+# lines that follow it. Those are the newest row, and any that could not be written yet.
+Mark = dict[str, Any]
+
+EMPTY: Mark = {"size": 0, "hash": xxhash.xxh3_128_hexdigest(b""), "tail": ""}
+
+
+class Journal:
+    """The newest row stays open to updates. It is rewritten in place; nothing before it ever is."""
+
+    def __init__(self, path: Path, mark: Mark, step: int) -> None:
+        """Go on from the checkpoint at `step`. Nothing is written before the first `add`."""
+        self._path = path
+        self._size: int = mark["size"]
+        self._hasher = xxhash.xxh3_128()
+        self._failing = False
+        *settled, newest = mark["tail"].encode().splitlines(keepends=True) or [b""]
+        self._unwritten = b"".join(settled)
+        self.newest = parse(newest)
+        following = self._read_up_to_mark(step)
+        self.is_intact = self._hasher.hexdigest() == mark["hash"]
+        # What was logged after the loop came later than the last checkpoint, and is kept.
+        if following and following["step"] == step:
+            if self.newest and self.newest["step"] == step:
+                self.newest |= {key: v for key, v in following.items() if key not in self.newest}
+            else:
+                self._unwritten, self.newest = self._tail(), following
+
+    @classmethod
+    def salvage(cls, path: Path, mark: Mark, step: int) -> Journal:
+        """Go on with the rows up to `step` that can still be read."""
+        old = path.read_bytes() if path.exists() else b""
+        found = map(parse, [*old.splitlines(), *mark["tail"].encode().splitlines()])
+        by_step = {row["step"]: row for row in found if row and row["step"] <= step}
+        if old:
+            paths.atomic_write(path.with_name(f"damaged-{path.name}"), old)
+        journal = cls(path, EMPTY, -1)
+        journal.add([by_step[key] for key in sorted(by_step)])
+        return journal
+
+    def add(self, rows: list[Row]) -> list[Row]:
+        """Record `rows`, and return what is new in them. A failing disk only delays the writing."""
+        news, settled = [], []
+        for row in rows:
+            if self.newest is None or row["step"] > self.newest["step"]:
+                settled += [self.newest] if self.newest else []
+                self.newest = dict(row)
+                news.append(row)
+            elif row["step"] == self.newest["step"]:
+                changed = {k: v for k, v in row.items() if repr(self.newest.get(k)) != repr(v)}
+                self.newest |= changed
+                news += [{"step": row["step"], **changed}] if changed else []
+        self._unwritten += lines(settled)
+        try:
+            self._write()
+        except OSError as error:
+            if not self._failing:
+                console.get_logger().warning(
+                    "Cannot write %s: %s. Training goes on, and checkpoints hold the new rows.",
+                    self._path,
+                    error.strerror,
+                )
+            self._failing = True
+        else:
+            self._failing = False
+        return news
+
+    def mark(self) -> Mark:
+        return {"size": self._size, "hash": self._hasher.hexdigest(), "tail": self._tail().decode()}
+
+    def sync(self) -> None:
+        """Make what `mark` has described durable. Safe beside `add`, from another thread."""
+        if self._path.is_file():
+            with open(self._path, "ab") as stream:
+                os.fsync(stream.fileno())
+            paths.sync_dir(self._path.parent)
+
+    def _tail(self) -> bytes:
+        return self._unwritten + lines([self.newest] if self.newest else [])
+
+    def _write(self) -> None:
+        with open(self._path, "r+b" if self._path.exists() else "wb") as stream:
+            # Cut first: a kill must not leave the end of an old row behind a new one.
+            stream.truncate(self._size)
+            stream.seek(self._size)
+            stream.write(self._tail())
+        self._hasher.update(self._unwritten)
+        self._size += len(self._unwritten)
+        self._unwritten = b""
+
+    def _read_up_to_mark(self, step: int) -> Row | None:
+        """Hash the settled part, and return the first row after it from `step` on."""
+        if not self._path.is_file():
+            return None
+        with open(self._path, "rb") as stream:
+            left = self._size
+            while left and (chunk := stream.read(min(left, 2**20))):
+                self._hasher.update(chunk)
+                left -= len(chunk)
+            return next((row for row in map(parse, stream) if row and row["step"] >= step), None)

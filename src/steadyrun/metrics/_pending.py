@@ -1,0 +1,93 @@
+"""Logged values on their way to rows. Tensors stay on their device until a whole batch can move."""
+
+from __future__ import annotations
+
+import numbers
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from steadyrun.checkpoint._memory import whole
+from steadyrun.metrics._history import Row
+
+Values = dict[int, dict[str, list[Any]]]  # by step and key, as often as each was logged
+
+
+class Pending:
+    def __init__(self) -> None:
+        self.values: Values = {}
+
+    def add(self, step: int, values: Mapping[str, Any], *, replace: bool) -> None:
+        checked = [(key, _checked(key, value)) for key, value in values.items()]
+        if checked:
+            row = self.values.setdefault(step, {})
+            for key, value in checked:
+                if replace or key not in row:
+                    row[key] = [value]
+                else:
+                    row[key].append(value)
+
+    def now(self, step: int, key: str) -> list[float]:
+        """What was logged as `key` in `step`. This waits for the device."""
+        return [float(value) for value in self.values.get(step, {}).get(key, ())]
+
+    def take(self) -> Values:
+        """All that is pending as plain numbers, in one transfer for each device and dtype."""
+        values, self.values = self.values, {}
+        batches: dict[object, list[tuple[list[Any], int]]] = defaultdict(list)
+        for row in values.values():
+            for logged in row.values():
+                for index, value in enumerate(logged):
+                    if isinstance(value, torch.Tensor):
+                        batches[value.device, value.dtype].append((logged, index))
+        for places in batches.values():
+            moved = torch.stack([logged[index] for logged, index in places]).tolist()
+            for (logged, index), number in zip(places, moved, strict=True):
+                logged[index] = int(number) if isinstance(number, bool) else number
+        return values
+
+
+def _checked(key: object, value: Any) -> Any:
+    if not isinstance(key, str) or key == "step":
+        raise ValueError(f"run.log cannot take the key {key!r}: use text other than 'step'.")
+    if type(value) in (float, int):
+        return value
+    if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
+        if value.ndim:
+            if any(length != 1 for length in value.shape):
+                raise ValueError(
+                    f"run.log({key}=...) got values of shape {tuple(value.shape)}, but takes one "
+                    "number. Reduce them first, as with .mean(), or log each under its own key."
+                )
+            value = value.reshape(())
+        if not isinstance(value, torch.Tensor):
+            value = value.item()
+        elif not value.is_complex():
+            # A copy, because the caller may go on to change the tensor in place.
+            return whole(value).detach().clone()
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    raise TypeError(
+        f"run.log({key}=...) got a {type(value).__name__}, but takes a real number or a 0-dim "
+        "tensor. Log each number under its own key, and text with sr.console.info."
+    )
+
+
+def averaged(by_rank: Sequence[Values]) -> list[Row]:
+    merged, *others = by_rank
+    for values in others:
+        for step, row in values.items():
+            for key, logged in row.items():
+                merged.setdefault(step, {}).setdefault(key, []).extend(logged)
+    return [
+        {"step": step, **{key: _mean(logged) for key, logged in merged[step].items()}}
+        for step in sorted(merged)
+    ]
+
+
+def _mean(values: list[float]) -> float:
+    # A rate that every rank logs alike must not pick up a rounding error.
+    return values[0] if values.count(values[0]) == len(values) else sum(values) / len(values)

@@ -1,0 +1,75 @@
+"""Further homes for metrics. None of them can stop training."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from steadyrun import console
+from steadyrun.errors import MissingExtraError
+from steadyrun.metrics._history import Row
+
+Sink = str | Callable[[Row], object]
+
+
+def checked(log_to: Sink | Iterable[Sink]) -> list[Sink]:
+    sinks = [log_to] if isinstance(log_to, str) or callable(log_to) else list(log_to)
+    for sink in sinks:
+        if sink != "tensorboard" and not callable(sink):
+            raise ValueError(
+                f"log_to cannot take {sink!r}. Give 'tensorboard', or a function that takes a row, "
+                "such as lambda row: wandb.log(row, step=row['step'])."
+            )
+    if "tensorboard" in sinks and importlib.util.find_spec("tensorboard") is None:
+        raise MissingExtraError(
+            "log_to=['tensorboard'] needs TensorBoard: pip install tensorboard, or install "
+            "steadyrun with its [tensorboard] extra."
+        )
+    return sinks
+
+
+class Sinks:
+    def __init__(self, sinks: list[Sink], run_dir: Path, step: int) -> None:
+        """`step` is where the run goes on from; TensorBoard drops what it has after it."""
+        self._functions = [sink for sink in sinks if callable(sink)]
+        self._warned: set[int] = set()
+        self._board: Any = None
+        if "tensorboard" in sinks:
+            with self._guard("tensorboard"):
+                from torch.utils.tensorboard import SummaryWriter
+
+                purge_from = step + 1 if step else 0
+                self._board = SummaryWriter(run_dir / "tensorboard", purge_step=purge_from)
+
+    def send(self, rows: list[Row]) -> None:
+        for function in self._functions:
+            for row in rows:
+                with self._guard(function):
+                    function(dict(row))
+        if self._board is not None:
+            with self._guard("tensorboard"):
+                for row in rows:
+                    for key in row.keys() - {"step"}:
+                        self._board.add_scalar(key, row[key], row["step"])
+                self._board.flush()  # a checkpoint may follow, and these rows would not come again
+
+    def close(self) -> None:
+        if self._board is not None:
+            with self._guard("tensorboard"):
+                self._board.close()
+
+    @contextmanager
+    def _guard(self, sink: Sink) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if id(sink) not in self._warned:
+                self._warned.add(id(sink))
+                console.get_logger().warning(
+                    "The metrics sink %s failed: %r. Training goes on, and so do the tries.",
+                    getattr(sink, "__qualname__", sink),
+                    error,
+                )

@@ -1,0 +1,106 @@
+"""What DistributedDataParallel must get back for a resumed step to sum as the original did.
+
+DDP rebuilds its buckets after its first backward pass, in the order in which the gradients became
+ready. From three ranks on, the bucket layout changes the order of the sums, and so the last bits.
+We record those first passes, and on a resume repeat them with zero gradients.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+_PASSES = 2  # with static_graph, the buckets settle only after the second
+Pass = list[tuple[int, bool]]  # each parameter's index, and whether its gradient is sparse
+
+
+def wrappers_of(parameters: list[torch.Tensor]) -> list[Wrapper]:
+    """The DDP modules that hold any of `parameters`: users often track only the inner model."""
+    position = {id(parameter): index for index, parameter in enumerate(parameters)}
+    gc.collect()
+    found = []
+    for candidate in gc.get_objects():
+        if issubclass(type(candidate), DistributedDataParallel) and hasattr(candidate, "reducer"):
+            held = [position[id(p)] for p in candidate.parameters() if id(p) in position]
+            found += [(min(held), candidate)] if held else []
+    return [Wrapper(ddp) for _, ddp in sorted(found, key=lambda pair: pair[0])]
+
+
+class Wrapper:
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        self._ddp = ddp
+        self._parameters = list(ddp.parameters())
+        self._training = [i for i, p in enumerate(self._parameters) if p.requires_grad]
+        self._passes: list[dict[int, bool]] = []
+        rebuilds = ddp.static_graph or not ddp.find_unused_parameters
+        self._hooks = [
+            self._parameters[i].register_post_accumulate_grad_hook(partial(self._ready, i))
+            for i in (self._training if rebuilds else ())
+        ]
+
+    def _ready(self, index: int, parameter: torch.Tensor) -> None:
+        if not self._ddp.require_backward_grad_sync or parameter.grad is None:
+            return
+        if not self._passes or index in self._passes[-1]:
+            self._passes.append({})
+        self._passes[-1][index] = parameter.grad.is_sparse
+
+    def after_step(self) -> None:
+        if self._hooks and len(self._passes) >= _PASSES:
+            self.close()
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "passes": [list(order.items()) for order in self._passes[:_PASSES]],
+            "training": self._training,
+            "syncs_buffers": self._ddp.require_forward_param_sync,
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        if state["training"] == self._training:
+            module, gradients = self._ddp.module, [p.grad for p in self._parameters]
+            try:
+                for order in state["passes"]:
+                    self._set_gradients([None] * len(gradients))
+                    self._ddp.module = _StandIn(partial(_zero_loss, self._parameters, order))
+                    self._ddp.require_forward_param_sync = False
+                    with torch.enable_grad():
+                        self._ddp(torch.zeros(())).backward()
+            finally:
+                self._ddp.module = module
+                self._set_gradients(gradients)
+        # False after a forward pass under no_grad: the next one then keeps each rank's buffers.
+        self._ddp.require_forward_param_sync = state["syncs_buffers"]
+
+    def _set_gradients(self, gradients: list[Any]) -> None:
+        for parameter, gradient in zip(self._parameters, gradients, strict=True):
+            parameter.grad = gradient
+
+
+class _StandIn(torch.nn.Module):
+    def __init__(self, loss: Callable[[], torch.Tensor]) -> None:
+        super().__init__()
+        self._loss = loss
+
+    def forward(self, _: torch.Tensor) -> torch.Tensor:
+        return self._loss()
+
+
+def _zero_loss(parameters: list[torch.nn.Parameter], order: Pass) -> torch.Tensor:
+    terms = []
+    for index, sparse in reversed(order):  # autograd runs the newest node first
+        used: torch.Tensor = parameters[index]
+        if sparse:
+            first_row = torch.zeros(1, dtype=torch.long, device=used.device)
+            used = torch.nn.functional.embedding(first_row, used, sparse=True)
+        terms.append(used.sum().real.float())
+    return torch.stack(terms).sum() * 0

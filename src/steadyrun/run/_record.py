@@ -1,0 +1,68 @@
+"""run.json: the format version, the status and each attempt. This module imports no torch."""
+
+from __future__ import annotations
+
+import json
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+from steadyrun.checkpoint._series import RECORD
+from steadyrun.errors import FolderError
+
+FORMAT = 1
+CONFIG = "config.yaml"
+LOG = "log.txt"
+FIRST_ERROR = ".first-error.json"  # left by the first rank to fail, until the leader records it
+
+Record = dict[str, Any]
+
+_FIELDS: dict[str, type | tuple[type, ...]] = {
+    "id": str,
+    "status": str,
+    "step": int,
+    "total_steps": (int, type(None)),
+    "checkpoint": (int, type(None)),
+    "best": (dict, type(None)),
+    "seed": int,
+    "attempts": list,
+}
+
+
+class DamagedRecordError(FolderError):
+    pass
+
+
+def read(folder: Path) -> Record:
+    """Raises FileNotFoundError without a run.json, and FolderError for one that cannot be used."""
+    path = folder / RECORD
+    try:
+        record = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise DamagedRecordError(f"{path} is damaged: it is not valid JSON.") from error
+    if not isinstance(record, dict) or type(record.get("format")) is not int:
+        raise DamagedRecordError(
+            f"{path} is damaged, or not steadyrun's: it has no format version."
+        )
+    if record["format"] > FORMAT:
+        raise FolderError(
+            f"{path} has format version {record['format']}, from a newer steadyrun; this one reads "
+            f"versions up to {FORMAT}. Upgrade steadyrun."
+        )
+    for name, kind in _FIELDS.items():
+        if name not in record or not isinstance(record[name], kind):
+            raise DamagedRecordError(f"{path} is damaged: its {name!r} is missing or wrong.")
+    if not all(isinstance(attempt, dict) for attempt in record["attempts"]):
+        raise DamagedRecordError(f"{path} is damaged: its 'attempts' are wrong.")
+    return record
+
+
+def first_error(folder: Path) -> dict[str, Any] | None:
+    try:
+        return dict(json.loads((folder / FIRST_ERROR).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")

@@ -1,0 +1,92 @@
+"""Which checkpoint a run goes on from, and what becomes of the others."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+
+from steadyrun import console
+from steadyrun.checkpoint import _manifest, _series, _verify
+from steadyrun.checkpoint._manifest import Manifest
+from steadyrun.checkpoint._series import Standing
+from steadyrun.dist._team import Team
+from steadyrun.errors import DamagedCheckpointError
+
+
+def committed(run_dir: Path, recorded: int | None) -> list[Path]:
+    """The folders that once were checkpoints, newest first.
+
+    `recorded` is run.json's newest step. It tells a checkpoint that has lost its manifest from
+    one that never got so far.
+    """
+    folders = _series.folders(run_dir)
+    if recorded is not None:
+        folders.setdefault(recorded, _series.folder_for(run_dir, recorded))
+    return [
+        folder
+        for step, folder in sorted(folders.items(), reverse=True)
+        if step == recorded or _series.has_manifest(folder)
+    ]
+
+
+def newest_readable(folders: list[Path]) -> Manifest | None:
+    """The newest valid manifest, for a first look. Its tensors may yet prove damaged."""
+    causes = []
+    for folder in folders:
+        try:
+            return _read(folder)
+        except DamagedCheckpointError as error:
+            causes.append(str(error))
+    _refuse_to_start_over(folders, causes)
+    return None
+
+
+def newest_intact(folders: list[Path], team: Team) -> Manifest | None:
+    """The same checkpoint on every rank. Each verifies a share, and one's finding is everyone's."""
+    causes = []
+    for folder in folders:
+        try:
+            manifest = team.on_leader(lambda: _read(folder))  # noqa: B023
+            team.on_all(lambda: _verify.verify(manifest, share=team.rank, shares=team.size))  # noqa: B023
+        except DamagedCheckpointError as error:
+            causes.append(str(error))
+            continue
+        for cause in causes:
+            console.get_logger().warning("%s Using %s instead.", cause, folder.name)
+        return manifest
+    _refuse_to_start_over(folders, causes)
+    return None
+
+
+def _read(folder: Path) -> Manifest:
+    manifest = _manifest.read(folder)
+    step = manifest.meta.get("step", -1)
+    if "kinds" not in manifest.meta or folder != _series.folder_for(folder.parents[1], step):
+        raise _manifest.damaged(folder, "it is not the checkpoint that its name says")
+    return manifest
+
+
+def _refuse_to_start_over(folders: list[Path], causes: list[str]) -> None:
+    if causes:
+        listing = "".join(f"\n  {cause}" for cause in causes)
+        raise DamagedCheckpointError(
+            f"The run in {folders[0].parents[1]} had checkpoints, and none is intact:{listing}\n"
+            "Restore one from a copy. To start over, use a new folder or delete this one."
+        )
+
+
+def tidy(run_dir: Path, folders: list[Path], step: int) -> list[Standing]:
+    """Once the run stands at `step`: set damage aside, delete debris, and list what remains."""
+    standings = []
+    for found, folder in reversed(_series.folders(run_dir).items()):
+        if folder not in folders:
+            with suppress(OSError):  # only waste, and a save to that step clears it again
+                _series.remove(folder)
+            continue
+        if found <= step:
+            with suppress(DamagedCheckpointError):
+                standings.append(Standing.of(_read(folder).meta))
+                continue
+        target = _series.set_aside(folder)
+        console.get_logger().warning("Moved the damaged %s to %s.", folder.name, target)
+    return standings

@@ -1,0 +1,193 @@
+"""The named objects that a checkpoint holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from steadyrun import console
+from steadyrun.checkpoint import _snapshot
+from steadyrun.checkpoint._reader import Reader
+from steadyrun.checkpoint._snapshot import Snapshot
+from steadyrun.checkpoint._values import Place
+from steadyrun.data._generators import GENERATORS
+from steadyrun.data._source import has_state
+from steadyrun.dist._team import Team
+from steadyrun.errors import ChangeError, StateError, SteadyrunError, UsageError
+from steadyrun.optim._ema import EMA
+from steadyrun.run import _retune
+from steadyrun.run._changes import Change
+from steadyrun.run._tracked import PerRank, Tracked, Trainable
+from steadyrun.run._tracked_modules import TrackedModule, TrackedTrainable
+from steadyrun.run._tracked_optimizers import TrackedOptimizer
+from steadyrun.run._tracked_values import MUTABLE, TrackedGenerator, TrackedValue
+
+# Our own entries in a checkpoint's state, beside the user's names.
+NOTES, GRADIENTS, DATA, DDP = (f"steadyrun.{n}" for n in ("notes", "gradients", "data", "ddp"))
+
+
+class TrackedScheduler(Tracked):
+    kind = "scheduler"
+
+
+class TrackedScaler(Tracked):
+    kind = "scaler"
+
+
+class TrackedEMA(Tracked):
+    kind = "ema"
+
+    def held(self) -> AbstractContextManager[object]:
+        return self.obj._suspended()  # type: ignore[no-any-return]
+
+
+_ADAPTERS: list[tuple[Any, Callable[[str, Any], Tracked]]] = [
+    (torch.nn.Module, TrackedModule),
+    (LRScheduler, TrackedScheduler),
+    (torch.amp.GradScaler, TrackedScaler),
+    (EMA, TrackedEMA),
+    (GENERATORS, TrackedGenerator),
+]
+
+
+class Registry:
+    def __init__(self, team: Team, device: torch.device, current_step: Callable[[], int]) -> None:
+        self._team, self._device, self._current_step = team, device, current_step
+        self._objects: dict[str, Tracked] = {}
+        self._per_rank: set[str] = set()
+        self._as_built: dict[str, _retune.Settings] = {}
+
+    def add(self, name: str, obj: Any) -> None:
+        if name in self._objects or name.startswith("steadyrun.") or name == "$":
+            raise UsageError(
+                f"The name {name!r} is taken. Track each object once, by its own name."
+            )
+        tracked = self._adapt(name, obj.obj if isinstance(obj, PerRank) else obj)
+        try:
+            _snapshot.take({name: tracked.get()})  # so that it fails here, not at the first save
+        except BaseException:
+            tracked.close()
+            raise
+        self._objects[name] = tracked
+        if isinstance(obj, PerRank):
+            self._per_rank.add(name)
+
+    def _adapt(self, name: str, obj: Any) -> Tracked:
+        if isinstance(obj, Trainable):
+            return TrackedTrainable(name, obj.model)
+        if isinstance(obj, torch.optim.Optimizer):
+            return TrackedOptimizer(name, obj, self._current_step)
+        for kind, adapter in _ADAPTERS:
+            if isinstance(obj, kind):
+                return adapter(name, obj)
+        if has_state(obj):
+            return Tracked(name, obj)
+        if isinstance(obj, MUTABLE):
+            return TrackedValue(name, obj)
+        raise StateError(
+            f"run.track({name}=...) got a {type(obj).__name__}, which has no state_dict() and "
+            "load_state_dict(), and cannot be restored in place. Keep it in a dict and track "
+            "that, or use sr.state(get, set)."
+        )
+
+    def holds(self, obj: object) -> bool:
+        return any(tracked.obj is obj for tracked in self._objects.values())
+
+    def kinds(self) -> dict[str, str]:
+        return {name: tracked.kind for name, tracked in self._objects.items()}
+
+    def parameters(self) -> list[torch.Tensor]:
+        objects = self._objects.values()
+        found = [t.obj if isinstance(t, TrackedModule) else t for t in objects]
+        owners = (torch.nn.Module, TrackedOptimizer)
+        return [p for owner in found if isinstance(owner, owners) for p in owner.parameters()]
+
+    def note_as_built(self) -> None:
+        self._as_built = {name: _retune.settings(t) for name, t in self._objects.items()}
+
+    @contextmanager
+    def snapshot(self, ours: dict[str, Any]) -> Iterator[Snapshot]:
+        """The present state, with `ours` beside it. It is valid only inside the block."""
+        objects = self._objects
+        with ExitStack() as held:
+            for tracked in objects.values():
+                held.enter_context(tracked.held())
+            state = {name: tracked.get() for name, tracked in objects.items()} | ours
+            state[NOTES] = {
+                name: {"notes": tracked.notes(), "as_built": self._as_built[name]}
+                for name, tracked in objects.items()
+            }
+            state[GRADIENTS] = {
+                name: tracked.waiting_gradients()
+                for name, tracked in objects.items()
+                if isinstance(tracked, TrackedOptimizer)
+            }
+            own: set[Place] = {(name,) for name in (*self._per_rank, *ours, GRADIENTS)}
+            own |= {(name, key) for name, t in objects.items() for key in t.own_keys()}
+            frozen = {(name, key) for name, t in objects.items() for key in t.frozen_keys()}
+            rank, ranks = self._team.rank, self._team.size
+            yield _snapshot.take(state, rank=rank, ranks=ranks, own=own, frozen=frozen)
+
+    def plan(self, reader: Reader, config_changes: list[Change]) -> _retune.Plan:
+        """Check that the checkpoint fits, and find what the user has retuned."""
+        self._check_names(reader)
+        stored, compared = reader.read(NOTES), []
+        for name, tracked in self._restorable(reader).items():
+            outline = reader.outline(name)
+            tracked.check(outline, stored[name]["notes"])
+            if tracked.kind == "scheduler":
+                outline = reader.read(name)
+            elif tracked.kind == "optimizer" and "param_groups" in outline:
+                outline["param_groups"] = reader.read(name, "param_groups")
+            then, now = stored[name]["as_built"], self._as_built[name]
+            compared.append(_retune.Compared(tracked, then, now, outline))
+        return _retune.plan(compared, config_changes)
+
+    def restore(self, reader: Reader, plan: _retune.Plan) -> None:
+        stored = reader.read(NOTES)
+        for name, tracked in self._restorable(reader).items():
+            notes = stored[name]["notes"]
+            into = tracked.destinations(notes)
+            value = plan.apply(name, reader.read(name, into=into, device=self._device))
+            try:
+                tracked.set(value, notes)
+            except SteadyrunError:
+                raise
+            except (RuntimeError, ValueError, KeyError) as error:
+                raise tracked.misfit([f"{type(error).__name__}: {error}"]) from error
+            if isinstance(tracked, TrackedOptimizer):
+                tracked.set_gradients(reader.read(GRADIENTS, name, into=into))
+        if self._per_rank and reader.manifest.meta["world_size"] != self._team.size:
+            console.warn(
+                "%s cannot be resharded: ranks that existed get their own back, new ones start "
+                "afresh, and the rest is dropped.",
+                ", ".join(sorted(self._per_rank)),
+            )
+
+    def _restorable(self, reader: Reader) -> dict[str, Tracked]:
+        is_new = self._team.rank >= reader.manifest.meta["world_size"]
+        return {n: t for n, t in self._objects.items() if not (is_new and n in self._per_rank)}
+
+    def _check_names(self, reader: Reader) -> None:
+        then, now = reader.manifest.meta["kinds"], self.kinds()
+        problems = [f"{name} is in the checkpoint, but not tracked" for name in then.keys() - now]
+        problems += [f"{name} is tracked, but not in the checkpoint" for name in now.keys() - then]
+        problems += [
+            f"{name} was tracked as a {then[name]!r}, and now as a {now[name]!r}"
+            for name in now.keys() & then
+            if then[name] != now[name]
+        ]
+        if problems:
+            raise ChangeError(
+                f"The tracked objects differ from those in {reader.manifest.folder}: "
+                f"{'; '.join(sorted(problems))}. Track the same names as before, or use a new "
+                "folder and sr.load_weights."
+            )
+
+    def close(self) -> None:
+        for tracked in self._objects.values():
+            tracked.close()

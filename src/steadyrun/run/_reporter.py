@@ -1,0 +1,106 @@
+"""The way of a metric: from `run.log` on any rank to the leader's file, sinks and display."""
+
+from __future__ import annotations
+
+import difflib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from steadyrun import console
+from steadyrun.dist._team import Team
+from steadyrun.errors import FolderError
+from steadyrun.metrics import _pending
+from steadyrun.metrics._history import METRICS, Row
+from steadyrun.metrics._journal import EMPTY, Journal
+from steadyrun.metrics._sinks import Sinks
+from steadyrun.run import _changes
+from steadyrun.run._options import Options
+
+
+class Reporter:
+    def __init__(self, run_dir: Path, options: Options, team: Team) -> None:
+        self._run_dir, self._options, self._team = run_dir, options, team
+        self.pending = _pending.Pending()
+        self.best = options.best and replace(options.best)
+        self.best_was_logged = False
+        self.is_open = False
+        self._journal: Journal | None = None
+        self._sinks: Sinks | None = None
+        self._keys: set[str] = set()
+
+    def open(self, meta: dict[str, Any] | None) -> None:
+        """Wind the history back to the checkpoint with this `meta`, or to nothing."""
+        self._team.on_leader(lambda: self._open_on_leader(meta))
+        if meta is not None:
+            self.pending.values.pop(0, None)  # logged before the restore; the history has it
+            if self.best is not None:
+                self.best.load(meta["best"])
+                self.best_was_logged = meta["best_logged"] == self.best.key
+        self.is_open = True
+
+    def _open_on_leader(self, meta: dict[str, Any] | None) -> None:
+        path = self._run_dir / METRICS
+        mark, step = (EMPTY, 0) if meta is None else (meta["metrics"], meta["step"])
+        journal = Journal(path, mark, -1 if meta is None else step)
+        if not journal.is_intact:
+            damage = f"{path} is missing or damaged: it is not what it was at step {step}."
+            if not _changes.is_allowed("run.metrics", self._options.allow_change):
+                raise FolderError(
+                    f"{damage} The checkpoint is intact. Restore the file from a copy, or go on "
+                    "with the rows that can still be read, with allow_change=['run.metrics']."
+                )
+            console.warn("%s Going on with the rows that can still be read.", damage)
+            journal = Journal.salvage(path, mark, step)
+        journal.add([])
+        self._journal = journal
+        self._sinks = Sinks(self._options.log_to, self._run_dir, step)
+
+    def flush(self) -> list[Row]:
+        """On every rank. The leader gets the new rows."""
+        values = self.pending.take()
+        by_rank = self._team.collect(values) if self._team.connected else [values]
+        if self._journal is None or self._sinks is None:
+            return []
+        rows = _pending.averaged(by_rank)
+        self._sinks.send(self._journal.add(rows))
+        if self.best is not None and not self.best_was_logged:
+            new_keys = {key for row in rows for key in row} - self._keys - {"step"}
+            self._keys |= new_keys
+            if self.best.key not in self._keys and (near := self._near_best(new_keys, 0.8)):
+                console.warn("The best key %r has not been logged so far.%s", self.best.key, near)
+        return rows
+
+    def meta(self) -> dict[str, Any]:
+        """For a checkpoint, just after `flush`."""
+        return {
+            "metrics": self._journal and self._journal.mark(),
+            "best": self.best and self.best.state(),
+            "best_logged": self.best.key if self.best and self.best_was_logged else None,
+        }
+
+    def sync(self) -> None:
+        if self._journal is not None:
+            self._journal.sync()
+
+    def sync_or_warn(self) -> None:
+        try:
+            self.sync()
+        except OSError as error:
+            console.warn("Cannot sync %s: %s.", self._run_dir / METRICS, error.strerror)
+
+    def check_best_was_logged(self) -> None:
+        if self.best is not None and not self.best_was_logged:
+            raise ValueError(
+                f"best='{self.best.mode}:{self.best.key}', but the loop never logged "
+                f"{self.best.key!r}, only {sorted(self._keys)}.{self._near_best(self._keys, 0.5)} "
+                "The last checkpoint is saved; correct the key, or log it inside the loop."
+            )
+
+    def _near_best(self, keys: set[str], cutoff: float) -> str:
+        near = difflib.get_close_matches(self.best.key if self.best else "", keys, 1, cutoff)
+        return f" Did you mean {near[0]!r}?" if near else ""
+
+    def close(self) -> None:
+        if self._sinks is not None:
+            self._sinks.close()

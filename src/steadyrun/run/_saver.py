@@ -1,0 +1,148 @@
+"""Checkpoints in the background: one at a time, retried, and pruned only after a commit."""
+
+from __future__ import annotations
+
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from steadyrun import console
+from steadyrun.checkpoint import _manifest, _series, _writer
+from steadyrun.checkpoint._files import History
+from steadyrun.checkpoint._series import Standing
+from steadyrun.checkpoint._snapshot import Snapshot
+from steadyrun.checkpoint._staging import Staging
+from steadyrun.dist._team import Team
+from steadyrun.errors import LockedError, SaveError
+from steadyrun.run._folder import Folder
+
+_RETRY_AFTER = (0.1, 0.5)  # seconds
+_FAILURES_IN_A_ROW = 3
+
+
+class Saver:
+    def __init__(self, run_dir: Path, folder: Folder | None, keep: int, team: Team) -> None:
+        """`team` is for this alone, since it is used from another thread."""
+        self._run_dir, self._folder, self._keep, self._team = run_dir, folder, keep, team
+        hosts = team.exchange(socket.gethostname())
+        self._staging = Staging(ranks_on_host=hosts.count(hosts[team.rank]))
+        self._history = History()
+        self._standings: list[Standing] = []
+        self._failures: list[SaveError] = []  # since the last save that worked
+        self._said_blocking = False
+        self.thread: threading.Thread | None = None
+        self.fatal: Exception | None = None
+
+    def adopt(self, standings: list[Standing]) -> None:
+        """Take over the checkpoints of earlier attempts."""
+        self._standings = standings
+        self._prune()
+
+    def save(self, snapshot: Snapshot, meta: dict[str, Any], prepare: Callable[[], None]) -> None:
+        """Copy `snapshot` and commit it in the background, after the leader has run `prepare`."""
+        self.wait()
+        staged = self._staging.stage(snapshot)
+        if staged is None:
+            if not self._said_blocking:
+                self._said_blocking = True
+                console.get_logger().warning(
+                    "There is no room for a second copy of the state in host memory, so the loop "
+                    "waits while each checkpoint is written."
+                )
+            self._commit(snapshot, meta, prepare)
+            return
+        self.thread = threading.Thread(
+            target=self._commit, args=(staged, meta, prepare), name="steadyrun-save", daemon=True
+        )
+        self.thread.start()
+
+    def wait(self, *, last: bool = False) -> None:
+        """Let the save in progress end, and raise what must fail the run."""
+        if self.thread is not None:
+            self.thread.join()
+        if self.fatal is not None:
+            raise self.fatal
+        if last and self._failures:
+            raise self._giving_up("The last save failed.")
+
+    def keep_newest(self) -> None:
+        if self._standings and not self._standings[-1].kept:
+            manifest = _manifest.read(_series.folder_for(self._run_dir, self._standings[-1].step))
+            _manifest.write(replace(manifest, meta=manifest.meta | {"kept": True}))
+            self._standings[-1] = self._standings[-1]._replace(kept=True)
+
+    def close(self) -> None:
+        if self.thread is None or not self.thread.is_alive():
+            self._staging.release()
+
+    def _commit(
+        self, snapshot: Snapshot, meta: dict[str, Any], prepare: Callable[[], None]
+    ) -> None:
+        try:
+            for pause in _RETRY_AFTER:
+                try:
+                    self._try(snapshot, meta, prepare)
+                    break
+                except SaveError as error:
+                    console.get_logger().warning("%s Trying again.", error)
+                    time.sleep(pause)
+            else:
+                self._try(snapshot, meta, prepare)
+        except SaveError as error:
+            self._failures.append(error)
+            console.get_logger().warning("%s Step %d has no checkpoint.", error, meta["step"])
+            if len(self._failures) >= _FAILURES_IN_A_ROW:
+                self.fatal = self._giving_up(f"{_FAILURES_IN_A_ROW} saves in a row failed.")
+        except Exception as error:
+            self.fatal = error
+        else:
+            self._failures = []
+            if self._folder is not None:
+                step = meta["step"]
+                self._standings.append(Standing.of(meta))
+                self._folder.update(
+                    {"to_step": step}, step=step, checkpoint=step, best=meta["best"]
+                )
+                self._prune()
+
+    def _try(self, snapshot: Snapshot, meta: dict[str, Any], prepare: Callable[[], None]) -> None:
+        target = _series.folder_for(self._run_dir, meta["step"])
+
+        def on_leader() -> None:
+            if self._folder is not None and self._folder.lock.lost:
+                raise LockedError(
+                    f"Another process has taken over {self._run_dir}: this file system's locks "
+                    "do not reach between hosts. This one stops; run only one at a time."
+                )
+            try:
+                prepare()
+            except OSError as error:
+                raise _writer.save_error(target, error) from error
+
+        self._team.on_leader(on_leader)
+        # With one checkpoint kept, a link would tie the last to the best.
+        history = self._history if self._keep > 1 else History()
+        _writer.commit(target, snapshot, meta, self._team, history)
+
+    def _giving_up(self, what: str) -> SaveError:
+        cause = self._failures[-1]
+        error = SaveError(
+            f"{what} {cause} Earlier checkpoints are intact: free some space or mend the disk, "
+            "and run the same command again."
+        )
+        error.errno, error.__cause__ = cause.errno, cause
+        return error
+
+    def _prune(self) -> None:
+        for standing in _series.surplus(self._standings, self._keep):
+            folder = _series.folder_for(self._run_dir, standing.step)
+            try:
+                if folder.exists():
+                    _series.remove(folder)
+                self._standings.remove(standing)
+            except OSError as error:
+                console.get_logger().warning("Could not delete %s: %s.", folder, error.strerror)

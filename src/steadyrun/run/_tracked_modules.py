@@ -1,0 +1,109 @@
+"""Modules: stored under clean names, and read straight into their own memory."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import torch
+
+from steadyrun.checkpoint._memory import is_lazy
+from steadyrun.checkpoint._reader import Into
+from steadyrun.checkpoint._values import Place
+from steadyrun.checkpoint._wrappers import cleaner
+from steadyrun.run._tracked import Tracked, mismatch
+
+
+class TrackedModule(Tracked):
+    kind = "module"
+    obj: torch.nn.Module
+
+    def __init__(self, name: str, obj: torch.nn.Module) -> None:
+        super().__init__(name, obj)
+        self._frozen_as_built = self._frozen()
+
+    def get(self) -> dict[str, Any]:
+        clean = cleaner(self.obj)
+        return {clean(key): value for key, value in self.obj.state_dict().items()}
+
+    def notes(self) -> Any:
+        clean = cleaner(self.obj)
+        # A wrapper and its child share a name, and the child, which comes later, counts.
+        modes = {clean(name): module.training for name, module in self.obj.named_modules()}
+        return {
+            "eval": [name for name, training in modes.items() if not training],
+            "frozen": sorted(self._frozen()),
+            "frozen_as_built": sorted(self._frozen_as_built),
+        }
+
+    def own_keys(self) -> Iterable[Hashable]:
+        return map(cleaner(self.obj), dict(self.obj.named_buffers(remove_duplicate=False)))
+
+    def frozen_keys(self) -> Iterable[Hashable]:
+        return self._frozen()
+
+    def check(self, outline: dict[str, Any], notes: Any) -> None:
+        live, parameters = self.get(), self._parameters()
+        problems = [f"{key} is not in the checkpoint" for key in live if key not in outline]
+        problems += [f"{key} is only in the checkpoint" for key in outline if key not in live]
+        # Buffers are left to load_state_dict: some modules resize theirs as they load.
+        for key in live.keys() & outline.keys() & parameters.keys():
+            if not (is_lazy(live[key]) or is_lazy(outline[key])):
+                problems.append(mismatch((key,), outline[key], live[key]) or "")
+        if problems := sorted(filter(None, problems)):
+            raise self.misfit(problems)
+
+    def destinations(self, notes: Any) -> Into:
+        live = TrackedModule.get(self)
+
+        def into(place: Place, stored: torch.Tensor) -> torch.Tensor | None:
+            tensor = live.get(str(place[1])) if len(place) == 2 else None
+            if not isinstance(tensor, torch.Tensor) or is_lazy(tensor):
+                return None
+            fits = not str(place[1]).endswith("_extra_state") and not mismatch((), stored, tensor)
+            return tensor if fits else None
+
+        return into
+
+    def set(self, stored: dict[str, Any], notes: Any) -> None:
+        clean = cleaner(self.obj)
+        state = OrderedDict(live := self.obj.state_dict())
+        vars(state).update(getattr(live, "__dict__", {}))  # the layers' versions
+        state.update({key: stored[clean(key)] for key in live if clean(key) in stored})
+        self.obj.load_state_dict(state)  # for its hooks; a tensor is not copied onto itself
+
+        in_eval = set(notes["eval"])
+        for name, module in self.obj.named_modules():
+            module.training = clean(name) not in in_eval
+        # Only what training changed is put back, so that a change to the script takes effect.
+        frozen = set(notes["frozen"])
+        changed = frozen ^ set(notes["frozen_as_built"])
+        for name, parameter in self._parameters().items():
+            if name in changed:
+                parameter.requires_grad_(name not in frozen)
+
+    def _parameters(self) -> dict[str, torch.nn.Parameter]:
+        clean = cleaner(self.obj)
+        return {clean(name): p for name, p in self.obj.named_parameters(remove_duplicate=False)}
+
+    def _frozen(self) -> frozenset[str]:
+        return frozenset(name for name, p in self._parameters().items() if not p.requires_grad)
+
+
+class TrackedTrainable(TrackedModule):
+    kind = "trainable"
+
+    def __init__(self, name: str, obj: torch.nn.Module) -> None:
+        super().__init__(name, obj)
+        # A parameter that has trained stays in the checkpoint, even if it is frozen later.
+        self._untouched = self._frozen()
+
+    def get(self) -> dict[str, Any]:
+        self._untouched &= self._frozen()
+        return {key: value for key, value in super().get().items() if key not in self._untouched}
+
+    def check(self, outline: dict[str, Any], notes: Any) -> None:
+        self._untouched -= outline.keys()
+        now_training = {key: value for key, value in self.get().items() if key in notes["frozen"]}
+        super().check(now_training | outline, notes)
