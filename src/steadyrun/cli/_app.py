@@ -1,0 +1,78 @@
+"""The table of commands, and the way from an expected error to a sentence and an exit status."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+import steadyrun
+from steadyrun.cli._output import FAILURE, WRONG_CALL, fail
+from steadyrun.errors import ConfigError, SteadyrunError
+
+# Each command is the function of its name in its module. In the order of `--help`.
+_COMMANDS: dict[str, str] = {
+    # "name": "_module",
+}
+# In `steadyrun check python train.py --lr 1`, the flags after `python` are not ours.
+_TAKE_A_COMMAND_LINE = {"check"}
+
+
+def main(args: Sequence[str] | None = None) -> None:
+    """Run the command, and exit with its status."""
+    words = list(sys.argv[1:] if args is None else args)
+    # Typer inspects every command that it is given, so a plain call gets only its own.
+    names = words[:1] if words and words[0] in _COMMANDS else list(_COMMANDS)
+    app = typer.Typer(
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_steadyrun)
+    for name in names:
+        function = getattr(importlib.import_module(f"steadyrun.cli.{_COMMANDS[name]}"), name)
+        settings = {"allow_interspersed_args": name not in _TAKE_A_COMMAND_LINE}
+        app.command(name, context_settings=settings)(_without_traceback(function))
+    app(words, prog_name="steadyrun")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"steadyrun {steadyrun.__version__}")
+        raise typer.Exit
+
+
+def _steadyrun(
+    version: Annotated[
+        bool,
+        typer.Option("--version", help="Show the version.", callback=_print_version, is_eager=True),
+    ] = False,
+) -> None:
+    """See, compare, verify and move PyTorch runs, and prove that a script resumes exactly.
+
+    The exit status is 0 for success, 1 for a finding or a failure, and 2 for a wrong call.
+    `steadyrun COMMAND --help` has examples.
+    """
+
+
+def _without_traceback(command: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(command)
+    def guarded(**arguments: Any) -> None:
+        try:
+            command(**arguments)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            raise  # as in `steadyrun ls | head`; Typer leaves quietly
+        except ConfigError as error:
+            fail(error, WRONG_CALL)
+        except SteadyrunError as error:
+            fail(error, FAILURE)
+        except OSError as error:
+            place = f"{error.filename}: " if error.filename else ""
+            fail(f"{place}{error.strerror}." if error.strerror else error, FAILURE)
+
+    return guarded

@@ -1,0 +1,104 @@
+"""What the commands share: exit statuses, errors, JSON, and a terminal where text stays text.
+
+A command raises a `SteadyrunError` or an `OSError`, which becomes a sentence and status 1 (2 for a
+`ConfigError`), or calls `fail`. Whatever a user wrote goes through `text` on its way to a terminal.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+from steadyrun.errors import SteadyrunError
+
+if TYPE_CHECKING:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+FAILURE = 1
+WRONG_CALL = 2
+
+STATUS_STYLES = {
+    "running": "bold cyan",
+    "finished": "green",
+    "stopped": "yellow",
+    "killed": "magenta",
+    "failed": "bold red",
+    "damaged": "bold red",
+}
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Csv = Annotated[bool, typer.Option("--csv", help="Print CSV.")]
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A console without markup, emoji codes or highlighting. rich itself honours NO_COLOR."""
+    from rich.console import Console
+
+    stream = sys.stderr if stderr else sys.stdout
+    if hasattr(stream, "reconfigure"):
+        stream.reconfigure(errors="backslashreplace")
+    width = None if stream.isatty() else 100_000  # a pipe gets whole lines
+    return Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
+
+
+def text(value: object, style: str = "", *, lines: bool = False) -> Text:
+    """`value` as it is, with control characters spelt out. Line breaks stay only with `lines`."""
+    from rich.text import Text
+
+    parts = str(value).split("\n") if lines else [str(value)]
+    return Text("\n".join(map(printable, parts)), style)
+
+
+def printable(line: str) -> str:
+    if line.isprintable():
+        return line
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
+
+
+def table(*headings: str, right: tuple[str, ...] = ()) -> Table:
+    """A table in the command's one look. The columns named in `right` are aligned to the right."""
+    from rich import box
+    from rich.table import Table
+
+    made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, border_style="dim")
+    made.collapse_padding = True
+    for heading in headings:
+        made.add_column(text(heading), justify="right" if heading in right else "left")
+    return made
+
+
+def print_json(data: object) -> None:
+    """Strict JSON. NaN and the infinities are strings, as in metrics.jsonl."""
+    from steadyrun.paths import strict_json
+
+    print(strict_json(data, indent=2))
+
+
+def warn(message: object) -> None:
+    _say(text("Warning: ", "bold yellow"), message)
+
+
+def fail(message: object, status: int = FAILURE) -> NoReturn:
+    _say(text("Error: ", "bold red"), message)
+    raise typer.Exit(status)
+
+
+@contextmanager
+def wrong_call() -> Iterator[None]:
+    """Inside, a plain `ValueError` or a missing path is the caller's mistake: status 2."""
+    try:
+        yield
+    except SteadyrunError:
+        raise
+    except (ValueError, FileNotFoundError, NotADirectoryError) as error:
+        fail(error, WRONG_CALL)
+
+
+def _say(label: Text, message: object) -> None:
+    console(stderr=True).print(label, text(message, lines=True), sep="", soft_wrap=True)
