@@ -27,3 +27,12 @@ trap : TERM
 
 # srun starts one rank a task. If one fails, the others are ended instead of waiting for it.
 srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" python "$@"
+status=$?
+
+# A run requeues its job itself, but it cannot if it is preempted while Python is still starting.
+# `Incomplete` leaves alone a job that is already requeued or cancelled.
+job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
+if [ $status -ne 0 ] && scontrol show job "$job" | grep -q 'PreemptTime=[0-9]'; then
+    scontrol requeue Incomplete "$job"
+fi
+exit $status
