@@ -15,3 +15,9 @@ def test_foreach_copy_converts_the_dtype():
     targets = [torch.zeros(2)]
     _torch_private.foreach_copy(targets, [torch.tensor([1.5, 2], dtype=torch.bfloat16)])
     assert targets[0].tolist() == [1.5, 2]
+
+
+def test_compiled_graphs_counts_a_compilation():
+    before = _torch_private.compiled_graphs()
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    assert _torch_private.compiled_graphs() == before + 1

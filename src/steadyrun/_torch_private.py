@@ -1,5 +1,6 @@
 """Every use of torch's private API. `tests/test_torch_private.py` fails when one changes."""
 
+import sys
 from typing import Any
 
 import torch
@@ -24,3 +25,9 @@ def foreach_lerp(tensors: list[torch.Tensor], ends: list[torch.Tensor], weight: 
 def foreach_copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """`target.copy_(source)` for each pair, in a few fused kernels. It converts the dtype."""
     torch._foreach_copy_(targets, sources)
+
+
+def compiled_graphs() -> int:
+    """How many graphs `torch.compile` has made in this process."""
+    utils = sys.modules.get("torch._dynamo.utils")  # slow to import, and there once it has
+    return 0 if utils is None else int(utils.counters["stats"]["unique_graphs"])

@@ -13,7 +13,16 @@ from typing import Any, NamedTuple
 from steadyrun import console, dist, seeding
 from steadyrun.dist._team import Team
 from steadyrun.errors import ChangeError, Stopped, UsageError
-from steadyrun.run import _changes, _fork, _options, _process, _provenance, _recovery, _slurm
+from steadyrun.run import (
+    _changes,
+    _fork,
+    _options,
+    _probe,
+    _process,
+    _provenance,
+    _recovery,
+    _slurm,
+)
 from steadyrun.run._changes import Change
 from steadyrun.run._folder import Folder
 from steadyrun.run._options import Options
@@ -79,7 +88,7 @@ class Attempt:
                     f"{'; '.join(map(str, differences))}. Give every rank the same settings, and "
                     "keep the rank out of them."
                 )
-        return replace(options, dir=folder, config=config)
+        return _probe.redirect(replace(options, dir=folder, config=config))
 
     def _open_folder(self) -> Found:
         options, parent = self.options, None

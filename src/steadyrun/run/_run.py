@@ -18,7 +18,7 @@ from steadyrun._numbers import whole_number
 from steadyrun.errors import UsageError
 from steadyrun.metrics import _sinks
 from steadyrun.metrics._best import Best
-from steadyrun.run import _exit, _options
+from steadyrun.run import _exit, _options, _probe
 from steadyrun.run._agreement import Wishes
 from steadyrun.run._attempt import Attempt
 from steadyrun.run._loop import Loop
@@ -194,7 +194,7 @@ class Run:
         )
         loop.prepare(self._begin_resume())
         self._loop = loop
-        batches = loop.run()
+        batches = _probe.watch(attempt, loop, self._wishes)
         self._batches = weakref.ref(batches)  # weakly, so that a `break` ends the loop at once
         return batches
 

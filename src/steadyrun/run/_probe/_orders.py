@@ -1,0 +1,45 @@
+"""What `steadyrun check` tells one start of a script, and the way back. This imports no torch."""
+
+from __future__ import annotations
+
+import json
+import os
+import socket
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+_VARIABLE = "STEADYRUN_PRIVATE_PROBE"
+
+Digests = dict[str, str]  # for each key within an object, its value or a hash of it
+HASHED = "#"  # begins a hash
+
+
+@dataclass(frozen=True)
+class Orders:
+    mailbox: str  # a folder for this start's events; once it is gone, nobody is listening
+    checker: dict[str, Any]  # its `_process.identity()`
+    scratch: str  # where runs go; a bare name means beside the script's own folder
+    story: str  # starts with the same story share their run folders
+    loop: int  # the loop to record, from 1
+    save_at: int | None = None
+    halt_at: int | None = None  # wait to be killed after this step; or else after
+    steps: int | None = None  # this many steps, or
+    seconds: float | None = None  # this long, whichever comes first
+
+    def as_environment(self) -> dict[str, str]:
+        return {_VARIABLE: json.dumps(asdict(self))}
+
+    @classmethod
+    def received(cls) -> Orders | None:
+        text = os.environ.get(_VARIABLE)
+        return cls(**json.loads(text)) if text else None
+
+    def scratch_for(self, real: Path) -> Path:
+        """The disk that holds the real run has room for its checkpoints. Others may not."""
+        return next(parent for parent in real.parents if parent.is_dir()) / self.scratch
+
+    def tell(self, event: str, **facts: Any) -> None:
+        path = Path(self.mailbox, f"{socket.gethostname()}-{os.getpid()}.jsonl")
+        with open(path, "a", encoding="utf-8") as stream:
+            stream.write(json.dumps({"event": event, **facts}) + "\n")
