@@ -15,8 +15,16 @@ from steadyrun.cli._output import FAILURE, WRONG_CALL, fail
 from steadyrun.errors import ConfigError, SteadyrunError
 
 # Each command is the function of its name in its module. In the order of `--help`.
-_COMMANDS: dict[str, str] = {
-    # "name": "_module",
+_COMMANDS = {
+    "check": "_check",
+    "ls": "_ls",
+    "show": "_show",
+    "diff": "_diff",
+    "summary": "_summary",
+    "plot": "_plot",
+    "report": "_report",
+    "verify": "_verify",
+    "export": "_export",
 }
 # In `steadyrun check python train.py --lr 1`, the flags after `python` are not ours.
 _TAKE_A_COMMAND_LINE = {"check"}
@@ -54,8 +62,9 @@ def _steadyrun(
 ) -> None:
     """See, compare, verify and move PyTorch runs, and prove that a script resumes exactly.
 
-    The exit status is 0 for success, 1 for a finding or a failure, and 2 for a wrong call.
-    `steadyrun COMMAND --help` has examples.
+    Exit status: 0 success, 1 a finding or a failure, 2 a wrong call.
+
+    For examples: steadyrun COMMAND --help
     """
 
 

@@ -6,6 +6,7 @@ A command raises a `SteadyrunError` or an `OSError`, which becomes a sentence an
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from steadyrun.errors import SteadyrunError
+from steadyrun.report._words import printable
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -43,7 +45,7 @@ def console(*, stderr: bool = False) -> Console:
     stream = sys.stderr if stderr else sys.stdout
     if hasattr(stream, "reconfigure"):
         stream.reconfigure(errors="backslashreplace")
-    width = None if stream.isatty() else 100_000  # a pipe gets whole lines
+    width = None if stream.isatty() or "COLUMNS" in os.environ else 100_000  # whole lines in a pipe
     return Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
 
 
@@ -53,12 +55,6 @@ def text(value: object, style: str = "", *, lines: bool = False) -> Text:
 
     parts = str(value).split("\n") if lines else [str(value)]
     return Text("\n".join(map(printable, parts)), style)
-
-
-def printable(line: str) -> str:
-    if line.isprintable():
-        return line
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
 
 
 def table(*headings: str, right: tuple[str, ...] = ()) -> Table:

@@ -204,10 +204,10 @@ def _best(stored: dict[str, Any] | None) -> dict[str, Any] | None:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    from steadyrun.config._files import parse, read_text, unmark
+    from steadyrun.config._files import read_file
 
     # Not `config.load`: a listing must not follow `_base_` to other files.
-    return dict(_leaves(unmark(parse(read_text(path), path)), "")) if path.exists() else {}
+    return dict(_leaves(read_file(path), "")) if path.exists() else {}
 
 
 def _leaves(tree: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -1,0 +1,62 @@
+"""`steadyrun diff`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from steadyrun.cli import _runs
+from steadyrun.cli._output import Json, console, print_json, table, text, wrong_call
+from steadyrun.report import _words
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+
+def diff(
+    a: Annotated[Path, typer.Argument(help="A run's folder.")],
+    b: Annotated[Path, typer.Argument(help="The run to compare it with.")],
+    as_json: Json = False,
+) -> None:
+    """Show where two runs differ: config, code version and results.
+
+    \b
+    Examples:
+      steadyrun diff runs/baseline runs/wider
+      steadyrun diff runs/baseline runs/wider --json
+    """
+    from steadyrun.report._compare import compare
+    from steadyrun.run._summary import summarize
+
+    with wrong_call():
+        runs = summarize(a.expanduser()), summarize(b.expanduser())
+    sections = compare(*runs)
+    if as_json:
+        print_json({"a": a, "b": b, **sections})
+    else:
+        rows = table("", str(a), str(b), "")
+        for column in rows.columns:
+            column.overflow = "fold"
+        for title, differences in sections.items():
+            rows.add_row(text(title.title(), "bold blue"), text("same" * (not differences), "dim"))
+            for key, sides in differences.items():
+                cells = _results(sides) if title == "results" else _settings(sides)
+                rows.add_row(text(f"  {key}"), *cells)
+        console().print(rows)
+    _runs.warn_of_damage(runs)
+
+
+def _settings(sides: dict[str, Any]) -> list[Text]:
+    return [_runs.setting_text(sides, side) for side in "ab"]
+
+
+def _results(sides: dict[str, Any]) -> list[Text]:
+    if isinstance(sides.get("a"), str):
+        return [_runs.status_text(status) for status in sides.values()]
+    cells = [text(_words.number(sides[s])) if s in sides else text("-", "dim") for s in "ab"]
+    if len(sides) == 2 and abs(sides["a"]) < 1e300 and abs(sides["b"]) < 1e300:
+        change = sides["b"] - sides["a"]
+        cells.append(text("+" * (change > 0) + _words.number(change, 3), "dim"))
+    return cells

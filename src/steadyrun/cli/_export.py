@@ -1,0 +1,43 @@
+"""`steadyrun export`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from steadyrun.cli._output import Json, console, print_json, text, wrong_call
+
+
+def export(
+    source: Annotated[Path, typer.Argument(help="A run, a checkpoint, or another tool's file.")],
+    target: Annotated[
+        Path, typer.Argument(help="A .safetensors file, or a folder in Hugging Face's layout.")
+    ],
+    at: Annotated[str, typer.Option(metavar="last|best|STEP", help="Which checkpoint.")] = "last",
+    name: Annotated[str | None, typer.Option(help="Which of several models, such as ema.")] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="Convert the floating-point tensors, such as to bfloat16.")
+    ] = None,
+    prefix: Annotated[
+        str, typer.Option(help="Take only the keys under this, such as encoder.")
+    ] = "",
+    as_json: Json = False,
+) -> None:
+    """Write one model's weights as safetensors, for other tools to load.
+
+    \b
+    Examples:
+      steadyrun export runs/digits model.safetensors
+      steadyrun export runs/digits release --at best --name ema --dtype bfloat16
+    """
+    from steadyrun import checkpoint
+
+    which = int(at) if at.isdecimal() else at
+    with wrong_call():
+        path = checkpoint.export(source, target, at=which, name=name, dtype=dtype, prefix=prefix)
+    if as_json:
+        print_json({"source": source, "target": path})
+    else:
+        console().print(text(f"Wrote {path}"), soft_wrap=True)

@@ -1,0 +1,159 @@
+"""`steadyrun ls`."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from steadyrun.cli import _runs
+from steadyrun.cli._output import (
+    STATUS_STYLES,
+    Csv,
+    Json,
+    console,
+    print_json,
+    table,
+    text,
+    wrong_call,
+)
+from steadyrun.cli._runs import Metrics, Root, Where
+from steadyrun.report import _words
+
+if TYPE_CHECKING:
+    from rich.text import Text
+
+    from steadyrun.run._summary import Summary
+
+_BAR = 8  # characters
+_NAME, _SETTING = 24, 28  # the widths down to which a name may be folded, and a setting cut
+
+
+def ls(
+    root: Root = Path(),
+    where: Where = None,
+    sort: Annotated[
+        str | None,
+        typer.Option(
+            "--sort", "-s", metavar="KEY", help="A column, setting or metric to order by."
+        ),
+    ] = None,
+    reverse: Annotated[bool, typer.Option("--reverse", "-r", help="Reverse the order.")] = False,
+    metric: Metrics = None,
+    as_json: Json = False,
+    as_csv: Csv = False,
+) -> None:
+    """List runs: status, progress, best metric, and the settings that differ.
+
+    \b
+    Examples:
+      steadyrun ls runs
+      steadyrun ls runs --where status=killed --json
+      steadyrun ls runs --where 'lr<0.01' --sort best --metric loss
+    """
+    from steadyrun.report import _select
+
+    _runs.one_format(as_json, as_csv)
+    metrics = list(dict.fromkeys(metric or ()))
+    with wrong_call():
+        runs = _select.select([root], where or ())
+        if runs and sort:
+            runs = _select.ordered(runs, sort, reverse=reverse)
+        elif reverse:
+            runs.reverse()
+        _select.check_metrics(runs, metrics)
+    values = [run.last_values(metrics) if metrics else {} for run in runs]
+    if as_json:
+        print_json([_runs.describe(r) | {"metrics": v} for r, v in zip(runs, values, strict=True)])
+    elif as_csv:
+        _runs.print_csv(_csv_rows(runs, metrics, values))
+    elif runs:
+        _print_table(runs, root, metrics, values)
+    else:
+        console().print(text(f"No run in {root}{' passes the test' * bool(where)}."))
+    _runs.warn_of_damage(runs)
+
+
+def _csv_rows(runs: list[Summary], metrics: list[str], values: list[Any]) -> list[list[Any]]:
+    from steadyrun.run._summary import FIELDS, column_names
+
+    fields = [*FIELDS, "best_key", "best", "best_step", "updated"]
+    settings = column_names([key for run in runs for key in run.config], fields, "config")
+    headings = [*fields, *settings.values()]
+    return [[*headings, *column_names(metrics, headings, "metrics").values()]] + [
+        [
+            *(str(run.dir), run.status, run.step, run.total_steps, run.seed),
+            *map((run.best or {}).get, ("key", "value", "step")),
+            _runs.describe(run)["updated"],
+            *map(run.config.get, settings),
+            *map(last.get, metrics),
+        ]
+        for run, last in zip(runs, values, strict=True)
+    ]
+
+
+def _print_table(runs: list[Summary], root: Path, metrics: list[str], values: list[Any]) -> None:
+    from steadyrun.report import _select
+
+    names = [run.dir.relative_to(root.expanduser()) for run in runs]
+    columns = [
+        ("run", [text(name if name.name else root, "bold") for name in names]),
+        ("status", [_runs.status_text(run.status) for run in runs]),
+        ("step", [text(_words.number(run.step)) for run in runs]),
+        ("progress", [_bar(_select.progress(run), run.status) for run in runs]),
+        *_best_column(runs),
+        *((key, [text(_words.number(last.get(key))) for last in values]) for key in metrics),
+        ("age", [text(_age(run), "dim") for run in runs]),
+    ]
+    numeric = tuple(heading for heading, _ in columns[2:] if heading != "progress")
+    terminal, hidden = console(), []
+    room = terminal.width - sum(map(_width, columns[1:])) - min(_width(columns[0]), _NAME)
+    for key in _select.differing(runs):
+        cells = [_runs.setting_text(_select.settings(run), key) for run in runs]
+        for cell in cells if terminal.is_terminal else ():
+            cell.truncate(_SETTING, overflow="ellipsis")
+        if _width((key, cells)) <= room:
+            room -= _width((key, cells))
+            columns.append((key, cells))
+        else:
+            hidden.append(key)
+
+    listing = table(*(heading for heading, _ in columns), right=numeric)
+    listing.columns[0].overflow = "fold"
+    for column in listing.columns[1:] if room >= 0 else ():
+        column.no_wrap = True
+    for row in zip(*(cells for _, cells in columns), strict=True):
+        listing.add_row(*row)
+    terminal.print(listing)
+    if hidden:
+        terminal.print(text(f"No room for {', '.join(hidden)}; --csv has every setting.", "dim"))
+
+
+def _width(column: tuple[str, list[Text]]) -> int:
+    heading, cells = column
+    return max(cell.cell_len for cell in [text(heading), *cells]) + 2
+
+
+def _age(run: Summary) -> str:
+    return _words.span(time.time() - run.updated) if run.updated else ""
+
+
+def _best_column(runs: list[Summary]) -> list[tuple[str, list[Text]]]:
+    keys = {run.best["key"] for run in runs if run.best}
+    cells = [text(_words.number(run.best["value"]) if run.best else "") for run in runs]
+    if len(keys) <= 1:
+        return [(f"best {key}", cells) for key in keys]
+    notes = [text(f"{run.best['key']} " if run.best else "", "dim") for run in runs]
+    return [("best", [text("") + note + cell for note, cell in zip(notes, cells, strict=True)])]
+
+
+def _bar(share: float | None, status: str) -> Text:
+    if share is None:
+        return text("")
+    done = int(share * _BAR)
+    bar = text("")
+    bar.append("━" * done, STATUS_STYLES[status])
+    bar.append("─" * (_BAR - done), "dim")
+    return bar.append(f" {int(share * 100):3d}%")

@@ -1,0 +1,47 @@
+"""`steadyrun report`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from steadyrun.cli import _runs
+from steadyrun.cli._output import WRONG_CALL, console, fail, text, wrong_call
+from steadyrun.cli._runs import At, Over, Root, Where
+from steadyrun.report import _words
+
+
+def report(
+    root: Root = Path(),
+    out: Annotated[
+        Path, typer.Option("--out", "-o", metavar="FILE", help="The .html file to write.")
+    ] = Path("report.html"),
+    metric: Annotated[
+        str | None,
+        typer.Option("--metric", "-m", metavar="KEY", help="The metric to average, as in summary."),
+    ] = None,
+    over: Over = None,
+    at: At = "last",
+    where: Where = None,
+) -> None:
+    """Write one HTML file, which works offline: a table of runs and their curves.
+
+    \b
+    Examples:
+      steadyrun report runs
+      steadyrun report runs/sweep --metric val_acc --at best --out sweep.html
+    """
+    from steadyrun import paths
+    from steadyrun.report import _page, _select
+
+    if out.suffix.lower() not in (".html", ".htm"):
+        fail(f"Cannot write {out}: its name must end in .html.", WRONG_CALL)
+    with wrong_call():
+        runs = _select.require([root], where or ())
+        page = _page.build(root, runs, metric, over or ["seed"], at).encode()
+    paths.atomic_write(out.expanduser(), page)
+    _runs.warn_of_damage(runs)
+    facts = f"{_words.counted(len(runs), 'run')}, {_words.size(len(page))}"
+    console().print(text(f"Wrote {out} ({facts})"), soft_wrap=True)

@@ -1,0 +1,196 @@
+"""`steadyrun show`."""
+
+from __future__ import annotations
+
+import shlex
+import time
+from dataclasses import asdict
+from datetime import datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from steadyrun.cli import _runs
+from steadyrun.cli._output import Json, console, print_json, table, text, wrong_call
+from steadyrun.cli._runs import Metrics
+from steadyrun.report import _words
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+    from rich.text import Text
+
+    from steadyrun.report._checkpoints import Checkpoint
+    from steadyrun.report._curves import Curve
+    from steadyrun.run._summary import Summary
+
+_CURVES, _ROWS, _TRACEBACK = 6, 10, 12  # the most curves, table rows and lines that are shown
+_WIDTH, _HEIGHT = 110, 6  # of the display at most, and of a curve
+
+
+def show(
+    run: Annotated[Path, typer.Argument(help="A run's folder.")],
+    metric: Metrics = None,
+    as_json: Json = False,
+) -> None:
+    """Show one run: config, attempts, checkpoints, curves and its last error.
+
+    \b
+    Examples:
+      steadyrun show runs/digits
+      steadyrun show runs/digits --metric val_acc
+      steadyrun show runs/digits --json
+    """
+    from steadyrun.report import _checkpoints, _select
+    from steadyrun.run._summary import summarize
+
+    with wrong_call():
+        found = summarize(run.expanduser())
+        _select.check_metrics([found], metric or ())
+    checkpoints, last = _checkpoints.inspect(found.dir, rehash=False), found.last_values(metric)
+    if as_json:
+        details = {"attempts": found.attempts, "checkpoints": list(map(asdict, checkpoints))}
+        print_json(_runs.describe(found) | details | {"metrics": last, "error": found.error})
+    else:
+        terminal = console()
+        terminal.print(_headline(found))
+        sections = {
+            "Config": _config(found),
+            "Attempts": _attempts(found),
+            "Checkpoints": _checkpoint_table(found, checkpoints),
+            "Metrics": _metrics(found, last, metric, min(terminal.width, _WIDTH)),
+            "Error": _error(found.error) if found.error else [],
+        }
+        for title, parts in sections.items():
+            for part in [text(""), text(title, "bold blue"), *parts] if parts else ():
+                terminal.print(part)
+    _runs.warn_of_damage([found])
+
+
+def _headline(run: Summary) -> Text:
+    facts = [f"step {run.step:,}" + (f" of {run.total_steps:,}" if run.total_steps else "")]
+    if best := run.best:
+        facts.append(f"best {best['key']} {_words.number(best['value'])} at step {best['step']:,}")
+    facts.append(f"updated {_words.span(time.time() - (run.updated or 0))} ago")
+    status = _runs.status_text(run.status)
+    return text("") + text(run.dir, "bold") + "  " + status + "\n" + text(" · ".join(facts))
+
+
+def _config(run: Summary) -> list[RenderableType]:
+    from rich.table import Table
+
+    from steadyrun.report._select import settings
+
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(style="dim", overflow="fold")
+    grid.add_column(overflow="fold")
+    for key, value in settings(run).items():
+        grid.add_row(text(key), text(_words.setting(value)))
+    return [grid]
+
+
+def _attempts(run: Summary) -> list[RenderableType]:
+    from steadyrun.report._compare import mapping
+
+    rows = table("#", "started", "took", "steps", "status", "host", "commit", "note", right=("#",))
+    for count, attempt in list(enumerate(run.attempts, 1))[-_ROWS:]:
+        started, ended = _moment(attempt.get("started")), _moment(attempt.get("ended"))
+        steps = (attempt.get("from_step"), attempt.get("to_step"))
+        git, job = mapping(attempt.get("git")), attempt.get("slurm_job")
+        notes = [attempt.get("reason"), mapping(attempt.get("error")).get("type")]
+        for name, change in mapping(attempt.get("changes")).items():
+            old, new = (_runs.setting_text(mapping(change), side) for side in ("from", "to"))
+            notes.append(f"{name}: {old} → {new}")
+        rows.add_row(
+            text(count, "dim"),
+            text(f"{started:%b %d %H:%M}" if started else ""),
+            text(_words.span((ended - started).total_seconds()) if started and ended else ""),
+            text(" → ".join(f"{step:,}" for step in steps if type(step) is int)),
+            _runs.status_text(attempt.get("status")),
+            text(f"{attempt.get('host', '')}{f' job {job}' if job else ''}"),
+            text(str(git.get("commit", ""))[:7] + "+" * bool(git.get("dirty"))),
+            text("; ".join(str(note) for note in notes if note)),
+        )
+    words = run.attempts[-1].get("command") if run.attempts else None
+    command = [text(f"$ {shlex.join(map(str, words))}", "dim")] if isinstance(words, list) else []
+    return [rows, *_earlier(len(run.attempts)), *command]
+
+
+def _moment(stamp: Any) -> datetime | None:
+    try:
+        return datetime.fromisoformat(stamp).astimezone()
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _earlier(count: int) -> list[Text]:
+    return [text(f"{count - _ROWS} earlier ones are in --json.", "dim")] * (count > _ROWS)
+
+
+def _checkpoint_table(run: Summary, checkpoints: list[Checkpoint]) -> list[RenderableType]:
+    if not checkpoints:
+        return [text("None so far.", "dim")]
+    rows = table("step", "size", "note", right=("step", "size"))
+    for each in checkpoints[-_ROWS:]:
+        is_best = run.best is not None and run.best["step"] == each.step
+        notes = {"last": each.step == run.checkpoint, "best": is_best, "kept": each.kept}
+        note = text(", ".join(name for name, applies in notes.items() if applies))
+        rows.add_row(
+            text(_words.number(each.step)),
+            text(_words.size(each.bytes) if each.bytes else ""),
+            note if each.status == "complete" else _runs.status_text(each.status),
+        )
+    return [rows, *_earlier(len(checkpoints))]
+
+
+def _metrics(
+    run: Summary, last: dict[str, float], chosen: list[str] | None, width: int
+) -> list[RenderableType]:
+    from rich.table import Table
+
+    from steadyrun.report import _curves, _select
+
+    drawn = chosen or _select.leading_metrics([run], list(last))[:_CURVES]
+    curves = _curves.read(run, drawn)
+    across = 2 if width >= 76 and len(curves) > 1 else 1
+    steps = [step for curve in curves.values() for step in curve.steps[[0, -1]]]
+    charts = [
+        _chart(key, curve, (width - 3) // across, (min(steps), max(steps)))
+        for key, curve in curves.items()
+    ]
+    grid = Table.grid(padding=(1, 3, 0, 0))
+    for start in range(0, len(charts), across):
+        grid.add_row(*charts[start : start + across])
+    others = " · ".join(f"{k} {_words.number(v)}" for k, v in last.items() if k not in curves)
+    return [*[grid] * bool(charts), *[text(others, "dim")] * bool(others)]
+
+
+def _chart(key: str, curve: Curve, width: int, steps: tuple[float, float]) -> Text:
+    import numpy as np
+
+    from steadyrun.report import _braille, _curves
+
+    chart = text("") + text(key, "bold") + f"  {_words.number(curve.values[-1])}"
+    finite = np.isfinite(curve.values)
+    if not finite.all():
+        chart.append(f"  first NaN or inf at step {curve.steps[finite.argmin()]:,.0f}", "red")
+    if finite.any():
+        curve = _curves.Curve(curve.steps[finite], curve.values[finite])
+        high, low = _words.number(curve.values.max()), _words.number(curve.values.min())
+        margin = max(len(high), len(low), 6)
+        room = max(width - margin - 2, 8)
+        labels = [high, *[""] * (_HEIGHT - 2), low]
+        for label, line in zip(labels, _braille.draw(curve, room, _HEIGHT, steps), strict=True):
+            chart.append(f"\n{label:>{margin}} {'┤' if label else '│'}", "dim")
+            chart.append(line, "cyan")
+        first, final = (f"{step:,.0f}" for step in steps)
+        chart.append(f"\n{'':{margin + 2}}{first}{final.rjust(room - len(first))}", "dim")
+    return chart
+
+
+def _error(error: dict[str, Any]) -> list[RenderableType]:
+    summary = f"{error.get('type')}: {error.get('message')}"
+    frames = str(error.get("traceback") or "").rstrip().removesuffix(summary).splitlines()
+    rank = f" (rank {error['rank']})" if error.get("rank") else ""
+    lines = [text(line, "dim") for line in frames[-_TRACEBACK:]]
+    return [*lines, text(summary + rank, "red", lines=True)]

@@ -1,0 +1,106 @@
+"""`steadyrun summary`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from steadyrun.cli import _runs
+from steadyrun.cli._output import Csv, Json, console, print_json, table, text, wrong_call
+from steadyrun.cli._runs import At, Over, Root, Where
+from steadyrun.report import _words
+
+if TYPE_CHECKING:
+    from steadyrun.report._groups import Group, Measure
+
+_FIGURES = ("mean", "std", "count", "left_out")
+
+
+def summary(
+    root: Root = Path(),
+    metric: Annotated[
+        str | None,
+        typer.Option(
+            "--metric",
+            "-m",
+            metavar="KEY",
+            help="KEY, max:KEY or min:KEY. By default, that of Run(best=...).",
+        ),
+    ] = None,
+    over: Over = None,
+    at: At = "last",
+    where: Where = None,
+    as_json: Json = False,
+    as_csv: Csv = False,
+) -> None:
+    """Mean, standard deviation and count of a metric for each setting, over seeds.
+
+    Unfinished and diverged runs are named, and not averaged in.
+
+    \b
+    Examples:
+      steadyrun summary runs/sweep --metric val_acc --over seed
+      steadyrun summary runs/sweep --metric min:val_loss --at best --csv
+      steadyrun summary runs/folds --over seed --over data.fold
+    """
+    from steadyrun.report import _groups, _select
+
+    _runs.one_format(as_json, as_csv)
+    over = over or ["seed"]
+    with wrong_call():
+        runs = _select.require([root], where or ())
+        by = _groups.measure(runs, metric, at)
+        keys, groups = _groups.axes(runs, over), _groups.group(runs, over, by)
+    if as_json:
+        print_json([_describe(group, by) for group in groups])
+    elif as_csv:
+        _runs.print_csv(_csv_rows(groups, keys))
+    else:
+        _print_table(groups, keys, by, over)
+    _runs.warn_of_damage(runs)
+
+
+def _describe(group: Group, by: Measure) -> dict[str, Any]:
+    return {
+        "settings": group.settings,
+        "metric": by.key,
+        "at": by.at,
+        "mean": group.mean,
+        "std": group.std,
+        "count": len(group.values),
+        "runs": [
+            {"dir": p.run.dir, "value": p.value, "left_out": p.left_out} for p in group.points
+        ],
+    }
+
+
+def _csv_rows(groups: list[Group], keys: list[str]) -> list[list[Any]]:
+    from steadyrun.run._summary import column_names
+
+    return [[*column_names(keys, _FIGURES, "config").values(), *_FIGURES]] + [
+        [*map(g.settings.get, keys), g.mean, g.std, len(g.values), g.left_out] for g in groups
+    ]
+
+
+def _print_table(groups: list[Group], keys: list[str], by: Measure, over: list[str]) -> None:
+    from steadyrun.report._groups import winner
+
+    best, terminal = winner(groups, by), console()
+    notes = "left out" * any(group.left_out for group in groups)
+    rows = table(*keys, "mean", "std", "count", "", notes, right=_FIGURES)
+    for column in rows.columns:
+        column.overflow = "fold"
+    decimals = _words.decimals([mean for group in groups if (mean := group.mean) is not None])
+    for group in groups:
+        rows.add_row(
+            *(_runs.setting_text(group.settings, key) for key in keys),
+            *(text("" if v is None else format(v, decimals)) for v in (group.mean, group.std)),
+            text(len(group.values)),
+            text("★" * (group is best)),
+            text(group.left_out, "yellow"),
+            style="bold green" if group is best else "",
+        )
+    terminal.print(text(f"{by}, over {' and '.join(over)}", "bold blue"))
+    terminal.print(rows)

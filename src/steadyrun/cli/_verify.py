@@ -1,0 +1,47 @@
+"""`steadyrun verify`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from steadyrun.cli._output import FAILURE, Json, console, print_json, text, wrong_call
+from steadyrun.report import _words
+
+_LOOKS = {"intact": ("✓", "green"), "damaged": ("✗", "bold red"), "incomplete": ("·", "dim")}
+
+
+def verify(
+    run: Annotated[Path, typer.Argument(help="A run's folder, or one checkpoint.")],
+    as_json: Json = False,
+) -> None:
+    """Rehash every checkpoint, change nothing, and exit 1 if anything is damaged.
+
+    \b
+    Examples:
+      steadyrun verify runs/digits
+      steadyrun verify runs/digits/checkpoints/step-00000200 --json
+    """
+    from steadyrun.report import _checkpoints
+
+    with wrong_call():
+        checkpoints, problems = _checkpoints.verify(run.expanduser())
+    if as_json:
+        print_json({"dir": run, "ok": not problems, "checkpoints": checkpoints, "damage": problems})
+    else:
+        lines = []
+        for each in checkpoints:
+            sign, style = _LOOKS[each.status]
+            size = f", {_words.size(each.bytes)}" * (each.status == "intact")
+            lines.append(
+                text("") + text(sign, style) + text(f" {each.dir.name}  {each.status}{size}")
+            )
+        lines += [text(problem, "red") for problem in problems]
+        if not problems:
+            intact = _words.counted(sum(c.status == "intact" for c in checkpoints), "checkpoint")
+            lines.append(text(f"Nothing is damaged: {intact} rehashed.", "green"))
+        console().print(*lines, sep="\n", soft_wrap=True)
+    if problems:
+        raise typer.Exit(FAILURE)

@@ -1,0 +1,86 @@
+"""What a run's checkpoints are, and whether every byte of them is as it was written."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from steadyrun.checkpoint import _manifest, _series, _verify
+from steadyrun.errors import CheckpointError, FolderError
+from steadyrun.metrics._history import METRICS
+from steadyrun.metrics._journal import Journal
+from steadyrun.run import _record
+
+
+@dataclass
+class Checkpoint:
+    dir: Path
+    step: int | None
+    status: str  # "complete", or "intact" once rehashed; "incomplete"; or "damaged"
+    bytes: int = 0
+    kept: bool = False
+    problem: str | None = None
+
+
+def inspect(run_dir: Path, *, rehash: bool) -> list[Checkpoint]:
+    """Oldest first. One that a live run prunes meanwhile is left out."""
+    found = [
+        _inspect(folder, step, rehash)
+        for step, folder in reversed(_series.folders(run_dir).items())
+    ]
+    return [checkpoint for checkpoint in found if checkpoint.dir.exists()]
+
+
+def verify(folder: Path) -> tuple[list[Checkpoint], list[str]]:
+    """The checkpoints of a run, or the one in `folder`, and all that is damaged."""
+    if _series.has_manifest(folder):
+        found, others = [_inspect(folder, None, rehash=True)], []
+    elif _series.is_run(folder):
+        found = inspect(folder, rehash=True)
+        others = [_record_problem(folder), _history_problem(folder, found)]
+    else:
+        raise FileNotFoundError(
+            f"{folder} is neither a run nor a complete checkpoint: it has no {_series.RECORD} "
+            f"and no {_manifest.MANIFEST}."
+        )
+    return found, [problem for problem in [*(c.problem for c in found), *others] if problem]
+
+
+def _inspect(folder: Path, step: int | None, rehash: bool) -> Checkpoint:
+    try:
+        manifest = _manifest.read(folder)
+        if rehash:
+            _verify.verify(manifest)
+    except CheckpointError as error:
+        # The manifest is written last and deleted first.
+        if not _series.has_manifest(folder):
+            return Checkpoint(folder, step, "incomplete")
+        return Checkpoint(folder, step, "damaged", problem=str(error))
+    size = sum(file.size for file in manifest.files.values())
+    status = "intact" if rehash else "complete"
+    return Checkpoint(folder, step, status, size, bool(manifest.meta.get("kept")))
+
+
+def _record_problem(run_dir: Path) -> str | None:
+    try:
+        step = _record.read(run_dir)["checkpoint"]
+        if step is None or _series.has_manifest(newest := _series.folder_for(run_dir, step)):
+            return None
+        if _record.read(run_dir)["checkpoint"] != step:  # a live run has moved on
+            return None
+    except FileNotFoundError:
+        return f"{run_dir / _series.RECORD} is missing."
+    except FolderError as error:
+        return str(error)
+    return f"Checkpoint {newest} was complete, but it or its {_manifest.MANIFEST} is missing."
+
+
+def _history_problem(run_dir: Path, found: list[Checkpoint]) -> str | None:
+    """The test that a resume would make of metrics.jsonl."""
+    for newest in [checkpoint for checkpoint in found if checkpoint.status == "intact"][-1:]:
+        with suppress(CheckpointError):  # pruned since
+            path, meta = run_dir / METRICS, _manifest.read(newest.dir).meta
+            if meta.get("metrics") and not Journal(path, meta["metrics"], meta["step"]).is_intact:
+                return f"{path} is missing or damaged: it is not what it was at step {newest.step}."
+    return None
