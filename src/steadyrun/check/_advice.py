@@ -1,0 +1,138 @@
+"""Likely causes and their repairs, in words. No verdict rests on these."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+
+from steadyrun.check import _compare, _untracked
+from steadyrun.check._compare import Difference
+from steadyrun.check._script import ScriptError
+from steadyrun.check._trace import Trace
+from steadyrun.check._untracked import Loss
+
+_MOST_CAUSES, _MOST_NAMES = 3, 6
+_COMPILED = (
+    "torch.compile is in use. By default it compiles anew as shapes vary, so a resumed process "
+    "may run other kernels. Pass dynamic=True or dynamic=False."
+)
+
+
+def listing(names: Iterable[str]) -> str:
+    unique = list(dict.fromkeys(names))
+    more = len(unique) - _MOST_NAMES
+    return ", ".join(unique[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+
+
+def for_losses(losses: Sequence[Loss]) -> list[str]:
+    """Plain variables are named only when nothing likelier was lost."""
+    likely = [loss for loss in losses if loss.kind != "variable"] or losses
+    return [_for_loss(loss) for loss in likely[:_MOST_CAUSES]]
+
+
+def _for_loss(loss: Loss) -> str:
+    name, seen = loss.name, loss.difference
+    label = re.findall(r"[^\W\d]\w*", name)[-1]
+    repair = f"Add run.track({label}={name}) before the loop."
+    if loss.kind == "variable":
+        repair = "Keep it in a tracked dict or use sr.state(get, set); for a count, use run.step."
+    return (
+        f"The {loss.kind} `{name}` is not tracked: resumed from step {seen.step}, {seen}. {repair}"
+    )
+
+
+def for_resume(
+    reference: Trace, resumed: Trace, first: Difference, losses: list[Loss], ignore: Sequence[str]
+) -> list[str]:
+    """Why a script that repeats itself when left alone does not when resumed."""
+    restored = _compare.at_start(reference, resumed, "tracked", ignore)
+    causes = [_for_bad_restore(reference, restored[0])] if restored else []
+    causes += for_losses(losses)
+    if first.kind == "batch":
+        causes.append(
+            "The dataset, sampler or collate_fn may remember earlier batches, as with a counter "
+            "or a generator of its own. Draw from the global generators, which the run seeds for "
+            "each batch, also in workers."
+        )
+    elif reference.halts[0]["compiled"] and all(loss.kind == "variable" for loss in losses):
+        causes.append(_COMPILED)
+    return causes or [
+        "Something that earlier steps changed is not in the checkpoint, and the script's "
+        "variables do not show what. Look for closures, class attributes, caches and files."
+    ]
+
+
+def _for_bad_restore(reference: Trace, seen: Difference) -> str:
+    ranks = reference.steps.get(seen.step, reference.start).values()
+    versions = {rank["tracked"].get(seen.name, {}).get(seen.key) for rank in ranks}
+    where = f"`{seen.name}` is tracked, but just after the restore, {seen}"
+    if len(versions) > 1:
+        return f"{where} on rank {seen.rank}. It differs between ranks: track sr.per_rank(...)."
+    return (
+        f"{where}. Its load_state_dict must put back all that its state_dict gave, and nothing "
+        "may change it between run.restore() and the loop."
+    )
+
+
+def for_chance(
+    reference: Trace, other: Trace, differences: list[Difference], ignore: Sequence[str]
+) -> list[str]:
+    """Why two starts differ although neither was interrupted."""
+    variables = _compare.at_start(reference, other, "untracked", ignore)
+    tracked = _compare.at_start(reference, other, "tracked", ignore)
+    unseeded = [d.name for d in variables if _untracked.kind_of(other, d) == "generator"]
+    if unseeded:
+        return [
+            f"The generator `{name}` is not seeded. Give it a fixed seed, and track it; or draw "
+            "from the global generators, which the run seeds."
+            for name in list(dict.fromkeys(unseeded))[:_MOST_CAUSES]
+        ]
+    if early := [d.name for d in tracked + variables if d.expected is None]:
+        return [
+            f"Already different before the first step: {listing(early)}. The run seeds the global "
+            "generators on entry, so build models and data inside `with sr.Run(...)`. Seed any "
+            "other generator, and sort what comes from a set or a folder's listing."
+        ]
+    if all(difference.kind == "metric" for difference in differences):
+        return [
+            "Only metrics differ in that step. Look for an unseeded generator in what computes "
+            f"them. If one measures time or memory, pass --ignore {differences[0].name}."
+        ]
+    if differences[0].kind == "batch":
+        return [
+            "The data is not the same twice. Look in the dataset, sampler and collate_fn for an "
+            "unseeded generator, as from np.random.default_rng(), or an order from a set."
+        ]
+    causes = [
+        "Look for a generator made without a seed, as by np.random.default_rng(), or for a "
+        "choice that depends on the clock, on threads or on the order of a set."
+    ]
+    if other.start[0]["device"] != "cpu":
+        kernels = "Many GPU kernels add in no fixed order. Call sr.seeding.set_seed(0, "
+        causes.insert(0, kernels + "deterministic=True) first thing, at least for the check.")
+    return causes
+
+
+def for_failure(error: ScriptError, loop: int, *, resumed: bool) -> tuple[str, list[str]]:
+    """A sentence on how the script failed, and what to try."""
+    trace = error.trace
+    patience = ["If it only needs longer, raise --timeout."] if error.hung else []
+    if trace.start:
+        done = max(trace.steps, default=next(iter(trace.start.values()))["step"])
+        where = f"in step {done + 1}"
+    else:
+        where = "before its loop" if trace.opened else "before it opened a Run"
+    if resumed:
+        cause = (
+            "The uninterrupted run got through, so a resume lacks something that earlier steps "
+            "set up, such as a variable that is first set when run.epoch_start is true."
+        )
+        causes = patience or ([cause] if trace.start else [])
+        return f"After a kill and a resume, the script {error} {where}.", causes
+    if not (error.crashed or trace.opened):
+        cause = "Wrap the training in `with sr.Run(...) as run:`, and loop over run.steps(...)."
+        return f"The script never opened a Run: it {error}.", [cause, *patience]
+    if not (error.crashed or error.hung or trace.start):
+        which = "its loop over run.steps(...)" if loop == 1 else f"loop {loop}"
+        return f"The script opened a Run, but {error} without reaching {which}.", []
+    return f"The script {error} {where}.", patience

@@ -1,0 +1,69 @@
+"""What one start of the script reported, step by step and rank by rank."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+Event = dict[str, Any]
+Moment = dict[int, Event]  # by rank
+
+
+class Trace:
+    def __init__(self, mailbox: Path) -> None:
+        self._mailbox = mailbox
+        self._read: dict[Path, int] = {}
+        self.opened: list[Event] = []
+        self.start: Moment = {}  # before the first step, and just after any restore
+        self.steps: dict[int, Moment] = defaultdict(dict)
+        self.halts: Moment = {}
+
+    def update(self) -> bool:
+        """Read what is new, and say whether there was any."""
+        events = []
+        for path in self._mailbox.glob("*.jsonl"):
+            with open(path, "rb") as stream:
+                stream.seek(self._read.get(path, 0))
+                whole, newline, _ = stream.read().rpartition(b"\n")
+            self._read[path] = self._read.get(path, 0) + len(whole + newline)
+            events += [json.loads(line, object_hook=_shared_keys) for line in whole.splitlines()]
+        for event in events:
+            if event["event"] == "open":
+                self.opened.append(event)
+            elif event["event"] == "start":
+                self.start[event["rank"]] = event
+            elif event["event"] == "step":
+                self.steps[event["step"]][event["rank"]] = event
+            elif event["event"] == "halt":
+                self.halts[event["rank"]] = event
+        return bool(events)
+
+    @property
+    def has_halted(self) -> bool:
+        """Whether every rank is waiting to be killed."""
+        return 0 in self.start and len(self.halts) == self.start[0]["ranks"]
+
+    @property
+    def origin(self) -> int:
+        """The step that it went on from."""
+        return int(self.start[0]["step"])
+
+    @property
+    def last(self) -> int:
+        """The last step that it completed."""
+        return max(self.steps, default=self.origin)
+
+    @property
+    def ending(self) -> str:
+        """Why it halted: `bound`, or by itself with `finished` or `break`."""
+        return str(self.halts[0]["why"])
+
+    def ends_epoch(self, step: int) -> bool:
+        return bool(self.steps.get(step, {}).get(0, {}).get("epoch_end"))
+
+
+def _shared_keys(fields: dict[str, Any]) -> dict[str, Any]:
+    return {sys.intern(key): value for key, value in fields.items()}  # each step repeats them

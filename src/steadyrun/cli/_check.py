@@ -1,0 +1,124 @@
+"""`steadyrun check`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import shutil
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from steadyrun.cli._output import FAILURE, WRONG_CALL, Json, fail, print_json
+
+_DEFAULT_SECONDS = 20.0
+
+
+def check(
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="What starts your training.")
+    ],
+    steps: Annotated[
+        int | None,
+        typer.Option(min=2, metavar="N", help="Compare N steps, however long they take."),
+    ] = None,
+    time: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DURATION",
+            help="Compare at most the steps that fit in this time, which is 20s unless --steps "
+            "is given. They run two or three times.",
+        ),
+    ] = None,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Leave out a metric or object; a glob. Repeatable."),
+    ] = None,
+    loop: Annotated[
+        int,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="Check the script's N-th Run. The earlier ones run in full, and so does the code "
+            "after them.",
+        ),
+    ] = 1,
+    scratch: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True,
+            file_okay=False,
+            writable=True,
+            metavar="FOLDER",
+            help="Keep the temporary checkpoints here, and not beside the script's run folder.",
+        ),
+    ] = None,
+    timeout: Annotated[
+        str, typer.Option(metavar="DURATION", help="Give up when no step ends for this long.")
+    ] = "5m",
+    json: Json = False,
+) -> None:
+    """Prove that a script resumes exactly, or find where it does not.
+
+    Runs your command for a few steps in scratch folders: once left alone, and once killed with
+    SIGKILL and resumed. Compares the batch, the metrics and all tracked state after every step.
+    Your run's folder is not touched, and the code after the loop does not run.
+
+    \b
+    Examples:
+      steadyrun check -- python train.py optim.lr=3e-4
+      steadyrun check -- torchrun --nproc-per-node 2 train.py
+      steadyrun check --steps 500 --ignore 'perf/*' -- python train.py
+    """
+    from steadyrun.check import _check
+    from steadyrun.cli._check_display import Progress, show
+
+    if os.name != "posix":
+        fail("steadyrun check needs POSIX signals. On Windows, run it under WSL.")
+    if shutil.which(command[0]) is None:
+        hint = f"python {command[0]}" if command[0].endswith(".py") else "python train.py"
+        fail(f"{command[0]} is not a program. Try: steadyrun check -- {hint}", WRONG_CALL)
+    seconds = _seconds("--time", time) if time else None if steps else _DEFAULT_SECONDS
+    patience = _seconds("--timeout", timeout)
+    settings = _check.Settings(steps, seconds, patience, scratch, loop, ignore or [])
+
+    with _unwinding_on_signals(), Progress(quiet=json) as progress:
+        result = _check.check(command, settings, progress)
+    if json:
+        print_json(dataclasses.asdict(result))
+    else:
+        show(result)
+    if result.verdict != "exact":
+        raise typer.Exit(FAILURE)
+
+
+def _seconds(flag: str, value: str) -> float:
+    from steadyrun.timing import parse_duration
+
+    try:
+        return parse_duration(value)
+    except ValueError:
+        fail(f"{flag} needs a duration such as 30s or 5m, not {value!r}.", WRONG_CALL)
+
+
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """Leave by an exception, which kills the script and deletes the scratch folders on its way."""
+    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
+    numbers = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+
+    def leave(number: int, _: object) -> None:
+        for other in numbers:
+            signal.signal(other, signal.SIG_IGN)  # a second Ctrl-C must not cut that short
+        raise SystemExit(128 + number)
+
+    before = {number: signal.signal(number, leave) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
