@@ -14,11 +14,17 @@ from steadyrun import _torch_private
 from steadyrun.checkpoint import _memory
 from steadyrun.checkpoint._manifest import digest
 from steadyrun.checkpoint._values import Encoder, Json, Place, unstorable
+from steadyrun.dist._team import Team
 
 # Up to this size every rank copies a tensor, and equal copies are written once. That is cheap,
 # and it keeps generators, counters and running sums exact even when they differ between ranks.
-_COMPARED_BYTES = 64 * 1024
+_SMALL_BYTES = 64 * 1024
 _INLINE_BYTES = 256  # a replay buffer's many small arrays go into the tree itself
+_SAMPLED_TENSORS = 16
+
+# "shard": a part of a DTensor. "same": equal on all ranks, so one of them copies it.
+# "own": may differ between ranks, so all copy it.
+Kind = Literal["shard", "same", "own"]
 
 
 @dataclass(slots=True)
@@ -28,9 +34,7 @@ class Leaf:
     tensor: torch.Tensor  # this rank's part
     shape: list[int]  # of the whole
     offset: list[int]
-    # "shard": a part of a DTensor. "same": taken to be equal on all ranks, so one of them copies
-    # it. "compared": should be equal, and all copy it. "own": may differ, and all copy it.
-    kind: Literal["shard", "same", "compared", "own"]
+    kind: Kind
     frozen: bool
 
 
@@ -38,17 +42,11 @@ class Leaf:
 class Snapshot:
     tree: Json
     leaves: list[Leaf]
-    same: dict[str, str]  # for each top-level object with "same" leaves, a hash of their shapes
     sharded: bool
 
 
 def take(
-    state: Mapping[Any, Any],
-    *,
-    rank: int = 0,
-    ranks: int = 1,
-    own: Collection[Place] = (),
-    frozen: Collection[Place] = (),
+    state: Mapping[Any, Any], *, own: Collection[Place] = (), frozen: Collection[Place] = ()
 ) -> Snapshot:
     """Describe `state`. The leaves still share memory with it.
 
@@ -57,18 +55,39 @@ def take(
     """
     encoder = _TensorEncoder(own, frozen)
     tree = encoder.encode(state)
-    leaves = list(encoder.leaves.values())
-    if ranks == 1:
-        return Snapshot(tree, leaves, {}, encoder.sharded)
-    same = [leaf for leaf in leaves if leaf.kind == "same"]
-    shapes: dict[str, list[object]] = {}
-    for leaf in same:
-        shapes.setdefault(leaf.owner, []).append((leaf.key, leaf.shape, leaf.tensor.dtype))
-    mine = [leaf for leaf in leaves if leaf.kind != "same"] + _share_out(same, ranks)[rank]
-    hashes = {
-        name: digest(repr(sorted(map(repr, found))).encode()) for name, found in shapes.items()
-    }
-    return Snapshot(tree, mine, hashes, encoder.sharded)
+    return Snapshot(tree, list(encoder.leaves.values()), encoder.sharded)
+
+
+def keep_own_share(snapshot: Snapshot, team: Team) -> set[str]:
+    """On every rank, drop the replicated leaves that another rank will write.
+
+    Returns the objects that were taken for replicated and proved not to be. Each rank keeps those.
+    """
+    if team.size == 1:
+        return set()
+    by_owner: dict[str, list[Leaf]] = {}
+    for leaf in snapshot.leaves:
+        if leaf.kind == "same":
+            by_owner.setdefault(leaf.owner, []).append(leaf)
+    prints = team.exchange({name: _fingerprint(leaves) for name, leaves in by_owner.items()})
+    differing = {name for p in prints for name in p if any(q.get(name) != p[name] for q in prints)}
+    for name in differing & by_owner.keys():
+        for leaf in by_owner.pop(name):
+            leaf.kind = "own"
+    same = [leaf for leaves in by_owner.values() for leaf in leaves]
+    snapshot.leaves = [leaf for leaf in snapshot.leaves if leaf.kind != "same"]
+    snapshot.leaves += _share_out(same, team.size)[team.rank]
+    return differing
+
+
+def _fingerprint(leaves: list[Leaf]) -> str:
+    """All the shapes, and a grid of values from some of the tensors."""
+    leaves = sorted(leaves, key=lambda leaf: leaf.key)
+    parts = [repr([(leaf.key, leaf.shape, leaf.tensor.dtype) for leaf in leaves]).encode()]
+    for leaf in leaves[:: -(-len(leaves) // _SAMPLED_TENSORS)]:
+        grid = tuple(slice(None, None, max(length // 16, 1)) for length in leaf.shape)
+        parts.append(bytes(_memory.raw_bytes(leaf.tensor[grid])))
+    return digest(b"".join(parts))
 
 
 def _share_out(leaves: list[Leaf], ranks: int) -> list[list[Leaf]]:
@@ -170,13 +189,9 @@ class _TensorEncoder(Encoder):
         self._keys.add(key)
         if identity is not None:
             self._tied[identity] = key
-        kind: Literal["shard", "same", "compared", "own"]
-        if sharded:
-            kind, self.sharded = "shard", True
-        elif place[:1] in self._own or place[:2] in self._own:
-            kind = "own"
-        else:
-            kind = "compared" if local.nbytes <= _COMPARED_BYTES else "same"
+        own = local.nbytes <= _SMALL_BYTES or place[:1] in self._own or place[:2] in self._own
+        kind: Kind = "shard" if sharded else "own" if own else "same"
+        self.sharded |= sharded
         if not sharded or _memory.is_first_copy(tensor):
             shape, frozen = list(tensor.shape), place[:2] in self._frozen
             self.leaves[key] = Leaf(key, str(place[0]), local, shape, offset, kind, frozen)

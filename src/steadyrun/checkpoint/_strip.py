@@ -6,7 +6,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 # No one gives these names to a layer, so they go wherever they stand. `module` may be a real name.
-_WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 _PARALLEL = "module."
 
 
@@ -33,7 +33,7 @@ def strip_wrappers(state_dict: Mapping[str, T]) -> dict[str, T]:
 
 def clean_keys(keys: Iterable[str], wanted: Collection[str] = ()) -> dict[str, str]:
     """Each key's clean form. `wanted`, a model's clean keys, shows which `module` is a layer."""
-    forms = [{key: _without(_WRAPPERS, key) for key in keys}]
+    forms = [{key: _without(WRAPPERS, key) for key in keys}]
     while forms[-1] and all(name.startswith(_PARALLEL) for name in forms[-1].values()):
         forms.append({key: name.removeprefix(_PARALLEL) for key, name in forms[-1].items()})
     names = max(reversed(forms), key=lambda form: sum(name in wanted for name in form.values()))

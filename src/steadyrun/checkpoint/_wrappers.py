@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 from torch import nn
 
-# Children that only wrappers have. `module` is an ordinary name, so it is judged by its parent.
-_WRAPPED = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+from steadyrun.checkpoint._strip import WRAPPERS
+
+# `module` is an ordinary name too, so it is judged by its parent.
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
@@ -31,15 +32,4 @@ def cleaner(model: nn.Module) -> Callable[[str], str]:
 
 
 def _without_wrapped(name: str) -> tuple[str, ...]:
-    return tuple(segment for segment in name.split(".") if segment and segment not in _WRAPPED)
-
-
-def clean_names(model: nn.Module) -> dict[str, str]:
-    """Each state-dict key, parameter name and buffer name of `model`, with its clean name."""
-    names = [
-        *model.state_dict(),
-        *(name for name, _ in model.named_parameters(remove_duplicate=False)),
-        *(name for name, _ in model.named_buffers(remove_duplicate=False)),
-    ]
-    clean = cleaner(model)
-    return {name: clean(name) for name in names}
+    return tuple(segment for segment in name.split(".") if segment and segment not in WRAPPERS)

@@ -24,13 +24,6 @@ from steadyrun.errors import CheckpointError, SaveError, StateError
 _OUR_FILE = re.compile(r"gen(\d+)-rank\d+-\d+\.safetensors|\.manifest\.json\.\w+\.tmp")
 
 
-class _Offer(NamedTuple):
-    """What a rank knows before anything is written."""
-
-    copies: dict[Content, tuple[str, str]]  # leaves that all ranks copy: their kind and owner
-    same: dict[str, str]
-
-
 class _Report(NamedTuple):
     """What a rank has made durable."""
 
@@ -53,11 +46,8 @@ def save(dir: str | os.PathLike[str], state: Mapping[Any, Any]) -> None:
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict, not a {type(state).__name__}: use {{'name': x}}.")
     snapshot = _snapshot.take(state)
-    if not snapshot.sharded:
-        commit(Path(dir), snapshot, {}, Team(), History())
-        return
-    team = Team.form()
-    snapshot = _snapshot.take(dict(state), rank=team.rank, ranks=team.size)
+    team = Team.form() if snapshot.sharded else Team()
+    _snapshot.keep_own_share(snapshot, team)
     commit(Path(dir), snapshot, {}, team, History())
     team.disband()
 
@@ -73,10 +63,9 @@ def commit(
     leaves: dict[Content, Leaf] = {}
     written: list[Written] = []
 
-    def offer() -> _Offer:
+    def offer() -> list[Content]:
         leaves.update(_files.hash_leaves(snapshot.leaves))
-        copied = {c: leaf for c, leaf in leaves.items() if leaf.kind in ("compared", "own")}
-        return _Offer({c: (leaf.kind, leaf.owner) for c, leaf in copied.items()}, snapshot.same)
+        return [content for content, leaf in leaves.items() if leaf.kind == "own"]
 
     def write() -> _Report:
         mine = {c: leaf for c, leaf in leaves.items() if writers.get(c, team.rank) == team.rank}
@@ -88,7 +77,6 @@ def commit(
 
     try:
         offers = team.on_all(offer)
-        _check_replicas(offers)
         writers = _choose_writers(offers)
         reports = team.collect(attempt(write))
         team.on_leader(lambda: _publish(_merge(folder, meta, offers, unwrap(reports))))
@@ -128,26 +116,11 @@ def _is_foreign(manifest: Path) -> bool:
         return False
 
 
-def _check_replicas(offers: list[_Offer]) -> None:
-    """Large tensors are taken from whichever rank is free, which is right only if all agree."""
-
-    def evidence(offer: _Offer, name: str) -> object:
-        small = {content for content, label in offer.copies.items() if label == ("compared", name)}
-        return offer.same.get(name), small
-
-    for name in sorted({name for offer in offers for name in offer.same}):
-        for rank, offer in enumerate(offers):
-            if evidence(offer, name) != evidence(offers[0], name):
-                raise StateError(
-                    f"{name} differs between rank 0 and rank {rank}. If it should, track it as "
-                    f"{name}=sr.per_rank(...). If not, is the model wrapped in DDP or FSDP?"
-                )
-
-
-def _choose_writers(offers: list[_Offer]) -> dict[Content, int]:
+def _choose_writers(offers: list[list[Content]]) -> dict[Content, int]:
+    """One rank for each distinct copy of the leaves that all of them hold."""
     holders: dict[Content, list[int]] = {}
     for rank, offer in enumerate(offers):
-        for content in offer.copies:
+        for content in offer:
             holders.setdefault(content, []).append(rank)
     # By the key's hash: the choice must not move between saves, or frozen files would change.
     return {
@@ -157,7 +130,7 @@ def _choose_writers(offers: list[_Offer]) -> dict[Content, int]:
 
 
 def _merge(
-    folder: Path, meta: dict[str, Any], offers: list[_Offer], reports: list[_Report]
+    folder: Path, meta: dict[str, Any], offers: list[list[Content]], reports: list[_Report]
 ) -> Manifest:
     files = [written for report in reports for written in report.written]
     pieces = {content: written.piece(content) for written in files for content in written.spans}
@@ -165,7 +138,7 @@ def _merge(
     def whole(content: Content) -> Entry:
         return Entry(dtype_name(content.dtype), list(content.shape), [pieces[content]])
 
-    tensors = {content.key: whole(content) for content in offers[0].copies}
+    tensors = {content.key: whole(content) for content in offers[0]}
     for report in reports:
         for content, shape in report.shapes.items():
             entry = tensors.setdefault(content.key, Entry(dtype_name(content.dtype), shape, []))
@@ -174,10 +147,10 @@ def _merge(
         if not entry.is_covered:
             raise StateError(f"The shards of {key} that the ranks hold do not add up to it.")
 
-    state, ranks = reports[0].tree, {}
+    state, leaders, ranks = reports[0].tree, set(offers[0]), {}
     for rank in range(1, len(reports)):
         trees = {name: tree for name, tree in reports[rank].tree.items() if tree != state.get(name)}
-        own = {c.key: whole(c) for c in offers[rank].copies if c not in offers[0].copies}
+        own = {c.key: whole(c) for c in offers[rank] if c not in leaders}
         if trees or own:
             ranks[rank] = View(trees, own)
     return Manifest(folder, meta, state, tensors, ranks, {w.path.name: w.file for w in files})

@@ -119,8 +119,9 @@ class Feed:
                 self._end_epoch()  # the data has shrunk to less than was read already
 
     def close(self) -> None:
-        for source in self._sources:
-            source.close()
+        """Also lets go of the loaders: the garbage collector ends their workers only slowly."""
+        while self._sources:
+            self._sources.pop().close()
 
     def _end_epoch(self) -> None:
         self.epoch += 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -20,6 +21,8 @@ class _Unset:
 
 
 UNSET = _Unset()
+# Small numbers are often equal by chance, so the config's name has to fit as well.
+_CONFIG_NAMES = {"run.seed": "seed", "run.batch_size": "batch|bs", "run.accumulate": "acc"}
 
 
 class Change(NamedTuple):
@@ -64,4 +67,8 @@ def refuse_unless_allowed(changes: Iterable[Change], patterns: list[str], source
 
 def follows_from(change: Change, config_changes: Iterable[Change]) -> bool:
     """Whether `run.batch_size`, say, only repeats a change to the config's own batch size."""
-    return any((other.old, other.new) == (change.old, change.new) for other in config_changes)
+    return any(
+        (other.old, other.new) == (change.old, change.new)
+        and re.search(_CONFIG_NAMES.get(change.name, ""), other.name, re.IGNORECASE)
+        for other in config_changes
+    )

@@ -127,6 +127,7 @@ class Loop:
         for part in (self._watchdog, self._progress, self._feed, *self._wrappers):
             if part is not None:
                 part.close()
+        self._wrappers = []
 
     def _source(self) -> Generator[Step, None, None]:
         if self._feed is not None:

@@ -59,6 +59,7 @@ class Registry:
         self._team, self._device, self._current_step = team, device, current_step
         self._objects: dict[str, Tracked] = {}
         self._per_rank: set[str] = set()
+        self._known_to_differ: set[str] = set()
         self._as_built: dict[str, _retune.Settings] = {}
 
     def add(self, name: str, obj: Any) -> None:
@@ -129,8 +130,15 @@ class Registry:
             own: set[Place] = {(name,) for name in (*self._per_rank, *ours, GRADIENTS)}
             own |= {(name, key) for name, t in objects.items() for key in t.own_keys()}
             frozen = {(name, key) for name, t in objects.items() for key in t.frozen_keys()}
-            rank, ranks = self._team.rank, self._team.size
-            yield _snapshot.take(state, rank=rank, ranks=ranks, own=own, frozen=frozen)
+            snapshot = _snapshot.take(state, own=own, frozen=frozen)
+            for name in _snapshot.keep_own_share(snapshot, self._team) - self._known_to_differ:
+                self._known_to_differ.add(name)
+                console.warn(
+                    "%s differs between ranks, so each rank's is stored. If that is meant, track "
+                    "it with sr.per_rank. If not, is the model wrapped in DDP or FSDP?",
+                    name,
+                )
+            yield snapshot
 
     def plan(self, reader: Reader, config_changes: list[Change]) -> _retune.Plan:
         """Check that the checkpoint fits, and find what the user has retuned."""
@@ -189,5 +197,6 @@ class Registry:
             )
 
     def close(self) -> None:
-        for tracked in self._objects.values():
-            tracked.close()
+        """Also lets go of the objects, whose device memory the next fold may need."""
+        while self._objects:
+            self._objects.popitem()[1].close()

@@ -34,18 +34,24 @@ class Resume:
         attempt.registry.note_as_built()
         if reader is not None and meta is not None:
             config_changes = attempt.changes_since(meta)
-            explained = bool(self._changes) or meta["world_size"] != attempt.team.size
 
             def restore() -> None:
                 plan = attempt.registry.plan(reader, config_changes)
-                if not explained:  # the script itself has changed
-                    self._refuse_unless_allowed(plan.changes)
+                self._refuse_unless_allowed(self._unexplained(plan.changes, meta))
                 attempt.registry.restore(reader, plan)
                 self._changes += plan.changes
 
             attempt.team.on_all(restore)
             attempt.step = meta["step"]
         self._has_objects = True
+
+    def _unexplained(self, retuned: list[Change], meta: dict[str, Any]) -> list[Change]:
+        """Hyperparameters that no accepted change can account for: the script itself is edited."""
+        causes = {change.name for change in self._changes}
+        if causes - {"run.epochs", "run.steps"} or meta["world_size"] != self._attempt.team.size:
+            return []
+        stretched = [name for name, kind in meta["kinds"].items() if causes and kind == "scheduler"]
+        return [change for change in retuned if change.name.partition(".")[0] not in stretched]
 
     def _refuse_unless_allowed(self, retuned: list[Change]) -> None:
         patterns = self._attempt.options.allow_change
