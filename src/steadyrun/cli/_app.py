@@ -17,6 +17,7 @@ from steadyrun.errors import ConfigError, SteadyrunError
 # Each command is the function of its name in its module. In the order of `--help`.
 _COMMANDS = {
     "check": "_check",
+    "sweep": "_sweep",
     "ls": "_ls",
     "show": "_show",
     "diff": "_diff",
@@ -25,6 +26,8 @@ _COMMANDS = {
     "report": "_report",
     "verify": "_verify",
     "export": "_export",
+    "pull": "_pull",
+    "push": "_push",
 }
 # In `steadyrun check python train.py --lr 1`, the flags after `python` are not ours.
 _TAKE_A_COMMAND_LINE = {"check"}

@@ -8,13 +8,19 @@ the quoted folder, and the names travel in a list.
 import os
 import re
 import shlex
+import subprocess
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
-from steadyrun import shell
+from steadyrun.errors import CommandError
 from steadyrun.paths._path import StrPath
 
 _HOST = re.compile(r"(\w[\w.@-]*@)?(\w[\w.+-]*|\[[0-9A-Fa-f:.]+\])")
+_VANISHED = 24  # rsync's status when a file was deleted between being listed and being sent
+_NO_FOLDER = "steadyrun-found-no-folder"
+
+Watch = Callable[[str], object]  # gets each line of output as it comes
 
 
 def check_host(host: str) -> None:
@@ -34,25 +40,109 @@ def quote_folder(folder: str) -> str:
 
 
 def download(
-    host: str, remote_dir: str, names: Iterable[str], local_dir: StrPath, options: Sequence[str]
+    host: str,
+    remote_dir: str,
+    names: Iterable[str],
+    local_dir: StrPath,
+    options: Sequence[str],
+    watch: Watch | None = None,
 ) -> None:
     """Copy files and folders, named relative to `remote_dir`, to the same places in `local_dir`."""
+    with _listed(names) as selection:
+        ends = [f"{host}:.", _local(local_dir)]
+        _rsync(host, f"cd {quote_folder(remote_dir)}", [*selection, *options, *ends], watch)
+
+
+def upload(
+    host: str,
+    remote_dir: str,
+    names: Iterable[str],
+    local_dir: StrPath,
+    options: Sequence[str],
+    watch: Watch | None = None,
+) -> None:
+    """The reverse of `download`. It makes `remote_dir` if need be."""
+    folder = quote_folder(remote_dir)
+    with _listed(names) as selection:
+        ends = [_local(local_dir), f"{host}:."]
+        _rsync(host, f"mkdir -p {folder} && cd {folder}", [*selection, *options, *ends], watch)
+
+
+def listing(host: str, remote_dir: str) -> list[str]:
+    """rsync's line for everything under `remote_dir`, with times in UTC; none if it is absent."""
+    folder, lines = quote_folder(remote_dir), list[str]()
+    # A folder that cannot be entered is an error. Only one that is not there is empty.
+    enter = f"test -e {folder} || echo {_NO_FOLDER} >&2; cd {folder}"
+    try:
+        _rsync(host, enter, ["--list-only", "--ignore-missing-args", f"{host}:."], lines.append)
+    except CommandError as error:
+        if _NO_FOLDER not in str(error):
+            raise
+    return lines
+
+
+def run_there(host: str, remote_dir: str, script: str) -> list[str]:
+    """The output of a shell script that runs in `remote_dir`, by the ssh that rsync would use."""
     check_host(host)
+    ssh, lines = shlex.split(os.environ.get("RSYNC_RSH") or "ssh"), list[str]()
+    command = _in_sh(f"cd {quote_folder(remote_dir)} && {script}")
+    _run(host, [*ssh, host.replace("[", "").replace("]", ""), command], lines.append)
+    return lines
+
+
+def _in_sh(script: str) -> str:
+    """The login shell may be tcsh or fish."""
+    return shlex.join(["sh", "-c", script, "sh"])
+
+
+def _local(folder: StrPath) -> str:
+    return os.path.join(os.path.abspath(folder), "")
+
+
+@contextmanager
+def _listed(names: Iterable[str]) -> Iterator[list[str]]:
     with tempfile.TemporaryDirectory() as scratch:
-        listing = os.path.join(scratch, "names")
-        with open(listing, "wb") as file:
+        path = os.path.join(scratch, "names")
+        with open(path, "wb") as file:
             # Without "./", a name that starts with # or ; would be a comment.
             file.writelines(os.fsencode(f"./{name}\0") for name in names)
-        shell.run(
-            [
-                "rsync",
-                "--recursive",
-                "--times",
-                "--from0",
-                f"--files-from={listing}",
-                f"--rsync-path=cd {quote_folder(remote_dir)} && rsync",
-                *options,
-                f"{host}:.",
-                os.path.join(os.path.abspath(local_dir), ""),
-            ]
-        )
+        yield ["--from0", f"--files-from={path}"]
+
+
+def _rsync(host: str, enter: str, arguments: Sequence[str], watch: Watch | None) -> None:
+    check_host(host)
+    there = _in_sh(f'{enter} && exec rsync "$@"')
+    command = ["rsync", "--recursive", "--times", "--no-human-readable", f"--rsync-path={there}"]
+    harmless = [_VANISHED] if "--ignore-missing-args" in arguments else []
+    _run(host, [*command, *arguments], watch, harmless)
+
+
+def _run(host: str, words: list[str], watch: Watch | None, harmless: Sequence[int] = ()) -> None:
+    """Unlike `shell.run`, this shows output as it comes, and keeps names that are not UTF-8."""
+    with tempfile.TemporaryFile() as errors:
+        try:
+            process = subprocess.Popen(
+                words,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env=os.environ | {"TZ": "UTC0"},
+            )
+        except OSError as error:
+            raise CommandError(
+                f"Reaching {host} needs {words[0]}, which could not be started: {error.strerror}."
+            ) from error
+        with process:
+            try:
+                for line in process.stdout or ():
+                    if watch is not None:
+                        watch(os.fsdecode(line.removesuffix(b"\n")))
+            except BaseException:
+                process.terminate()
+                raise
+        if process.returncode not in (0, *harmless):
+            errors.seek(0)
+            raise CommandError(
+                f"{os.path.basename(words[0])} to {host} failed with status {process.returncode}:"
+                f"\n{errors.read().decode(errors='replace').strip()}"
+            )

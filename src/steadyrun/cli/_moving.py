@@ -1,0 +1,112 @@
+"""What `pull` and `push` share: the call, its progress and its report."""
+
+from __future__ import annotations
+
+import threading
+import time
+from typing import Annotated
+
+import typer
+
+from steadyrun.cli import _output
+
+At = Annotated[
+    str | None,
+    typer.Option(
+        metavar="last|best|STEP",
+        help="Copy only this checkpoint, with the config, metrics and log.",
+        show_default=False,
+    ),
+]
+
+_SECONDS_A_LINE = 30
+
+
+def move(command: str, source: str, dest: str, at: str | None, as_json: bool) -> None:
+    from steadyrun.remote._address import open_store
+    from steadyrun.remote._folder_store import FolderStore
+    from steadyrun.remote._transfer import transfer
+
+    with _output.wrong_call():
+        stores = open_store(source), open_store(dest)
+        here, other = (stores[1], "push") if command == "pull" else (stores[0], "pull")
+        if not isinstance(here, FolderStore):
+            raise ValueError(
+                f"`{command}` needs a folder on this machine where {here.address!r} is. Did you "
+                f"mean `{other}`? A folder with a colon in its name is written with ./ in front."
+            )
+        with _Display() as display:
+            outcome = transfer(*stores, at, display)
+
+    for message in (*outcome.notes, *outcome.problems):
+        _output.warn(message)
+    if as_json:
+        _output.print_json({"source": source, "dest": dest, "bytes": display.moved} | vars(outcome))
+    elif outcome.checkpoint is not None or not outcome.problems:
+        _output.console().print(
+            _output.text(_summary(dest, outcome.copied, outcome.checkpoint)), soft_wrap=True
+        )
+    if outcome.problems:
+        copied = outcome.copied or outcome.present
+        _output.fail(f"{source} is damaged. {'The rest' if copied else 'Nothing'} was copied.")
+
+
+def _summary(dest: str, copied: list[int], checkpoint: int | None) -> str:
+    if checkpoint is None:
+        return f"Copied the run to {dest}. It has no checkpoint yet."
+    count = f"{len(copied)} checkpoint{'s' * (len(copied) != 1)}"
+    news = f"Copied {count}" if copied else "No new checkpoint"
+    return f"{news}. {dest} resumes from step {checkpoint:,}."
+
+
+class _Display:
+    """On stderr: a bar for each checkpoint on a terminal, and now and then a line in a file."""
+
+    def __init__(self) -> None:
+        from rich import progress
+
+        self._console = _output.console(stderr=True)
+        self._plain = not self._console.is_interactive
+        self._bars = progress.Progress(
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.DownloadColumn(),
+            progress.TransferSpeedColumn(),
+            progress.TimeRemainingColumn(elapsed_when_finished=True),
+            console=self._console,
+        )
+        self._lock = threading.Lock()
+        self._said = time.monotonic()
+        self.moved = 0
+
+    def __enter__(self) -> _Display:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._bars.live.is_started:
+            self._bars.stop()
+
+    def begin(self, what: str, size: int) -> None:
+        self._bars.add_task(what, total=size)
+        if self._plain:
+            self._say(f"Copying {what} ({_size(size)})")
+        else:
+            self._bars.start()  # only now: it would draw over ssh's question for a password
+
+    def advance(self, count: int) -> None:
+        with self._lock:
+            task = self._bars.tasks[-1]
+            self.moved += count
+            self._bars.advance(task.id, count)
+            if self._plain and time.monotonic() - self._said >= _SECONDS_A_LINE:
+                self._say(f"  {_size(task.completed)} of {_size(task.total or 0)}")
+
+    def _say(self, line: str) -> None:
+        self._said = time.monotonic()
+        self._console.print(line)
+
+
+def _size(count: float) -> str:
+    from rich.filesize import decimal
+
+    return decimal(int(count))

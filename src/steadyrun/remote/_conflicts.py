@@ -1,0 +1,128 @@
+"""Whether a destination may be written to: it is new, or an earlier state of the same run."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from steadyrun.checkpoint import _manifest
+from steadyrun.checkpoint._manifest import Manifest
+from steadyrun.checkpoint._series import RECORD
+from steadyrun.errors import FolderError, LockedError
+from steadyrun.remote._store import TRANSIT
+from steadyrun.remote._view import View
+from steadyrun.run._lock import LOCK
+from steadyrun.run._record import Record
+
+Attempts = list[dict[str, Any]]
+
+
+def claim_for(record: Record) -> str:
+    """The file that says which run a first copy belongs to, until its run.json arrives."""
+    return f"{TRANSIT}-{_manifest.digest(ascii(record['id']).encode())}"
+
+
+def _same_state(one: Manifest, other: Manifest) -> bool:
+    """Their `meta` may differ: a run can mark a checkpoint as kept after it was copied."""
+    parts = [(each.files, each.tensors, each.state, each.ranks) for each in (one, other)]
+    return parts[0] == parts[1]
+
+
+def refuse(source: View, record: Record, dest: View, *, locked: bool) -> None:
+    """Raise unless `dest` loses no work of its own by becoming a copy of `source`.
+
+    Once this process has `locked` it, its heartbeat is this process's own.
+    """
+    if dest.record is None:
+        _refuse_strangers(record, dest)
+    elif dest.record["id"] != record["id"]:
+        raise FolderError(
+            f"{dest.address} holds a different run from {source.address}. Copy to another folder."
+        )
+    if dest.is_live and not locked:
+        raise LockedError(
+            f"{dest.address} is in use by a run that is still running. Wait for that to end, stop "
+            "it, or copy to another folder."
+        )
+    ours = dest.record["attempts"] if dest.record else []
+    if cause := _own_checkpoint(source, record, dest) or _own_rows(source, record, dest, ours):
+        raise FolderError(
+            f"{dest.address} has gone further than {source.address}, or another way: {cause}. "
+            "Copy in the other direction, or to another folder."
+        )
+
+
+def _refuse_strangers(record: Record, dest: View) -> None:
+    names = sorted({name.partition("/")[0] for name in dest.files} - {LOCK, TRANSIT})
+    if claim_for(record) in names:
+        return
+    if any(name.startswith(f"{TRANSIT}-") for name in names):
+        raise FolderError(
+            f"{dest.address} holds an unfinished copy of a different run. Copy to another folder."
+        )
+    # rsync's temporary name for the claim starts with a dot, and goes on with the real one.
+    if others := [name for name in names if not name.startswith(f".{TRANSIT}-")]:
+        raise FolderError(
+            f"{dest.address} is not a run: it has no {RECORD}, and holds {', '.join(others[:3])}"
+            f"{', ...' * (len(others) > 3)}. Name the copy's own folder, which may be new."
+        )
+
+
+def _own_checkpoint(source: View, record: Record, dest: View) -> str | None:
+    reach = max([record["checkpoint"] or 0, *source.manifests, *source.damage])
+    continued = source.matching_marks(dest.manifests)
+    for step in sorted({*dest.manifests, *dest.damage}, reverse=True):
+        if step in dest.manifests and step in source.manifests:
+            if not _same_state(dest.manifests[step], source.manifests[step]):
+                return f"their checkpoints at step {step} differ"
+        elif step > reach or not _was_sources(step, record, dest.record):
+            return f"it has a checkpoint of its own at step {step}"
+        if dest.has_history_of(step) and step not in continued:
+            return f"their metrics up to step {step} differ, or the source's are damaged"
+    return None
+
+
+def _was_sources(step: int, theirs: Record, ours: Record | None) -> bool:
+    """Whether a checkpoint that cannot be compared, as it is pruned, say, came from the source."""
+    if ours is None:
+        return True
+    maker = _maker(step, ours["attempts"])
+    if maker >= _shared(ours["attempts"], theirs["attempts"]):
+        return False
+    # One that run.json does not know of came by a transfer that was interrupted.
+    return step > (ours["checkpoint"] or 0) or maker == _maker(step, theirs["attempts"])
+
+
+def _maker(step: int, attempts: Attempts) -> int:
+    """The index of the attempt whose work the history holds at `step`; -1 in a fork's parent."""
+    starts = enumerate(attempt.get("from_step") for attempt in attempts)
+    return max((i for i, start in starts if type(start) is int and start < step), default=-1)
+
+
+def _shared(ours: Attempts, theirs: Attempts) -> int:
+    """How many attempts came before the two records parted."""
+    for index, (one, other) in enumerate(zip(ours, theirs, strict=False)):
+        keys = ["started", "host", "pid"]
+        if one.get("ended") and other.get("ended"):
+            keys += ["ended", "from_step", "to_step"]
+        if any(one.get(key) != other.get(key) for key in keys):
+            return index
+    return min(len(ours), len(theirs))
+
+
+def _own_rows(source: View, record: Record, dest: View, ours: Attempts) -> str | None:
+    """What came after the last checkpoint, such as a test score that is logged after the loop."""
+    theirs = record["attempts"]
+    if _shared(ours, theirs) == len(ours):
+        if not ours or len(theirs) > len(ours) or source.is_live:
+            return None  # the source has resumed or is running, so its last rows are the true ones
+        if ours[-1].get("ended") and not theirs[-1].get("ended"):
+            return "it has ended since the source was copied from it"
+    newest = next(iter(dest.manifests), None)
+    if newest is not None and not dest.has_history_of(newest):
+        return None  # its metrics are damaged, and the source's mend them
+    start = 0 if newest is None else dest.manifests[newest].meta["metrics"]["size"]
+    if row := dest.last_row(start):
+        twin = source.last_row(start, row["step"]) or {}
+        if any(repr(twin.get(key)) != repr(value) for key, value in row.items()):
+            return f"it has metrics of its own at step {row['step']}"
+    return None

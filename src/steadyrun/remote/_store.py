@@ -1,0 +1,59 @@
+"""What a transfer needs from the place where a run lies: to list, get, put and delete files."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+# All that a transfer leaves behind when it is interrupted has a name that starts like this.
+TRANSIT = ".transfer"
+
+Advance = Callable[[int], object]  # is told of further bytes that have moved
+
+
+class Stat(NamedTuple):
+    size: int
+    modified: int  # whole seconds, since that is all that every store keeps
+    is_plain: bool = True  # not a symlink, pipe or device
+
+
+class Progress(Protocol):
+    def begin(self, what: str, size: int) -> None:
+        """The next `size` bytes belong to `what`."""
+
+    def advance(self, count: int) -> None:
+        """May be called from several threads."""
+
+
+class Store(Protocol):
+    """One run's folder. Names are relative to it, with forward slashes, and are never patterns."""
+
+    address: str
+    keeps_times: bool  # otherwise a file's time is when it was put
+
+    def files(self) -> dict[str, Stat]:
+        """Every file at any depth; none if the folder is not there."""
+
+    def get(self, names: Sequence[str], local: Path, advance: Advance) -> None:
+        """Copy files to the same names under `local`, passing over those that are gone."""
+
+    def put(self, names: Sequence[str], local: Path, advance: Advance) -> None:
+        """The reverse of `get`. Each file appears whole or not at all."""
+
+    def sync(self, names: Sequence[str]) -> None:
+        """Make files durable, with the folders that lead to them."""
+
+    def delete(self, names: Sequence[str]) -> None:
+        """Delete files, and the subfolders that held nothing else."""
+
+    def now(self) -> float:
+        """The time by the clock that stamps its files."""
+
+
+def folders_above(names: Sequence[str]) -> list[str]:
+    return sorted({folder.as_posix() for name in names for folder in Path(name).parents})
+
+
+def unwatched(count: int) -> None:
+    """The `Advance` for files that are too small to show."""

@@ -1,0 +1,180 @@
+"""Copy a run from one store to another, while it saves and prunes. This imports no torch."""
+
+from __future__ import annotations
+
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from steadyrun.checkpoint._manifest import MANIFEST
+from steadyrun.checkpoint._series import RECORD
+from steadyrun.errors import DamagedCheckpointError, FolderError
+from steadyrun.metrics._history import METRICS
+from steadyrun.remote import _conflicts
+from steadyrun.remote._destination import Destination
+from steadyrun.remote._folder_store import FolderStore
+from steadyrun.remote._store import Progress, Store
+from steadyrun.remote._view import View, folder_of, manifest_of, steps_in
+from steadyrun.run._record import Record
+
+_TRIES = 10
+
+
+@dataclass
+class Outcome:
+    copied: list[int] = field(default_factory=list)  # the steps of checkpoints, oldest first
+    present: list[int] = field(default_factory=list)  # asked for, and there already
+    checkpoint: int | None = None  # the one that the copy resumes from
+    problems: list[str] = field(default_factory=list)  # damage at the source
+    notes: list[str] = field(default_factory=list)
+
+
+class _Overtaken(Exception):
+    """The source has moved on, and what was seen of it no longer holds."""
+
+
+def transfer(source: Store, dest: Store, at: str | None, progress: Progress) -> Outcome:
+    """Copy the whole run or, with `at`, only its "last" or "best" checkpoint, or one step's."""
+    if at not in (None, "last", "best") and not str(at).isdecimal():
+        raise ValueError(f"--at {at!r} is not understood. Use last, best or a step.")
+    _refuse_nesting(source, dest)
+    try:
+        return _keep_trying(source, dest, at, progress)
+    except OSError as error:
+        place = f" ({error.filename})" if error.filename else ""
+        raise FolderError(
+            f"Cannot copy {source.address} to {dest.address}: {error.strerror or error}{place}. "
+            "Put that right and repeat the command; what has arrived is kept."
+        ) from error
+
+
+def _keep_trying(source: Store, dest: Store, at: str | None, progress: Progress) -> Outcome:
+    with ExitStack() as cleanup:
+        if isinstance(dest, FolderStore):
+            # A rehearsal, so that a transfer which is refused leaves not even a lock file.
+            with tempfile.TemporaryDirectory() as scratch:
+                _, theirs, record = _look(source, dest, Path(scratch), locked=False)
+                _choose(theirs, record, at)
+            cleanup.enter_context(dest.claimed())
+        for _ in range(_TRIES):
+            with tempfile.TemporaryDirectory() as scratch:
+                try:
+                    return _try(source, dest, at, progress, Path(scratch))
+                except _Overtaken:
+                    continue
+    raise FolderError(
+        f"{source.address} deleted its newest checkpoint before that was copied, {_TRIES} times "
+        "in a row. Let the run save less often or keep more, or copy it once it has stopped."
+    )
+
+
+def _try(source: Store, dest: Store, at: str | None, progress: Progress, scratch: Path) -> Outcome:
+    ours, theirs, record = _look(source, dest, scratch, locked=isinstance(dest, FolderStore))
+    copy, outcome = Destination(ours, theirs, record, progress), Outcome()
+    steps = _choose(theirs, record, at)
+    if record["checkpoint"] is not None and not steps:
+        raise _Overtaken
+    for step in steps:  # the newest first: it is worth the most, and is pruned last
+        try:
+            if step in theirs.damage:
+                raise DamagedCheckpointError(theirs.damage[step])
+            (outcome.copied if copy.add_checkpoint(step) else outcome.present).insert(0, step)
+        except DamagedCheckpointError as error:
+            if not _was_pruned(source, step):
+                outcome.problems.append(str(error))
+            elif not outcome.copied and not outcome.present:
+                raise _Overtaken from None
+        else:
+            if at is not None:
+                break
+    if steps and not outcome.copied and not outcome.present:
+        return outcome  # without a checkpoint, a copy would look like a run that has just begun
+    copy.write_record()
+    copy.tidy()
+    outcome.notes = copy.add_others() if at is None else []
+    outcome.checkpoint = newest = max(copy.manifests, default=None)
+    if newest in theirs.manifests and not theirs.has_history_of(newest):
+        outcome.problems.append(
+            f"{METRICS} in {source.address} is missing or damaged: it is not what it was at step "
+            f"{newest}. Like its source, the copy resumes only with allow_change=['run.metrics']."
+        )
+    return outcome
+
+
+def _look(source: Store, dest: Store, scratch: Path, *, locked: bool) -> tuple[View, View, Record]:
+    ours = View(dest, scratch)  # first, so that it cannot seem to be ahead of its source
+    theirs = View(source, scratch)
+    # run.json is read a moment after the list is made, and the process is asked for after that.
+    for _ in range(_TRIES):
+        record = _record_of(theirs)
+        recorded, newest = record["checkpoint"], max([0, *theirs.manifests, *theirs.damage])
+        lacks_one = recorded is not None and recorded > newest
+        if not lacks_one and (record["status"] != "running" or theirs.is_live):
+            break
+        earlier, theirs = theirs, View(source, scratch)
+        if theirs.read(RECORD) == earlier.read(RECORD):
+            if lacks_one and recorded not in theirs.manifests:
+                theirs.damage.setdefault(
+                    recorded,
+                    f"Checkpoint {source.address.rstrip('/')}/{folder_of(recorded)} is damaged: "
+                    f"{MANIFEST} is missing.",
+                )
+            break
+    record = _record_of(theirs)
+    _conflicts.refuse(theirs, record, ours, locked=locked)
+    return ours, theirs, record
+
+
+def _record_of(source: View) -> Record:
+    if source.record is not None:
+        return source.record
+    if steps_in(source.files):
+        raise FolderError(
+            f"{source.address} has no {RECORD}. If it is an unfinished copy, repeat that copy; "
+            "otherwise rerun the script, which rebuilds the file."
+        )
+    if MANIFEST in source.files:
+        raise ValueError(
+            f"{source.address} is a checkpoint. Name its run's folder, and add --at STEP."
+        )
+    cause = f"it has no {RECORD}" if source.files else "it is empty or does not exist"
+    raise ValueError(f"{source.address} is not a run: {cause}.")
+
+
+def _choose(source: View, record: Record, at: str | None) -> list[int]:
+    """The steps to try, newest first. As in a resume, "last" is the newest that is intact."""
+    steps = sorted({*source.manifests, *source.damage}, reverse=True)
+    if at is not None and not steps and record["checkpoint"] is None:
+        raise ValueError(f"The run in {source.address} has no checkpoint yet.")
+    if at is None or at == "last" or not source.manifests:
+        return steps
+    listing = ", ".join(map(str, reversed(steps)))
+    best = next(iter(source.manifests.values())).meta["best"]
+    if at == "best" and best is None:
+        raise ValueError(
+            f"The run in {source.address} has no best checkpoint: that needs Run(best='max:KEY') "
+            f"and a logged value of KEY. It has checkpoints at steps {listing}."
+        )
+    step = best["step"] if at == "best" else int(at)
+    if step not in steps:
+        raise ValueError(
+            f"The run in {source.address} has no checkpoint at step {step}, only at {listing}."
+        )
+    return [step]
+
+
+def _was_pruned(source: Store, step: int) -> bool:
+    """A run deletes a checkpoint's manifest first, and only when it has a newer one."""
+    files = source.files()
+    return manifest_of(step) not in files and max(steps_in(files), default=0) > step
+
+
+def _refuse_nesting(source: Store, dest: Store) -> None:
+    if isinstance(source, FolderStore) and isinstance(dest, FolderStore):
+        one, other = source.root.resolve(), dest.root.resolve()
+        if one.is_relative_to(other) or other.is_relative_to(one):
+            raise ValueError(
+                f"{source.address} and {dest.address} are one folder, or one holds the other. "
+                "Name the copy's own folder, beside the run or elsewhere."
+            )

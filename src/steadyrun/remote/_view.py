@@ -1,0 +1,155 @@
+"""One look at a run in a store: the list of its files, and local copies of the small ones."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from steadyrun.checkpoint import _manifest, _series
+from steadyrun.checkpoint._manifest import MANIFEST, Manifest
+from steadyrun.checkpoint._series import CHECKPOINTS, RECORD
+from steadyrun.errors import CheckpointError, DamagedCheckpointError, FolderError, SteadyrunError
+from steadyrun.metrics._history import METRICS, Row, parse
+from steadyrun.remote._store import Stat, Store, unwatched
+from steadyrun.run import _process, _record
+from steadyrun.run._lock import LOCK, SILENCE
+from steadyrun.run._record import CONFIG, FIRST_ERROR, LOG, Record
+
+TEXTS = (METRICS, CONFIG, LOG)
+_A_MANIFEST = re.compile(rf"{CHECKPOINTS}/step-(\d{{8}}|[1-9]\d{{8,}})/{MANIFEST}", re.ASCII)
+
+
+def folder_of(step: int) -> str:
+    return _series.folder_for(Path(), step).as_posix()
+
+
+def manifest_of(step: int) -> str:
+    return f"{folder_of(step)}/{MANIFEST}"
+
+
+def steps_in(names: Iterable[str]) -> list[int]:
+    """The steps that have a manifest, newest first."""
+    matches = map(_A_MANIFEST.fullmatch, names)
+    return sorted((int(match[1]) for match in matches if match), reverse=True)
+
+
+class View:
+    def __init__(self, store: Store, scratch: Path) -> None:
+        self.store, self.address = store, store.address
+        self.local = Path(tempfile.mkdtemp(dir=scratch))
+        # The list comes first. metrics.jsonl is synced before a manifest is written, so the
+        # file that is read after the list reaches as far as every checkpoint on it.
+        self.files = store.files()
+        self._refuse_links()
+        self.manifests: dict[int, Manifest] = {}  # newest first
+        self.damage: dict[int, str] = {}
+        self.record: Record | None = None
+        steps = steps_in(self.files)
+        texts = [name for name in (RECORD, FIRST_ERROR, *TEXTS) if name in self.files]
+        store.get([*map(manifest_of, steps), *texts], self.local, unwatched)
+        for step in steps:
+            try:
+                self.manifests[step] = self._read_manifest(step)
+            except FileNotFoundError:
+                pass  # pruned since the list was made
+            except DamagedCheckpointError as error:
+                self.damage[step] = self.placed(error)
+            except CheckpointError as error:
+                raise CheckpointError(self.placed(error)) from None
+        if RECORD in self.files:
+            try:
+                self.record = _record.read(self.local)
+            except FolderError as error:
+                raise FolderError(self.placed(error)) from None
+        self.is_live = self._is_live()
+        self._sound_steps = self._check_history()
+
+    def placed(self, error: SteadyrunError, local: Path | None = None) -> str:
+        """The message about a local copy, with the name by which the user knows the file."""
+        return str(error).replace(str(local or self.local), self.address.rstrip("/"))
+
+    def read(self, name: str) -> bytes:
+        return (self.local / name).read_bytes()
+
+    def has_history_of(self, step: int) -> bool:
+        """Whether metrics.jsonl lets the checkpoint at `step` resume."""
+        return step in self._sound_steps
+
+    def matching_marks(self, manifests: dict[int, Manifest]) -> set[int]:
+        """The steps of the checkpoints whose history this metrics.jsonl begins with."""
+        marks = {step: manifest.meta["metrics"] for step, manifest in manifests.items()}
+        hasher, matching = xxhash.xxh3_128(), set()
+        with open(self._history(), "rb") as stream:
+            for step, mark in sorted(marks.items(), key=lambda item: item[1]["size"]):
+                while chunk := stream.read(min(mark["size"] - stream.tell(), 2**20)):
+                    hasher.update(chunk)
+                if hasher.hexdigest() == mark["hash"]:
+                    matching.add(step)
+        return matching
+
+    def last_row(self, start: int, up_to: float = float("inf")) -> Row | None:
+        """The last row from byte `start` on whose step is at most `up_to`."""
+        last = None
+        with open(self._history(), "rb") as stream:
+            stream.seek(start)
+            for row in map(parse, stream):
+                if row is None or row["step"] > up_to:
+                    break
+                last = row
+        return last
+
+    def _history(self) -> Path:
+        return self.local / METRICS if (self.local / METRICS).exists() else Path(os.devnull)
+
+    def _check_history(self) -> set[int]:
+        """Find the checkpoints that can resume, and cut off a row that was read while written."""
+        sound = self.matching_marks(self.manifests)
+        newest = next(iter(self.manifests), None)
+        if (self.local / METRICS).exists() and (newest is None or newest in sound):
+            end = 0 if newest is None else self.manifests[newest].meta["metrics"]["size"]
+            with open(self.local / METRICS, "r+b") as stream:
+                stream.seek(end)
+                for line in stream:
+                    if parse(line) is None or not line.endswith(b"\n"):
+                        break
+                    end += len(line)
+                stream.truncate(end)
+        return sound
+
+    def _read_manifest(self, step: int) -> Manifest:
+        folder = self.local / folder_of(step)
+        manifest = _manifest.parse((folder / MANIFEST).read_bytes(), folder)
+        with _manifest.interpreting(folder):
+            meta = manifest.meta
+            if _series.Standing.of(meta).step != step:
+                raise _manifest.damaged(folder, "it is not the checkpoint that its name says")
+            if type(meta["metrics"]["size"]) is not int or meta["metrics"]["size"] < 0:
+                raise ValueError("its metrics have no size")
+            if type(meta["metrics"]["hash"]) is not str:
+                raise ValueError("its metrics have no hash")
+        return manifest
+
+    def _is_live(self) -> bool:
+        if self.record is None or self.record["status"] != "running":
+            return False
+        attempt: dict[str, Any] = next(reversed(self.record["attempts"]), {})
+        alive = _process.is_alive(attempt) if type(attempt.get("pid")) is int else None
+        heartbeat = self.files.get(LOCK, Stat(0, 0)).modified
+        return self.store.now() - heartbeat < SILENCE if alive is None else alive
+
+    def _refuse_links(self) -> None:
+        """What lies behind a link is not on the list, so it would be missed or overwritten."""
+        for name, stat in self.files.items():
+            if not stat.is_plain and (
+                name in (RECORD, CHECKPOINTS, *TEXTS) or name.startswith(f"{CHECKPOINTS}/step-")
+            ):
+                raise FolderError(
+                    f"{name} in {self.address} is a symlink or a special file, which a transfer "
+                    "does not follow. Put the real thing in its place."
+                )

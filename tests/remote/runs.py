@@ -1,0 +1,98 @@
+"""A small real run, and the commands that move it."""
+
+import contextlib
+import io
+import json
+import os
+import signal
+import time
+from typing import NamedTuple
+
+import torch
+
+import steadyrun as sr
+from steadyrun import cli
+from steadyrun.checkpoint import _manifest, _series, _verify
+from steadyrun.metrics._journal import Journal
+
+
+def train(folder, *, stop_at=None, steps=16, lr=0.1, log=True, pause=0.0, hold=None, after=None):
+    """The final weights and metrics, or None if it stopped. With `hold`, it waits in that step."""
+    weights = None
+    with (
+        contextlib.suppress(sr.Stopped),
+        sr.Run(folder, save_every=2, best="max:score" if log else None) as run,
+    ):
+        model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 64))
+        model[1].requires_grad_(False)  # frozen weights get a file of their own
+        opt = torch.optim.SGD(model[0].parameters(), lr=0.1, momentum=0.9)
+        run.track(model=model, opt=opt)
+        for step in run.steps(steps=steps):
+            loss = model(torch.randn(8, 4)).square().mean()
+            (loss * (lr / 0.1)).backward()
+            opt.step()
+            opt.zero_grad()
+            if log:
+                run.log(loss=loss, **({"score": 1 / step} if step % 3 == 0 else {}))
+            if step == stop_at:
+                os.kill(os.getpid(), signal.SIGUSR1)
+            time.sleep(600 if step == hold else pause)
+        run.log(after or {})
+        weights = [parameter.tolist() for parameter in model.parameters()]
+    return weights and (weights, sr.read_metrics(folder))
+
+
+class Done(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+def steadyrun(*words):
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        try:
+            cli.main([str(word) for word in words])
+        except SystemExit as end:
+            return Done(end.code, out.getvalue(), err.getvalue())
+
+
+def moved(*words):
+    """The report of a command that must succeed."""
+    done = steadyrun(*words, "--json")
+    assert done.status == 0, done.err
+    return json.loads(done.out)
+
+
+def record(folder):
+    return json.loads((folder / "run.json").read_text())
+
+
+def tree(folder):
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".lock")
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def sound_steps(folder):
+    """The steps with a manifest. Each must be intact and able to resume, and run.json truthful."""
+    steps = [step for step, path in _series.folders(folder).items() if _series.has_manifest(path)]
+    for step in steps:
+        manifest = _manifest.read(_series.folder_for(folder, step))
+        _verify.verify(manifest)
+        assert Journal(folder / "metrics.jsonl", manifest.meta["metrics"], step).is_intact
+    if (folder / "run.json").exists():
+        assert record(folder)["checkpoint"] in steps
+    return sorted(steps)
+
+
+def tensor_files(folder, step):
+    """The trained weights' file, and then the frozen weights'."""
+    files = _series.folder_for(folder, step).glob("*.safetensors")
+    return sorted(files, key=lambda path: path.stat().st_size)
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[-3] ^= 1
+    path.unlink()  # it may be a hard link
+    path.write_bytes(data)
