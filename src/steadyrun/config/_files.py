@@ -6,13 +6,14 @@ import codecs
 import os
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from steadyrun.config._hints import did_you_mean, pasting_hint
 from steadyrun.config._limits import MAX_BYTES, MAX_FILES, TOO_DEEP, expand
 from steadyrun.config._plain import plain
-from steadyrun.config._scalars import BASE_KEYS, Verbatim
+from steadyrun.config._scalars import BASE_KEYS, Verbatim, read_word
 from steadyrun.config._trees import convert, merge
 from steadyrun.errors import ConfigError
 
@@ -76,14 +77,17 @@ def is_yaml(path: Path) -> bool:
     return path.suffix.lower() not in (".json", ".toml")
 
 
-def parse(text: str, path: Path) -> dict[Any, Any]:
-    """The settings in `text`, in the format that the name of `path` implies."""
+def parse(text: str, path: Path, word: Callable[[str], Any] = read_word) -> dict[Any, Any]:
+    """The settings in `text`, in the format that the name of `path` implies.
+
+    `word` gives the meaning of each unquoted value in YAML.
+    """
     if not text.strip():
         return {}
     if is_yaml(path):
         from steadyrun.config._yaml import parse_yaml
 
-        tree = parse_yaml(text, str(path))
+        tree = parse_yaml(text, str(path), word)
     else:
         try:
             tree = _json(text, path) if path.suffix.lower() == ".json" else _toml(text, path)

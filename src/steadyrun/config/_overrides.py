@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -12,10 +13,13 @@ from steadyrun.config._limits import MAX_DEPTH, TOO_DEEP, expand
 from steadyrun.config._plain import plain
 from steadyrun.config._scalars import is_interpolation
 from steadyrun.config._trees import dotted, same
-from steadyrun.config._typed import SWITCHES, Word, fit, read_typed
+from steadyrun.config._typed import SWITCHES, Word, fit, read_swept, read_typed
 from steadyrun.errors import ConfigError
 
 Overrides = Iterable[str] | Mapping[Any, Any]
+
+# A sweep lists the arguments that it wrote here, one a line, so that they can stay plain.
+SWEPT_VARIABLE = "STEADYRUN_SWEPT"
 
 
 class UnknownKeyError(ConfigError):
@@ -56,7 +60,7 @@ def format_override(key: str, value: Any, config: Mapping[Any, Any] | None = Non
     text = inline(value)
     if isinstance(value, dict):
         text = f"!!map {text}"  # untagged, it would be merged into the old mapping
-    elif text == value and not re.fullmatch(r"[^\W\d][\w./-]*", text):
+    elif text == value and not re.fullmatch(r"[\w./][\w./-]*", text):
         text = "'" + text.replace("'", "''") + "'"
     override = f"{key}={text}"
     if config is None:
@@ -97,7 +101,8 @@ def _apply_next(tree: dict[Any, Any], words: list[str]) -> None:
             raise ConfigError(f"The override {word!r} has no value. Write {word}=VALUE.")
         else:
             text = words.pop()
-    value = read_typed(text, current, setting.name)
+    is_swept = word in os.environ.get(SWEPT_VARIABLE, "").split("\n")
+    value = (read_swept if is_swept else read_typed)(text, current, setting.name)
     tagged = text.startswith("!!") and not isinstance(value, Word)
     setting.assign(value, None if tagged else current, from_python=False)
 

@@ -11,12 +11,26 @@ from steadyrun.config._trees import convert
 from steadyrun.errors import ConfigError
 
 SWITCHES = {**BOOLEANS, "1": True, "0": False}
+AMBIGUOUS = ("yes", "no", "on", "off")  # a switch to some settings, and text to others
 
 
 class Word(str):
     """Text typed without quotes, whose meaning depends on the setting that it lands on."""
 
     __slots__ = ()
+
+
+class SweptWord(Word):
+    """A word from a sweep file, where text is quoted if need be: `16` is never meant as "16"."""
+
+    __slots__ = ()
+
+
+def read_swept(text: str, current: Any, name: str) -> Any:
+    """As `read_typed`, for a value whose type the sweep file has settled already."""
+    if isinstance(current, bool):
+        return read_typed(text, current, name)
+    return convert(read_typed(text, None, name), Word, SweptWord)
 
 
 def read_typed(text: str, current: Any, name: str) -> Any:
@@ -51,6 +65,8 @@ def is_text(value: Any) -> bool:
 
 def fit(value: Any, current: Any, name: str) -> Any:
     """`value` with the meaning of its words settled, to follow the type of `current`."""
+    if isinstance(value, SweptWord) and is_text(current) and value.lower() not in AMBIGUOUS:
+        return _guess(str(value))
     if isinstance(value, Word):
         return _fit_word(str(value), current, name)
     if isinstance(value, list) and isinstance(current, list) and current:

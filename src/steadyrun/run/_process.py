@@ -12,9 +12,10 @@ from typing import Any
 _IMPORTED = time.monotonic()
 
 
-def identity() -> dict[str, Any]:
-    """This process. The start time tells it from a later one that gets the same id."""
-    return {"host": socket.gethostname(), "pid": os.getpid(), "pid_started": _start(os.getpid())}
+def identity(pid: int | None = None) -> dict[str, Any]:
+    """This process, or another. The start time tells it from a later one that gets the same id."""
+    pid = pid or os.getpid()
+    return {"host": socket.gethostname(), "pid": pid, "pid_started": _start(pid)}
 
 
 def is_alive(process: dict[str, Any]) -> bool | None:

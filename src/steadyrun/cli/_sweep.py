@@ -1,0 +1,89 @@
+"""`steadyrun sweep`: run a command for each point of a grid, here or on Slurm."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from steadyrun.cli._output import FAILURE, WRONG_CALL, Json, fail, wrong_call
+
+_INTERRUPTED = 130  # as a shell reports Ctrl-C
+
+
+def sweep(
+    file: Annotated[Path, typer.Argument(help="YAML with `grid`, `zip` or `cases`.")],
+    root: Annotated[
+        Path, typer.Option("--dir", metavar="ROOT", help="Holds a folder for each point.")
+    ],
+    command: Annotated[
+        list[str] | None, typer.Argument(help="After `--`. It gets key=value arguments.")
+    ] = None,
+    jobs: Annotated[
+        int | None,
+        typer.Option(
+            "--jobs",
+            "-j",
+            min=1,
+            metavar="N",
+            help="Points at a time. By default 1, and on Slurm no limit.",
+        ),
+    ] = None,
+    slurm: Annotated[bool, typer.Option("--slurm", help="Submit a Slurm job array.")] = False,
+    sbatch: Annotated[
+        list[str] | None,
+        typer.Option("--sbatch", metavar="OPTIONS", help="For sbatch. Can be repeated."),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List the points, and start nothing.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Run a script for each point of a grid. The same command goes on after any interruption.
+
+    Finished points are left alone, killed and stopped ones resume, and failed ones are retried.
+    The exit status is 1 if a point failed, and 75 if points stopped before their end.
+
+    \b
+    Examples:
+      steadyrun sweep grid.yaml --dir runs/grid --dry-run
+      steadyrun sweep grid.yaml --dir runs/grid --jobs 4 -- python train.py
+      steadyrun sweep grid.yaml --dir runs/grid --slurm \\
+          --sbatch '--time=4:00:00 --gpus=1' -- python train.py
+    """
+    from steadyrun.cli import _sweep_display as display
+    from steadyrun.errors import Stopped
+    from steadyrun.run._slurm import requeue
+    from steadyrun.sweep import _arrays
+    from steadyrun.sweep._local import LocalRunner
+    from steadyrun.sweep._sweep import Sweep
+
+    if not command and not dry_run:
+        fail("Give the command to run at the end, as in `-- python train.py`.", WRONG_CALL)
+    if sbatch and not slurm:
+        fail("--sbatch has no effect without --slurm. Add that, or remove this.", WRONG_CALL)
+    with wrong_call():
+        options = _arrays.sbatch_options(sbatch or [])
+        plan = Sweep(file, root, command or [])
+        if dry_run:
+            if slurm:
+                _arrays.find_queued(plan)
+            return display.listing(plan, json)
+        if slurm:
+            return display.submission(plan, _arrays.submit(plan, options, jobs), json)
+        plan.require_program()
+
+    runner = LocalRunner(plan, jobs or 1)
+    with display.progress(runner) as on_tick:
+        runner.run(on_tick)
+    display.outcome(runner, json)
+    statuses = set(plan.counts())
+    if runner.misspelt:
+        fail(f"{file}: {runner.misspelt.note.error} No more points were started.", WRONG_CALL)
+    if runner.signal == "SIGINT":
+        raise typer.Exit(_INTERRUPTED)
+    if statuses != {"finished"}:
+        if runner.signal or runner.interrupted:  # if the whole sweep is one batch job
+            requeue(runner.signal or "points stopped before their end")
+        raise typer.Exit(FAILURE) if runner.failed else Stopped()

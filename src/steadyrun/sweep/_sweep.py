@@ -1,0 +1,65 @@
+"""A sweep's points, each with its folder and where it stands."""
+
+from __future__ import annotations
+
+import shutil
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from steadyrun import paths
+from steadyrun.checkpoint._series import RECORD
+from steadyrun.sweep import _state
+from steadyrun.sweep._file import read_points
+from steadyrun.sweep._points import Point
+
+
+@dataclass(eq=False)
+class Entry:
+    point: Point
+    folder: Path
+    note: _state.Note
+    failures: int  # when this sweep began
+    job: str | None = None  # its element of a Slurm array
+
+    @property
+    def status(self) -> str:
+        is_queued = self.job and self.note.status not in ("running", "finished")
+        return "queued" if is_queued else self.note.status
+
+    @property
+    def is_settled(self) -> bool:
+        return _state.is_settled(self.note, self.failures)
+
+
+class Sweep:
+    def __init__(self, file: Path, root: Path, command: list[str]) -> None:
+        """Read the file and look at each point. This writes nothing."""
+        points = read_points(file)
+        self.name = file.stem
+        self.root = Path(paths.absolute(root))
+        self.command = command
+        if self.root.exists() and (not self.root.is_dir() or (self.root / RECORD).exists()):
+            raise ValueError(
+                f"{root} is a {'run' if self.root.is_dir() else 'file'}. Give --dir a folder that "
+                "is to hold one run for each point."
+            )
+        begun = {path.name for path in self.root.iterdir()} if self.root.exists() else set()
+        self.entries = []
+        for point in points:
+            folder = self.root / point.name
+            note = _state.look(folder, command) if point.name in begun else _state.Note()
+            self.entries.append(Entry(point, folder, note, note.failures))
+
+    def require_program(self) -> None:
+        if shutil.which(self.command[0]) is None:
+            raise ValueError(
+                f"There is no program {self.command[0]!r} to run. End the line with the command, "
+                "unquoted, as in `-- python train.py`."
+            )
+
+    def refresh(self, entry: Entry) -> None:
+        entry.note = _state.look(entry.folder, self.command)
+
+    def counts(self) -> Counter[str]:
+        return Counter(entry.status for entry in self.entries)
