@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from steadyrun.run._summary import Summary
 
 _BAR = 8  # characters
-_NAME, _SETTING = 24, 28  # the widths down to which a name may be folded, and a setting cut
+_NAME, _SETTING = 40, 28  # the widths down to which a name may be folded, and a setting cut
 
 
 def ls(
@@ -72,7 +72,7 @@ def ls(
     elif runs:
         _print_table(runs, root, metrics, values)
     else:
-        console().print(text(f"No run in {root}{' passes the test' * bool(where)}."))
+        console().print(text(f"No run in {root.absolute()}{' passes the test' * bool(where)}."))
     _runs.warn_of_damage(runs)
 
 
@@ -107,23 +107,27 @@ def _print_table(runs: list[Summary], root: Path, metrics: list[str], values: li
         *((key, [text(_words.number(last.get(key))) for last in values]) for key in metrics),
         ("age", [text(_age(run), "dim") for run in runs]),
     ]
-    numeric = tuple(heading for heading, _ in columns[2:] if heading != "progress")
-    terminal, hidden = console(), []
-    room = terminal.width - sum(map(_width, columns[1:])) - min(_width(columns[0]), _NAME)
-    for key in _select.differing(runs):
-        cells = [_runs.setting_text(_select.settings(run), key) for run in runs]
-        for cell in cells if terminal.is_terminal else ():
+    terminal, numeric = console(), tuple(heading for heading, _ in columns[2:])
+    settings = [
+        (key, [_runs.setting_text(_select.settings(run), key) for run in runs])
+        for key in _select.differing(runs)
+    ]
+    if sum(map(_width, columns + settings)) > terminal.width:
+        columns[3] = ("progress", [bar[_BAR + 1 :] for bar in columns[3][1]])
+        for cell in (cell for _, cells in settings for cell in cells):
             cell.truncate(_SETTING, overflow="ellipsis")
-        if _width((key, cells)) <= room:
-            room -= _width((key, cells))
-            columns.append((key, cells))
+    room = terminal.width - sum(map(_width, columns[1:])) - min(_width(columns[0]), _NAME)
+    hidden = []
+    for setting in settings:
+        if _width(setting) <= room:
+            room -= _width(setting)
+            columns.append(setting)
         else:
-            hidden.append(key)
+            hidden.append(setting[0])
 
     listing = table(*(heading for heading, _ in columns), right=numeric)
-    listing.columns[0].overflow = "fold"
-    for column in listing.columns[1:] if room >= 0 else ():
-        column.no_wrap = True
+    for column in listing.columns:
+        column.overflow = "fold"  # rich narrows the widest column, and a cut name is of no use
     for row in zip(*(cells for _, cells in columns), strict=True):
         listing.add_row(*row)
     terminal.print(listing)

@@ -103,7 +103,7 @@ def _heatmap(
 
     over = over or ["seed"]
     by, keys = _groups.measure(runs, metric, at), _groups.axes(runs, over)
-    x, y = (_words.find_key(name, keys, "setting that differs between runs as") for name in names)
+    x, y = (_words.find_key(name, keys, "varying setting") for name in names)
     if x == y:
         raise ValueError(f"--heatmap takes two settings, but both are {x}.")
     return _figures.heatmap(_groups.group(runs, over, by), by, x, y)

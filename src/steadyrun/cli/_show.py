@@ -58,7 +58,7 @@ def show(
             "Config": _config(found),
             "Attempts": _attempts(found),
             "Checkpoints": _checkpoint_table(found, checkpoints),
-            "Metrics": _metrics(found, last, metric, min(terminal.width, _WIDTH)),
+            "Metrics": _metrics(found, last, bool(metric), min(terminal.width, _WIDTH)),
             "Error": _error(found.error) if found.error else [],
         }
         for title, parts in sections.items():
@@ -144,21 +144,22 @@ def _checkpoint_table(run: Summary, checkpoints: list[Checkpoint]) -> list[Rende
 
 
 def _metrics(
-    run: Summary, last: dict[str, float], chosen: list[str] | None, width: int
+    run: Summary, last: dict[str, float], chosen: bool, width: int
 ) -> list[RenderableType]:
     from rich.table import Table
 
     from steadyrun.report import _curves, _select
 
-    drawn = chosen or _select.leading_metrics([run], list(last))[:_CURVES]
+    drawn = list(last) if chosen else _select.leading_metrics([run], list(last))[:_CURVES]
     curves = _curves.read(run, drawn)
     across = 2 if width >= 76 and len(curves) > 1 else 1
     steps = [step for curve in curves.values() for step in curve.steps[[0, -1]]]
     charts = [
-        _chart(key, curve, (width - 3) // across, (min(steps), max(steps)))
-        for key, curve in curves.items()
+        _chart(key, curves[key], (width - 3) // across, (min(steps), max(steps)))
+        for key in drawn
+        if key in curves
     ]
-    grid = Table.grid(padding=(1, 3, 0, 0))
+    grid = Table.grid(padding=(0, 3, 0, 0))
     for start in range(0, len(charts), across):
         grid.add_row(*charts[start : start + across])
     others = " · ".join(f"{k} {_words.number(v)}" for k, v in last.items() if k not in curves)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from steadyrun.cli import _runs
-from steadyrun.cli._output import Csv, Json, console, print_json, table, text, wrong_call
+from steadyrun.cli._output import Csv, Json, console, print_json, table, text, warn, wrong_call
 from steadyrun.cli._runs import At, Over, Root, Where
 from steadyrun.report import _words
 
@@ -60,6 +60,17 @@ def summary(
     else:
         _print_table(groups, keys, by, over)
     _runs.warn_of_damage(runs)
+    _warn_of_points_without_a_run(root.expanduser())
+
+
+def _warn_of_points_without_a_run(root: Path) -> None:
+    from steadyrun.checkpoint._series import is_run
+    from steadyrun.sweep._state import CLAIM
+
+    if names := sorted(c.parent.name for c in root.glob(f"*/{CLAIM}") if not is_run(c.parent)):
+        listing = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
+        count = _words.counted(len(names), "point")
+        warn(f"Left out {count} of the sweep whose script has opened no Run: {listing}")
 
 
 def _describe(group: Group, by: Measure) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from typing import Any
 
 from steadyrun import console
 from steadyrun.errors import MissingExtraError
-from steadyrun.metrics._history import Row
+from steadyrun.metrics import _tail
+from steadyrun.metrics._history import METRICS, Row
 
 Sink = str | Callable[[Row], object]
 
@@ -37,12 +38,16 @@ class Sinks:
         self._functions = [sink for sink in sinks if callable(sink)]
         self._warned: set[int] = set()
         self._board: Any = None
+        self._newest: Row = {}
         if "tensorboard" in sinks:
             with self._guard("tensorboard"):
                 from torch.utils.tensorboard import SummaryWriter
 
-                purge_from = step + 1 if step else 0
-                self._board = SummaryWriter(run_dir / "tensorboard", purge_step=purge_from)
+                # `step` itself is drawn anew, since the resume may have wound its row back.
+                self._board = SummaryWriter(run_dir / "tensorboard", purge_step=step)
+                if (row := _tail.last_row(run_dir / METRICS)) and row["step"] == step:
+                    self._draw(row)
+                    self._board.flush()
 
     def send(self, rows: list[Row]) -> None:
         for function in self._functions:
@@ -52,9 +57,21 @@ class Sinks:
         if self._board is not None:
             with self._guard("tensorboard"):
                 for row in rows:
-                    for key in row.keys() - {"step"}:
-                        self._board.add_scalar(key, row[key], row["step"])
+                    self._draw(row)
                 self._board.flush()  # a checkpoint may follow, and these rows would not come again
+
+    def _draw(self, row: Row) -> None:
+        step = row["step"]
+        before = self._newest if self._newest.get("step") == step else {}
+        self._newest = before | row
+        if (before.keys() & row.keys()) - {"step"}:
+            from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+            # A value has changed. Only a restart makes TensorBoard forget one, with its whole step.
+            self._board.file_writer.add_event(Event(session_log={"status": SessionLog.START}), step)
+            row = self._newest
+        for key in row.keys() - {"step"}:
+            self._board.add_scalar(key, row[key], step)
 
     def close(self) -> None:
         if self._board is not None:

@@ -50,14 +50,15 @@ def verify(folder: Path) -> tuple[list[Checkpoint], list[str]]:
 def _inspect(folder: Path, step: int | None, rehash: bool) -> Checkpoint:
     try:
         manifest = _manifest.read(folder)
+        size = (folder / _manifest.MANIFEST).stat().st_size
         if rehash:
             _verify.verify(manifest)
-    except CheckpointError as error:
+    except (CheckpointError, FileNotFoundError) as error:
         # The manifest is written last and deleted first.
         if not _series.has_manifest(folder):
             return Checkpoint(folder, step, "incomplete")
         return Checkpoint(folder, step, "damaged", problem=str(error))
-    size = sum(file.size for file in manifest.files.values())
+    size += sum(file.size for file in manifest.files.values())
     status = "intact" if rehash else "complete"
     return Checkpoint(folder, step, status, size, bool(manifest.meta.get("kept")))
 

@@ -56,8 +56,21 @@ def resumes(run: Summary) -> list[int]:
     return sorted(start for start in starts if start and start != ends)
 
 
-def smoothed(curve: Curve, weight: float) -> Curve:
+def strides(curves: dict[str, Curve]) -> dict[str, float]:
+    """How many values of the densest metric there are to one of each."""
+    densest = max((len(curve.steps) for curve in curves.values()), default=0)
+    return {key: densest / len(curve.steps) for key, curve in curves.items()}
+
+
+def smoothed(curves: dict[str, Curve], weight: float) -> dict[str, Curve]:
+    """All over the same stretch of steps, or a metric logged once an epoch would lag by epochs."""
+    return {key: _average(curves[key], weight**stride) for key, stride in strides(curves).items()}
+
+
+def _average(curve: Curve, weight: float) -> Curve:
     """An exponential moving average without the bias of its start. It steps over NaN."""
+    if not weight:
+        return curve
     finite = np.isfinite(curve.values)
     count = int(finite.sum())
     sums = itertools.accumulate(curve.values[finite].data, lambda total, v: weight * total + v)
@@ -103,6 +116,6 @@ def bands(
     runs: Sequence[Summary], keys: Collection[str] | None, points: int, smooth: float = 0.0
 ) -> dict[str, Band]:
     """A band for each metric that all of `runs` logged."""
-    histories = [read(run, keys) for run in runs]
+    histories = [smoothed(read(run, keys), smooth) for run in runs]
     shared = [key for first in histories[:1] for key in first if all(key in h for h in histories)]
-    return {key: band([smoothed(h[key], smooth) for h in histories], points) for key in shared}
+    return {key: band([history[key] for history in histories], points) for key in shared}

@@ -77,11 +77,12 @@ def curves(runs: Sequence[Summary], metrics: Sequence[str], smooth: float, log: 
     for run, name, look in zip(runs, _select.names(runs), _looks(), strict=False):
         status = "" if run.status == "finished" else f" ({run.status})"
         legend.append((name + status, look))
-        for key, curve in _curves.read(run, metrics).items():
+        history = _curves.read(run, metrics)
+        for key, curve in _curves.smoothed(history, smooth).items():
             axes = panels[key]
-            if smooth and len(curve.steps) > 1:
-                axes.plot(*_curves.thinned(curve, _POINTS), color=look["color"], alpha=0.18, lw=0.7)
-                curve = _curves.smoothed(curve, smooth)
+            if smooth:
+                raw = _curves.thinned(history[key], _POINTS)
+                axes.plot(*raw, color=look["color"], alpha=0.18, linewidth=0.7)
             axes.plot(*_curves.thinned(curve, _POINTS), **look, **_dots(curve.values))
             for step in _curves.resumes(run):
                 axes.axvline(step, color=look["color"], linestyle=":", linewidth=1)
@@ -113,12 +114,13 @@ def bands(groups: Sequence[Group], metrics: Sequence[str], smooth: float, log: b
 
 def heatmap(groups: Sequence[Group], by: Measure, x: str, y: str) -> Figure:
     """A cell for each pair of values, and a panel for each value of any further setting."""
+    groups = [group for group in groups if group.settings]  # a damaged run has no place
     columns, rows = _ticks(groups, x), _ticks(groups, y)
     facets: dict[str, list[Group]] = {}
     for group in groups:
         rest = {key: value for key, value in group.settings.items() if key not in (x, y)}
         facets.setdefault(_words.label(rest), []).append(group)
-    figure, panels = _grid(len(facets), 1.4 + 1.15 * len(columns), 1.1 + 0.72 * len(rows))
+    figure, panels = _grid(len(facets), 1.6 + 1.2 * len(columns), 1.1 + 0.75 * len(rows))
     means = [mean for group in groups if (mean := group.mean) is not None]
     scale = Normalize(min(means, default=0), max(means, default=1))
     colors = matplotlib.colormaps["YlGnBu_r" if by.mode == "min" else "YlGnBu"]

@@ -70,7 +70,10 @@ def _runs_view(runs: Sequence[Summary], metrics: list[str], points: int) -> dict
         cells += [_setting(_select.settings(run), key) for key in keys]
         cells += [_number(run.best and run.best["value"])] * bool(best)
         cells += [_number(last.get(key)) for key in metrics]
-        lines = [{"metric": key, **_line(curve, points)} for key, curve in curves.items()]
+        lines = [
+            {"metric": key, **_line(curves[key], stride, points)}
+            for key, stride in _curves.strides(curves).items()
+        ]
         rows.append({"name": name, "cells": cells, "lines": lines, "resumes": _curves.resumes(run)})
     columns = [("run", "name"), ("status", "status"), ("step", "number")]
     columns += [(key, "setting") for key in keys]
@@ -86,9 +89,10 @@ def _groups_view(
         cells = [_setting(group.settings, key) for key in keys]
         cells += [*map(_number, (group.mean, group.std, len(group.values))), (group.left_out, None)]
         bands = _curves.bands([point.run for point in group.counted], None, points)
+        means = {key: _curves.Curve(band.steps, band.mean) for key, band in bands.items()}
         lines = [
-            {"metric": key, "x": _steps(steps), "y": _values(mean), "std": _values(std)}
-            for key, (steps, mean, std) in bands.items()
+            {"metric": key, "std": _values(bands[key].std), **_xy(means[key], stride)}
+            for key, stride in _curves.strides(means).items()
         ]
         name = _words.label(group.settings) or "mean"
         rows.append({"name": name, "cells": cells, "lines": lines, "best": group is best})
@@ -98,9 +102,9 @@ def _groups_view(
     return {"label": label, "noun": "settings", "columns": columns, "rows": rows}
 
 
-def _line(curve: _curves.Curve, points: int) -> dict[str, Any]:
+def _line(curve: _curves.Curve, stride: float, points: int) -> dict[str, Any]:
     thin = _curves.thinned(curve, points)
-    line: dict[str, Any] = {"x": _steps(thin.steps), "y": _values(thin.values)}
+    line = _xy(thin, stride)
     if len(thin.steps) < len(curve.steps):
         # What thinning keeps are extremes, so the page smooths the means of short stretches.
         width = math.ceil(2 * len(curve.steps) / points)
@@ -109,12 +113,13 @@ def _line(curve: _curves.Curve, points: int) -> dict[str, Any]:
             sums = np.add.reduceat(np.where(finite, curve.values, 0), starts)
             means = sums / np.add.reduceat(finite, starts, dtype=int)
         ends = curve.steps[np.minimum(starts + width, len(curve.steps)) - 1]
-        line["means"] = {"x": _steps(ends), "y": _values(means), "width": width}
+        line["means"] = _xy(_curves.Curve(ends, means), stride * width)
     return line
 
 
-def _steps(steps: _curves.Floats) -> list[int | None]:
-    return [int(step) if math.isfinite(step) else None for step in steps.tolist()]
+def _xy(curve: _curves.Curve, stride: float) -> dict[str, Any]:
+    steps = [int(step) if math.isfinite(step) else None for step in curve.steps.tolist()]
+    return {"x": steps, "y": _values(curve.values), "stride": stride}
 
 
 def _values(values: _curves.Floats) -> list[float | None]:

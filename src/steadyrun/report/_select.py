@@ -123,8 +123,8 @@ def check_metrics(runs: Sequence[Summary], keys: Iterable[str]) -> None:
 
 
 def _is_its_folder(run: Summary, key: str) -> bool:
-    value = run.config.get(key)
-    return isinstance(value, str) and "/" in value and Path(value).name == run.dir.absolute().name
+    value = run.config.get(key)  # by two names: /data/cifar is not the folder of runs/cifar
+    return isinstance(value, str) and Path(value).parts[-2:] == run.dir.absolute().parts[-2:]
 
 
 def _column(name: str, runs: Sequence[Summary]) -> Callable[[Summary], Any]:

@@ -35,7 +35,7 @@ def number(value: float | None, digits: int = 4) -> str:
         return ""
     if isinstance(value, int) or 10**digits <= abs(value) < 1e9:
         return f"{round(value):,}"
-    return f"{value:.{digits}g}"
+    return f"{value:#.{digits}g}".removesuffix(".") if value else "0"
 
 
 def decimals(values: Iterable[float]) -> str:

@@ -62,12 +62,19 @@ function compareRows(a, b) {
   return kindA - kindB || (state.descending ? -order : order);
 }
 
+// As in --where, a setting comes before a metric, and `lr` finds `optim.lr`.
+function findColumn(name) {
+  const { columns } = state.view;
+  const exact = columns.findIndex(([heading]) => heading.toLowerCase() === name);
+  const ending = columns.findIndex(([heading, kind]) =>
+    kind === "setting" && heading.toLowerCase().endsWith(`.${name}`));
+  return ending >= 0 && columns[exact]?.[1] !== "setting" ? ending : exact;
+}
+
 // A word is a test on a column, such as lr<0.01, or else text to find in any cell.
 function passes(row, word) {
   const [, name, sign, wanted] = word.match(/^(.+?)(!=|<=|>=|=|<|>)(.+)$/) ?? [];
-  const names = state.view.columns.map(([heading]) => heading.toLowerCase());
-  const exact = names.indexOf(name);
-  const column = exact >= 0 ? exact : names.findIndex((each) => each.endsWith(`.${name}`));
+  const column = name ? findColumn(name) : -1;
   if (column < 0) return row.cells.some(([text]) => text.toLowerCase().includes(word));
   const [text, rank] = row.cells[column];
   const gap = rank === null ? NaN : rank - Number(wanted);
@@ -102,11 +109,11 @@ function smoothed(values, weight) {
 
 function traces(row, line, weight) {
   const source = (weight && line.means) || line;
-  const y = smoothed(source.y, weight ** (source.width ?? 1));
+  const y = smoothed(source.y, weight ** source.stride);
   const trace = (x, y, rest) => ({ x, y, mode: "lines", hoverinfo: "skip", ...rest });
   const made = [];
   if (line.std) {
-    const std = smoothed(line.std, weight);
+    const std = smoothed(line.std, weight ** line.stride);
     const edge = (sign) => y.map((mean, i) => (mean === null ? null : mean + sign * std[i]));
     made.push(trace(line.x, edge(-1), { line: { width: 0 } }));
     made.push(trace(line.x, edge(1), { line: { width: 0 }, fill: "tonexty", fillcolor: `${row.color}26` }));
