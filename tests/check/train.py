@@ -37,10 +37,14 @@ class Forgetful:
         pass
 
 
+def leave_pid(_=None):
+    Path(f"pid-{os.getpid()}").touch()
+
+
 def main(*words):
     """Words such as `-sched` leave an object untracked. The others switch on what they name."""
     on = set(words).__contains__
-    Path(f"pid-{os.getpid()}").touch()
+    leave_pid()
     if on("no-run"):
         return
     folder = f"runs/{os.getpid()}" if on("new-folder") else "runs/real"
@@ -67,7 +71,9 @@ def main(*words):
         run.track(**{name: obj for name, obj in objects.items() if not on(f"-{name}")}, odd=odd)
         data = Noisy(counts=on("counting-data"))
         workers = 2 if on("workers") else 0
-        loader = torch.utils.data.DataLoader(data, 4, shuffle=True, num_workers=workers)
+        loader = torch.utils.data.DataLoader(
+            data, 4, shuffle=True, num_workers=workers, worker_init_fn=leave_pid
+        )
 
         seen = 0
         for x in run.steps(loader, epochs=2 if on("short") or on("parent") else 10**6):

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import signal
-import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from subprocess import DEVNULL, STDOUT, Popen
 from typing import BinaryIO
 
 import psutil
@@ -19,12 +19,12 @@ class Family:
     """torchrun gives each rank a session of its own, so no one process group holds them all."""
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str], output: BinaryIO) -> None:
-        self._root = subprocess.Popen(
+        self._root = Popen(
             command,
             env=env,
-            stdin=subprocess.DEVNULL,
+            stdin=DEVNULL,
             stdout=output,
-            stderr=subprocess.STDOUT,
+            stderr=STDOUT,
             start_new_session=True,  # Ctrl-C is for the check, and must not make the script save
         )
         self._members = {psutil.Process(self._root.pid)}

@@ -57,9 +57,11 @@ def _digest(value: Any, depth: int, glance: bool) -> str:
         return _tensor(value, glance)
     if isinstance(value, (np.ndarray, np.generic)):
         array = np.asarray(value)
+        if array.ndim == 0 and array.dtype.kind in "biufc":
+            return str(array.item())
         part = array.flat[:_GLANCE_VALUES] if glance else array
-        if array.dtype.hasobject or array.ndim == 0:
-            return _digest(array.item() if array.ndim == 0 else part.tolist(), depth, glance)
+        if array.dtype.hasobject:
+            return _digest(part.tolist(), depth, glance)
         return _hash(f"{array.dtype}{array.shape}", part.tobytes())
     if isinstance(value, (bytes, bytearray)):
         return _hash(str(len(value)), value[:_GLANCE_VALUES] if glance else value)

@@ -1,0 +1,155 @@
+"""Planted faults, each found in real processes."""
+
+import sys
+
+import pytest
+
+from tests.check.conftest import TRAIN, call, check
+
+slow = pytest.mark.slow
+
+
+@slow
+def test_an_untracked_scheduler_is_named_with_the_first_step_and_key():
+    done = call("--steps", 14, *TRAIN, "-sched")
+    assert done.returncode == 1
+    assert "INEXACT. Some state is not tracked" in done.stdout
+    assert "Step 8: opt['param_groups'][0]['lr'] is 0.005, not 0.0025." in done.stdout
+    assert "The scheduler `sched` is not tracked" in done.stdout
+    assert "run.track(sched=sched)" in done.stdout
+
+
+@slow
+@pytest.mark.parametrize(
+    ("faults", "kind", "name", "cause"),
+    [
+        (["-ema", "ema-metric"], "metric", "ema_norm", "The EMA `ema`"),
+        (["-rng"], "metric", "loss", "The generator `rng`"),
+        (["counter"], "metric", "loss", "The variable `seen`"),
+        (["-opt"], "tracked", "model", "The optimizer `opt`"),
+        (["counting-data"], "batch", "batch", "The variable `data.reads`"),
+        (["forgetful"], "tracked", "odd", "just after the restore, odd['total'] is 0, not 7"),
+    ],
+)
+def test_lost_state_shows_in_the_first_resumed_step(forked, faults, kind, name, cause):
+    report = forked(*faults)
+    assert report["verdict"] == "inexact"
+    first = report["difference"]
+    assert (first["kind"], first["name"]) == (kind, name)
+    assert first["step"] == report["covered"]["kills"][0]["checkpoint"] + 1
+    assert cause in " ".join(report["causes"])
+
+
+def test_state_that_would_show_only_much_later_is_found_by_its_own_value(forked):
+    report = forked("late", "-sched", "-scaler", "-ema", "target", "-target")
+    assert report["verdict"] == "inexact"
+    assert "still agree up to step 14" in report["summary"]
+    assert report["difference"] == {
+        "step": 7,
+        "rank": 0,
+        "kind": "untracked",
+        "name": "sched",
+        "key": "['last_epoch']",
+        "expected": "7",
+        "found": "0",
+    }
+    assert report["also"] == ["scaler", "ema", "target"]
+    assert "scaler['_growth_tracker'] is 0, not 7" in report["causes"][1]
+
+
+@slow
+def test_untracked_objects_that_never_change_are_a_warning_and_not_a_verdict(forked):
+    report = forked("idle-sched", "-sched", "-target")
+    assert report["verdict"] == "exact"
+    assert "unchanged in these steps: sched (scheduler), target (module)." in report["warnings"][1]
+
+
+@slow
+def test_early_stopping_that_a_resume_misses(forked):
+    report = forked("patience")
+    assert (report["verdict"], report["difference"]["kind"]) == ("inexact", "end")
+    assert report["difference"]["step"] == 9
+    assert "`seen`" in report["causes"][0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("unseeded", "The generator `rng` is not seeded"),
+        ("early-data", "before the first step: early."),
+        ("jitter", "--ignore jitter"),
+    ],
+)
+def test_a_script_that_differs_from_itself(forked, fault, cause, folder):
+    report = forked(fault)
+    assert (report["verdict"], report["difference"]["step"]) == ("nondeterministic", 1)
+    assert cause in report["causes"][0]
+    assert len(list(folder.glob("pid-*"))) == 2
+
+
+@slow
+def test_timings_and_ignored_names_are_left_out_and_listed(forked):
+    report = forked(
+        "clock", "jitter", "-scaler", options=["--steps=14", "--ignore=jit*", "--ignore=scaler"]
+    )
+    assert (report["verdict"], report["covered"]["metrics"]) == ("exact", ["loss"])
+    assert report["not_covered"][-2:] == ["jit*, scaler (ignored)", "step_time (time or memory)"]
+
+
+@slow
+def test_a_crash_shows_the_scripts_own_words():
+    done = call(*TRAIN, "crash")
+    assert done.returncode == 1
+    assert "FAILED. The script exited with status 1 in step 8." in done.stdout
+    assert "RuntimeError: [red]planted[/red]" in done.stdout
+
+
+@slow
+def test_a_script_that_someone_else_kills(forked):
+    assert forked("oom")["summary"] == "The script was killed by SIGKILL in step 8."
+
+
+def test_a_crash_that_only_a_resume_brings_out(forked):
+    report = forked("epoch-total")
+    assert report["verdict"] == "failed"
+    assert report["summary"].startswith("After a kill and a resume")
+    assert "UnboundLocalError" in report["output"]
+
+
+@slow
+def test_a_hang_shows_where_the_script_stands(forked):
+    report = forked("hang", "workers", options=["--timeout", "15s"])
+    assert report["summary"] == "The script was given up after 15 s without progress in step 8."
+    assert "train.py" in report["output"]
+
+
+@pytest.mark.parametrize("source", ["print('hello')", "import time; time.sleep(1000)"])
+def test_a_script_that_never_opens_a_run(source):
+    report = check("--timeout", "1s", "--", sys.executable, "-c", source)
+    assert report["verdict"] == "failed"
+    assert "never opened a Run" in report["summary"]
+
+
+@slow
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [("pass", "without reaching its loop"), ("list(run.steps(steps=1))", "needs at least 2")],
+)
+def test_a_run_with_nothing_to_resume(forked, body, words):
+    source = f"import steadyrun as sr\nwith sr.Run('run') as run: {body}"
+    report = forked(source=source)
+    assert report["verdict"] == "failed"
+    assert words in report["summary"]
+
+
+@slow
+def test_a_script_that_deletes_its_checkpoints(forked):
+    source = (
+        "import shutil, steadyrun as sr\n"
+        "with sr.Run('run') as run: pass\n"
+        "shutil.rmtree(run.dir)\n"
+        "with sr.Run('run') as run: list(run.steps(steps=6))"
+    )
+    report = forked(source=source)
+    assert report["verdict"] == "inexact"
+    assert "went on from step 0" in report["summary"]

@@ -1,0 +1,66 @@
+"""Each script in examples/recipes passes the check, and runs to its end by itself."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import steadyrun as sr
+from tests.check.conftest import check
+from tests.support import processes
+
+pytestmark = pytest.mark.slow
+
+RECIPES = Path(__file__).parents[2] / "examples" / "recipes"
+
+
+@pytest.mark.parametrize("script", sorted(RECIPES.glob("*.py")), ids=lambda path: path.stem)
+def test_a_recipe_resumes_exactly(script, folder):
+    assert f"/{script.name})" in (RECIPES.parents[1] / "docs" / "recipes.md").read_text()
+    python = [sys.executable, "-m", "IPython"] if script.stem == "notebook" else [sys.executable]
+    loop = 2 if script.stem == "kfold" else 1
+    report = check("--steps", 60, "--loop", loop, "--", *python, script)
+    assert (report["verdict"], report["warnings"]) == ("exact", []), report
+    assert not list(folder.rglob("run.json"))
+
+    subprocess.run([sys.executable, script], check=True, capture_output=True)
+    assert {run["status"] for run in sr.read_runs("runs")} == {"finished"}
+
+
+def test_tracking_a_shuffled_stream_is_found_to_lose_its_buffer(folder):
+    source = (RECIPES / "hf_stream.py").read_text().replace(", num_workers=2", "")
+    (folder / "tracked.py").write_text(source.replace("opt=opt)", "opt=opt, stream=stream)"))
+    report = check("--steps", 20, sys.executable, "tracked.py")
+    assert (report["verdict"], report["difference"]["kind"]) == ("inexact", "batch")
+
+
+def run_notebook(folder, interrupt_at):
+    """The cells in a real IPython shell. The training cell is run again until it gets through."""
+    from IPython.core.interactiveshell import InteractiveShell
+
+    os.chdir(sr.paths.ensure_dir(folder))
+    shell = InteractiveShell.instance()
+    *_, setup, training, last = (RECIPES / "notebook.py").read_text().split("# %%")
+
+    def press_stop(*_):
+        if shell.user_ns["run"].step in interrupt_at:
+            signal.raise_signal(signal.SIGINT)
+
+    register_optimizer_step_post_hook(press_stop)
+    shell.run_cell(setup).raise_error()
+    for step in interrupt_at:
+        assert isinstance(shell.run_cell(training).error_in_exec, KeyboardInterrupt)
+        assert shell.user_ns["run"].step == step
+    for cell in (training, training, last):  # once more, though it has finished
+        shell.run_cell(cell).raise_error()
+    return shell.user_ns["history"], [p.tolist() for p in shell.user_ns["model"].parameters()]
+
+
+def test_an_interrupted_notebook_cell_goes_on_to_the_same_bits():
+    left_alone = processes.start(run_notebook, "alone", []).result
+    assert len(left_alone[0]) == 160
+    assert processes.start(run_notebook, "interrupted", [5, 16, 17]).result == left_alone
