@@ -1,18 +1,33 @@
 import os
+import shlex
 import shutil
+import subprocess
+import tempfile
 import uuid
+from dataclasses import replace
 
 import pytest
 
 from tests.remote.runs import train
+from tests.support.processes import wait_until
 from tests.support.s3 import BUCKET, private_s3
 from tests.support.sshd import private_sshd
 
 
 @pytest.fixture(scope="package")
 def _server(tmp_path_factory):
-    with private_sshd(tmp_path_factory.mktemp("sshd")) as server:
-        yield server
+    """With one shared connection, as the docs advise: a push logs in dozens of times."""
+    with (
+        private_sshd(tmp_path_factory.mktemp("sshd")) as server,
+        tempfile.TemporaryDirectory() as short,  # a socket's path has at most 107 bytes
+    ):
+        rsh = [*shlex.split(server.rsh), "-S", f"{short}/ssh"]
+        with subprocess.Popen([*rsh, "-M", "-N", server.host], stdin=subprocess.DEVNULL) as shared:
+            try:
+                wait_until(lambda: os.listdir(short), 30)
+                yield replace(server, rsh=shlex.join(rsh))
+            finally:
+                shared.terminate()
 
 
 @pytest.fixture

@@ -8,8 +8,6 @@ import signal
 import time
 from typing import NamedTuple
 
-import torch
-
 import steadyrun as sr
 from steadyrun import cli
 from steadyrun.checkpoint import _manifest, _series, _verify
@@ -18,6 +16,8 @@ from steadyrun.metrics._journal import Journal
 
 def train(folder, *, stop_at=None, steps=16, lr=0.1, log=True, pause=0.0, hold=None, after=None):
     """The final weights and metrics, or None if it stopped. With `hold`, it waits in that step."""
+    import torch  # not at the top: faults.py forks hundreds of times, which is quicker without
+
     weights = None
     with (
         contextlib.suppress(sr.Stopped),

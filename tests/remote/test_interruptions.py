@@ -1,80 +1,21 @@
 """Stop a transfer before each of its operations in turn. A repeat must finish it."""
 
-import errno
 import itertools
 import os
 import shutil
-import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from steadyrun.checkpoint import _threads
 from steadyrun.remote._address import open_store
 from steadyrun.remote._folder_store import FolderStore
 from tests.remote.runs import moved, sound_steps, steadyrun, tensor_files, train, tree
-from tests.support import processes
-
-CHANGES = {"os.mkdir", "os.rename", "os.remove", "os.rmdir", "os.utime", "os.truncate"}
-
-
-def pull_with_a_fault(run, copy, fault, nth):
-    """Strike before the `nth` operation on `copy`. Returns the status, or None if none came."""
-    counter, struck = itertools.count(), []
-
-    def operation(target):
-        path = os.readlink(f"/proc/self/fd/{target}") if isinstance(target, int) else target
-        if os.fsdecode(path).startswith(str(copy)) and next(counter) == nth:
-            struck.append(path)
-            if fault == "kill":
-                os.kill(os.getpid(), signal.SIGKILL)
-            raise OSError(fault, os.strerror(fault))
-
-    def audit(event, args):
-        if event in CHANGES or event in ("open", "os.scandir"):
-            operation(args[0])
-
-    def unaudited(frame, event, function):
-        if event == "c_call" and function.__name__ == "write":
-            name = getattr(function.__self__, "name", None)
-            if isinstance(name, str):
-                operation(name)
-
-    fsync = os.fsync
-    os.fsync = lambda descriptor: (operation(descriptor), fsync(descriptor))
-    _threads._THREADS = 1  # so that the count is the same each time
-    sys.addaudithook(audit)
-    sys.setprofile(unaudited)
-    done = steadyrun("pull", run, copy)
-    return done.status if struck else None
-
-
-def every_fault(run, start, copy, fault):
-    """The trees that a repeat leaves, after a fault at each operation."""
-    moved("pull", run, copy.with_name("warm"))  # for the imports, which the forks then share
-    trees = []
-    for nth in itertools.count():
-        shutil.rmtree(copy, ignore_errors=True)
-        if start.exists():
-            shutil.copytree(start, copy)
-        if not (pid := os.fork()):
-            try:
-                os._exit({None: 10, 0: 0, 1: 1}[pull_with_a_fault(run, copy, fault, nth)])
-            finally:
-                os._exit(99)
-        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        if status == 10:
-            return trees
-        assert status in ((-signal.SIGKILL,) if fault == "kill" else (0, 1)), nth
-        had = sound_steps(copy)
-        assert set(had) >= set(sound_steps(start)), nth
-        assert not set(moved("pull", run, copy)["copied"]) & set(had), nth
-        trees.append(tree(copy))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fault", ["kill", errno.ENOSPC, errno.EIO])
+@pytest.mark.parametrize("fault", ["kill", "ENOSPC", "EIO"])
 @pytest.mark.parametrize("kind", ["first", "later"])
 def test_a_pull_stopped_anywhere(run, copy, tmp_path, uninterrupted, fault, kind):
     start = tmp_path / "start"
@@ -86,9 +27,16 @@ def test_a_pull_stopped_anywhere(run, copy, tmp_path, uninterrupted, fault, kind
     (run / "notes.txt").write_text("notes")
     scratch = tmp_path / "scratch"  # for what the killed processes leave
     scratch.mkdir()
-    trees = processes.start(every_fault, run, start, copy, fault, env={"TMPDIR": scratch}).result
-    assert len(trees) > 40
-    assert all(each == tree(start) | tree(run) for each in trees)
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.remote.faults", run, start, copy, fault],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TMPDIR": str(scratch)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert int(done.stdout) > 40
+    assert tree(copy) == tree(start) | tree(run)  # as after each of the repeats
     assert train(copy) == uninterrupted
 
 

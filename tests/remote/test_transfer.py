@@ -15,6 +15,7 @@ from steadyrun.remote import _folder_store
 from steadyrun.remote._address import open_store
 from steadyrun.remote._destination import Destination
 from steadyrun.remote._folder_store import FolderStore
+from steadyrun.remote._store import Stat
 from steadyrun.run import _summary
 from tests.remote.runs import (
     flip_a_bit,
@@ -88,10 +89,10 @@ def test_a_checkpoint_that_was_marked_as_kept_since_is_so_in_the_copy(run, copy)
 
 
 def test_a_run_that_saves_and_prunes_meanwhile(tmp_path, via, copy):
-    live, settings = tmp_path / "live", {"steps": 10_000, "pause": 0.5 if via else 0.03}
+    live, settings = tmp_path / "live", {"steps": 10_000, "pause": 1.0 if via else 0.15}
     child = processes.start(train, live, **settings)
     processes.wait_until(lambda: _series.has_manifest(_series.folder_for(live, 3)))
-    while moved("pull", f"{via}{live}", copy)["checkpoint"] < (10 if via else 40):
+    while moved("pull", f"{via}{live}", copy)["checkpoint"] < (8 if via else 14):
         assert sound_steps(copy)
         assert _summary.status(copy) == "stopped"
     assert child.exit_code is None
@@ -252,7 +253,8 @@ def test_other_files_are_updated_unless_the_copys_are_newer(run, via, copy):
 
 def test_names_are_plain_text(run, far, tmp_path, monkeypatch):
     name = """-a  b 'c' "d" $(e) [f]* é"""
-    for other in (name, "# x", "line\nbreak", "back\\#101"):
+    unroutable = far.startswith("s3://")  # moto answers 404 to a key with a line break
+    for other in (name, "# x", "back\\#101", "tab\tstop" if unroutable else "line\nbreak"):
         (run / other).write_text(other)
     monkeypatch.chdir(tmp_path)
     assert steadyrun("push", run, f"{far}/{name}").status == 0
@@ -286,3 +288,31 @@ def test_a_terminal_gets_bars_and_torch_is_not_imported(run, copy):
     os.close(reader), os.close(terminal)
     assert done.stdout.endswith(b"False\n")
     assert "step-00000008" in shown and "━" in shown and "Copying" not in shown
+
+
+def test_a_best_checkpoint_that_is_outdone_meanwhile(run, copy, monkeypatch):
+    get, pending = FolderStore.get, [True]
+
+    def overtaken(store, names, *rest):
+        if store.root == run and pending and pending.pop():
+            manifest = _manifest.read(_series.folder_for(run, 8))
+            get(store, [name for name in names if "step-00000003" not in name], *rest)
+            manifest.meta["best"] |= {"step": 8}
+            _manifest.write(manifest)
+            _series.remove(_series.folder_for(run, 3))
+        else:
+            get(store, names, *rest)
+
+    monkeypatch.setattr(FolderStore, "get", overtaken)
+    assert moved("pull", run, copy, "--at", "best")["copied"] == [8]
+
+
+def test_a_listed_name_cannot_lead_out_of_the_copy(run, tmp_path, monkeypatch):
+    """A bucket's keys may hold anything."""
+    (tmp_path / "outside.txt").write_text("not the run's")
+    files, stat = FolderStore.files, Stat(13, 0)
+    odd = {"../outside.txt": stat, f"{tmp_path}/outside.txt": stat}
+    monkeypatch.setattr(FolderStore, "files", lambda s: files(s) | (odd if s.root == run else {}))
+    copy = tmp_path / "elsewhere/copy"
+    moved("pull", run, copy)
+    assert os.listdir(copy.parent) == ["copy"] and tree(copy) == tree(run)

@@ -87,9 +87,9 @@ class _Display:
             self._bars.stop()
 
     def begin(self, what: str, size: int) -> None:
-        self._bars.add_task(what, total=size)
+        self._bars.add_task(what, total=size, visible=size > 0)
         if self._plain:
-            self._say(f"Copying {what} ({_size(size)})")
+            self._say(f"Copying {what} ({_size(size)} to move)")
         else:
             self._bars.start()  # only now: it would draw over ssh's question for a password
 

@@ -48,9 +48,10 @@ def download(
     watch: Watch | None = None,
 ) -> None:
     """Copy files and folders, named relative to `remote_dir`, to the same places in `local_dir`."""
+    folder = quote_folder(remote_dir)
+    enter = f"ls -d {folder} >/dev/null && cd {folder}"  # dash's cd would not say why it failed
     with _listed(names) as selection:
-        ends = [f"{host}:.", _local(local_dir)]
-        _rsync(host, f"cd {quote_folder(remote_dir)}", [*selection, *options, *ends], watch)
+        _rsync(host, enter, [*selection, *options, f"{host}:.", _local(local_dir)], watch)
 
 
 def upload(

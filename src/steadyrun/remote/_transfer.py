@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -53,7 +53,7 @@ def _keep_trying(source: Store, dest: Store, at: str | None, progress: Progress)
     with ExitStack() as cleanup:
         if isinstance(dest, FolderStore):
             # A rehearsal, so that a transfer which is refused leaves not even a lock file.
-            with tempfile.TemporaryDirectory() as scratch:
+            with tempfile.TemporaryDirectory() as scratch, suppress(_Overtaken):
                 _, theirs, record = _look(source, dest, Path(scratch), locked=False)
                 _choose(theirs, record, at)
             cleanup.enter_context(dest.claimed())
@@ -158,6 +158,8 @@ def _choose(source: View, record: Record, at: str | None) -> list[int]:
         )
     step = best["step"] if at == "best" else int(at)
     if step not in steps:
+        if step in steps_in(source.files):
+            raise _Overtaken  # pruned a moment ago, so there may be a new best
         raise ValueError(
             f"The run in {source.address} has no checkpoint at step {step}, only at {listing}."
         )
