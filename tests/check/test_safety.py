@@ -62,6 +62,18 @@ def test_break_does_not_reach_the_code_after_the_loop(forked, folder):
     assert made(folder) == []
 
 
+def test_a_loop_cut_short_by_islice_is_stopped_at_the_end_of_its_block(forked, folder):
+    source = """
+        import itertools, steadyrun as sr
+        with sr.Run("run") as run:
+            list(itertools.islice(run.steps(), 6))
+        open("uploaded", "w").close()
+        """
+    report = forked(source=source)
+    assert (report["verdict"], report["covered"]["last_step"]) == ("exact", 5)
+    assert made(folder) == []
+
+
 @slow
 def test_a_fork_is_checked_from_its_parents_step(forked, folder):
     subprocess.run([*TRAIN, "parent"], check=True, capture_output=True)

@@ -244,6 +244,7 @@ class Run:
         traceback: TracebackType | None,
     ) -> None:
         attempt, cleanup = self._open(), self._cleanup or ExitStack()
+        _probe.leave(attempt, error)
         self._cleanup = None
         with cleanup:
             if (batches := self._batches()) is not None:

@@ -1,6 +1,6 @@
 """The side of `steadyrun check` that lives in the user's process.
 
-Without the check's variable, both hooks hand back what they were given.
+Without the check's variable, the hooks change nothing.
 """
 
 from __future__ import annotations
@@ -18,9 +18,11 @@ if TYPE_CHECKING:
     from steadyrun.run._attempt import Attempt
     from steadyrun.run._loop import Loop
     from steadyrun.run._options import Options
+    from steadyrun.run._probe._watch import Watch
 
 _stand_ins: dict[Path, Path] = {}  # the scratch folder for each that the script has asked for
 _loops = count(1)
+_recording: dict[Attempt, Watch] = {}
 
 
 def redirect(options: Options) -> Options:
@@ -47,4 +49,13 @@ def watch(attempt: Attempt, loop: Loop, wishes: Wishes) -> Generator[Any, None, 
 
     attempt.deadline = None  # Slurm's time limit
     watcher = Watch(orders, attempt, loop, wishes)
-    return watcher.record() if next(_loops) == orders.loop else watcher.let_pass()
+    if next(_loops) != orders.loop:
+        return watcher.let_pass()
+    _recording[attempt] = watcher
+    return watcher.record()
+
+
+def leave(attempt: Attempt, error: BaseException | None) -> None:
+    """Catch a script that has left its loop unseen, as through `islice`, at its block's end."""
+    if error is None and attempt in _recording and _recording[attempt].has_begun:
+        _recording[attempt].halt("break")

@@ -99,7 +99,7 @@ def _public(names: Any, prefix: str = "") -> list[tuple[str, Any]]:
 
 @cache
 def _is_users(module: str | None) -> bool:
-    file = getattr(sys.modules.get(module or ""), "__dict__", {}).get("__file__")
+    file = inspect.getattr_static(sys.modules.get(module or ""), "__file__", None)  # some are lazy
     if module == "__main__" or not isinstance(file, str):
         return module == "__main__"
     path = Path(file)

@@ -34,7 +34,8 @@ class Watch:
         self._orders, self._attempt, self._loop, self._wishes = orders, attempt, loop, wishes
         self._has_loader = loop._feed is not None
         self._first_epoch_end: int | None = None
-        self._began = 0.0
+        self._timed_from = 0.0
+        self.has_begun = False
         # Where a hung script stands. Other processes ignore this signal, so all can be sent it.
         faulthandler.register(signal.SIGURG, file=2, all_threads=False)
 
@@ -47,6 +48,7 @@ class Watch:
 
     def record(self) -> Generator[Any, None, None]:
         attempt, first = self._attempt, self._attempt.step
+        self.has_begun = True
         self._tell("start", ranks=attempt.team.size, device=attempt.device.type, **self._state())
         with closing(self._loop.run()) as batches:
             for batch in batches:
@@ -55,10 +57,10 @@ class Watch:
                     yield batch
                 except GeneratorExit:
                     if _is_breaking():
-                        self._halt("break")
+                        self.halt("break")
                     raise
                 self._after_step(seen, attempt.step - first)
-        self._halt("finished")
+        self.halt("finished")
 
     def _after_step(self, batch: Digests, done: int) -> None:
         attempt, current = self._attempt, self._loop.current
@@ -72,7 +74,7 @@ class Watch:
             **self._state(),
         )
         if done == 1:  # that one may have compiled, and says little about the rest
-            self._began = time.monotonic()
+            self._timed_from = time.monotonic()
         if epoch_end and self._first_epoch_end is None:
             self._first_epoch_end = done
         if attempt.step == self._orders.save_at:
@@ -80,7 +82,7 @@ class Watch:
         if self._is_far_enough(done):
             attempt.saver.wait(last=True)
             attempt.reporter.flush()  # rows past the checkpoint, which the resume must drop
-            self._halt("bound")
+            self.halt("bound")
 
     def _state(self) -> dict[str, Any]:
         objects = self._attempt.registry._objects
@@ -106,7 +108,7 @@ class Watch:
                 return True
         elif done >= _MOST_STEPS or (done >= _ENOUGH_STEPS and self._is_past_an_epoch(done)):
             return True
-        late = orders.seconds is not None and time.monotonic() - self._began >= orders.seconds
+        late = orders.seconds is not None and time.monotonic() - self._timed_from >= orders.seconds
         return any(self._attempt.team.exchange(late)) and done >= _FEWEST_STEPS
 
     def _is_past_an_epoch(self, done: int) -> bool:
@@ -118,7 +120,7 @@ class Watch:
         self._die_if_abandoned()
         self._orders.tell(event, rank=self._attempt.team.rank, step=self._attempt.step, **facts)
 
-    def _halt(self, why: str) -> NoReturn:
+    def halt(self, why: str) -> NoReturn:
         """Never return to the script: what follows its loop may upload or overwrite a model.
 
         The kill comes from outside, so that no launcher or shell is left to react to it.
