@@ -1,6 +1,9 @@
 PYTHON ?= python3
 PYTEST = .venv/bin/python -m pytest -q -n 2 --dist worksteal
 
+# The tests start many interpreters, and each would otherwise compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow lint bench
 
 demo: .venv-demo/.installed

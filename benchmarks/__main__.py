@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+import steadyrun as sr
 from benchmarks.harness import Result
 
 
@@ -32,6 +33,7 @@ def main(names: list[str]) -> int:
     known = sorted(p.stem.removeprefix("bench_") for p in Path(__file__).parent.glob("bench_*.py"))
     if unknown := set(names) - set(known):
         sys.exit(f"No benchmark is called {', '.join(unknown)}. Choose from: {', '.join(known)}.")
+    sr.console.set_level("warning")
     missed = False
     for name in names or known:
         print(f"\n{name}\n\n| Work | Median | Against | Ratio (range) | Target |\n{'|---' * 5}|")

@@ -1,9 +1,14 @@
 """What every benchmark shares: interleaved timing, and a result that knows its target."""
 
 import statistics
+import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
+
+from steadyrun.paths import ensure_dir
 
 
 @dataclass(frozen=True)
@@ -45,3 +50,29 @@ def interleave(trials: Mapping[str, Callable[[], float]], rounds: int) -> dict[s
         for name in names[shift:] + names[:shift]:
             samples[name].append(trials[name]())
     return {name: values[1:] for name, values in samples.items()}
+
+
+def against(
+    samples: Mapping[str, Sequence[float]], peer: str, targets: Mapping[str, float], unit: str = "s"
+) -> Iterator[Result]:
+    """A result for each of `samples`, compared with the one called `peer`."""
+    for name in samples:
+        if name != peer:
+            yield Result(name, samples[name], peer, samples[peer], targets.get(name), unit)
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    """An empty folder on the checkout's disk, since the system's temp folder may be memory."""
+    with tempfile.TemporaryDirectory(prefix="bench-", dir=ensure_dir("runs")) as folder:
+        yield Path(folder).absolute()
+
+
+def resident(field: str = "VmRSS") -> float:
+    """This process's memory in MB. `VmHWM` is the peak since `reset_peak`."""
+    status = Path("/proc/self/status").read_text()
+    return int(status.partition(f"{field}:")[2].split()[0]) * 1024 / 1e6
+
+
+def reset_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")

@@ -1,0 +1,97 @@
+"""A late resume, and jobs at ten times the size. Linear growth is 10; 12 allows for noise."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader
+
+import steadyrun as sr
+from benchmarks import states
+from benchmarks.harness import Result, interleave, reset_peak, resident, scratch, seconds
+from tests.support import processes
+
+LINEAR = 12
+
+
+class FirstBatch(Exception):
+    pass
+
+
+def first_batch(folder: Path, samples: int) -> float:
+    start = time.perf_counter()
+    with suppress(FirstBatch), sr.Run(folder) as run:
+        for _ in run.steps(DataLoader(range(samples), 32, shuffle=True)):
+            taken = time.perf_counter() - start
+            raise FirstBatch
+    return taken
+
+
+def late_resume() -> Result:
+    def fresh() -> float:
+        with scratch() as folder:
+            return first_batch(folder, 2_000_000)
+
+    with scratch() as folder:
+        with sr.Run(folder) as run:
+            for _ in run.steps(DataLoader(range(2_000_000), 32, shuffle=True), steps=50_000):
+                pass
+        found = interleave({"fresh": fresh, "late": lambda: first_batch(folder, 2_000_000)}, 7)
+    return Result("First batch, resuming at 50,000", found["late"], "fresh", found["fresh"], 1.5)
+
+
+def checkpoints(size: float, tensors: int) -> dict[str, float]:
+    objects = states.with_adamw(size, tensors)
+    before = resident()
+    reset_peak()
+    with scratch() as folder:
+        with closing(states.saves(folder, objects)) as saves:
+            pauses, commits = zip(*[next(saves) for _ in range(4)][1:], strict=True)
+        found = {"pause": sorted(pauses)[1], "save": sorted(commits)[1]}
+        found["memory"] = resident("VmHWM") - before
+        return found | {"resume": seconds(lambda: states.resume(folder, objects))}
+
+
+def logged_steps(steps: int) -> dict[str, float]:
+    def job(folder: Path, steps: int) -> None:
+        with sr.Run(folder) as run:
+            for _ in run.steps(steps=steps):
+                run.log(loss=torch.ones(()))
+
+    with scratch() as folder:
+        reset_peak()
+        found = {"run": seconds(lambda: job(folder, steps))}
+        found["resume"] = seconds(lambda: job(folder, steps + 1))
+        return found | {"whole memory": resident("VmHWM")}
+
+
+def many_samples(samples: int) -> dict[str, float]:
+    before = resident()
+    reset_peak()
+    with scratch() as folder:
+        return {"first batch": first_batch(folder, samples), "memory": resident("VmHWM") - before}
+
+
+def grown(name: str, small: Callable, large: Callable) -> Iterator[Result]:
+    with processes.reaping():
+        rounds = [[processes.start(job).result for job in (small, large)] for _ in range(3)]
+    for work in rounds[0][0]:
+        tenth, whole = ([pair[side][work] for pair in rounds] for side in (0, 1))
+        target = 1.05 if work == "whole memory" else LINEAR
+        unit = "MB" if "memory" in work else "s"
+        yield Result(f"{name}: {work}", whole, "a tenth", tenth, target, unit)
+
+
+def measure() -> Iterator[Result]:
+    yield late_resume()
+    yield from grown("5 GB", partial(checkpoints, 5e8, 252), partial(checkpoints, 5e9, 252))
+    yield from grown(
+        "20,000 tensors", partial(checkpoints, 2e7, 2000), partial(checkpoints, 2e8, 20_000)
+    )
+    yield from grown("A million steps", partial(logged_steps, 10**5), partial(logged_steps, 10**6))
+    yield from grown(
+        "10 million samples", partial(many_samples, 10**6), partial(many_samples, 10**7)
+    )

@@ -1,0 +1,130 @@
+"""The time of a small MLP's step, with a DataLoader and one logged value, against a bare loop."""
+
+import logging
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, TensorDataset
+
+import steadyrun as sr
+from benchmarks.harness import Result, against, interleave, scratch
+
+STEPS, WARM_UP, BATCH = 1500, 100, 32
+
+
+class Samples(Dataset):
+    """The same data as a TensorDataset, in a class that steadyrun cannot take a short cut for."""
+
+    def __init__(self, x: torch.Tensor, y: torch.Tensor) -> None:
+        self.x, self.y = x, y
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.x[index], self.y[index]
+
+
+class Job:
+    """Times the steps from inside, so that no framework pays for its start-up."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+        self.opt = torch.optim.AdamW(self.model.parameters())
+        self.loader = DataLoader(dataset, BATCH, shuffle=True)
+        self.times: list[float] = []
+
+    def loss(self, batch: list[torch.Tensor]) -> torch.Tensor:
+        self.times.append(time.perf_counter())
+        return nn.functional.cross_entropy(self.model(batch[0]), batch[1])
+
+    def step(self, batch: list[torch.Tensor], backward: Callable = torch.Tensor.backward):
+        loss = self.loss(batch)
+        backward(loss)
+        self.opt.step()
+        self.opt.zero_grad()
+        return loss
+
+
+def bare(job: Job, folder) -> None:
+    for batch in job.loader:
+        job.step(batch)
+
+
+def ours(job: Job, folder) -> None:
+    with sr.Run(folder) as run:
+        run.track(model=job.model, opt=job.opt)
+        for batch in run.steps(job.loader):
+            run.log(loss=job.step(batch))
+
+
+def ignite(job: Job, folder) -> None:
+    from ignite.engine import Engine
+
+    Engine(lambda engine, batch: job.step(batch)).run(job.loader)
+
+
+def fabric(job: Job, folder) -> None:
+    from lightning.fabric import Fabric, loggers
+
+    fabric = Fabric(accelerator="cpu", loggers=loggers.CSVLogger(folder))
+    job.model, job.opt = fabric.setup(job.model, job.opt)
+    for batch in fabric.setup_dataloaders(job.loader):
+        fabric.log("loss", job.step(batch, fabric.backward))
+
+
+def accelerate(job: Job, folder) -> None:
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True)
+    job.model, job.opt, loader = accelerator.prepare(job.model, job.opt, job.loader)
+    for batch in loader:
+        accelerator.log({"loss": job.step(batch, accelerator.backward)})
+
+
+def trainer(job: Job, folder) -> None:
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            self.log("loss", loss := job.loss(batch))
+            return loss
+
+        def configure_optimizers(self):
+            return job.opt
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    quiet = {f"enable_{name}": False for name in ("progress_bar", "checkpointing", "model_summary")}
+    logger = lightning.pytorch.loggers.CSVLogger(folder)
+    options = {"accelerator": "cpu", "max_epochs": 1, "logger": logger, "log_every_n_steps": 1}
+    lightning.Trainer(**options, **quiet).fit(Module(), job.loader)
+
+
+def step_time(loop: Callable, dataset: Dataset) -> float:
+    job = Job(dataset)
+    with scratch() as folder, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        loop(job, folder)
+    return (job.times[-1] - job.times[WARM_UP]) / (len(job.times) - 1 - WARM_UP)
+
+
+def measure() -> Iterator[Result]:
+    data = torch.randn(STEPS * BATCH, 64), torch.randint(10, (STEPS * BATCH,))
+    loops = {
+        "bare loop": bare,
+        "steadyrun": ours,
+        "Ignite, no logging": ignite,
+        "Fabric": fabric,
+        "Accelerate, no tracker": accelerate,
+        "Lightning's Trainer": trainer,
+    }
+    trials = {name: partial(step_time, loop, Samples(*data)) for name, loop in loops.items()}
+    yield from against(interleave(trials, 15), "bare loop", {"steadyrun": 1.07})
+
+    loops = {"bare loop": bare, "steadyrun, on a TensorDataset": ours}
+    trials = {name: partial(step_time, loop, TensorDataset(*data)) for name, loop in loops.items()}
+    yield from against(interleave(trials, 15), "bare loop", {"steadyrun, on a TensorDataset": 1.07})
