@@ -76,7 +76,7 @@ def test_early_stopping_that_a_resume_misses(forked):
     ("fault", "cause"),
     [
         ("unseeded", "The generator `rng` is not seeded"),
-        ("early-data", "before the first step: early."),
+        ("early-data", "before the first step: early"),
         ("jitter", "--ignore jitter"),
     ],
 )

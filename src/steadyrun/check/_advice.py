@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from collections.abc import Iterable, Sequence
 
 from steadyrun.check import _compare, _untracked
@@ -78,25 +79,27 @@ def for_chance(
     reference: Trace, other: Trace, differences: list[Difference], ignore: Sequence[str]
 ) -> list[str]:
     """Why two starts differ although neither was interrupted."""
-    variables = _compare.at_start(reference, other, "untracked", ignore)
-    tracked = _compare.at_start(reference, other, "tracked", ignore)
-    unseeded = [d.name for d in variables if _untracked.kind_of(other, d) == "generator"]
+    before = _compare.at_start(reference, other, "tracked", ignore)
+    before += _compare.at_start(reference, other, "untracked", ignore)
+    unseeded = [d.name for d in before if _untracked.kind_of(other, d) == "generator"]
     if unseeded:
         return [
             f"The generator `{name}` is not seeded. Give it a fixed seed, and track it; or draw "
             "from the global generators, which the run seeds."
             for name in list(dict.fromkeys(unseeded))[:_MOST_CAUSES]
         ]
-    if early := [d.name for d in tracked + variables if d.expected is None]:
+    if all(difference.kind == "metric" for difference in differences):
+        flag = shlex.join(["--ignore", differences[0].name])
+        return [
+            "Only metrics differ in that step. Look for unseeded data or generators in what "
+            f"computes them. If one measures time or memory, pass {flag}."
+        ]
+    # A lone number that differs is most likely a timer.
+    if early := [d.name for d in before if d.kind == "tracked" or d.expected is None]:
         return [
             f"Already different before the first step: {listing(early)}. The run seeds the global "
             "generators on entry, so build models and data inside `with sr.Run(...)`. Seed any "
             "other generator, and sort what comes from a set or a folder's listing."
-        ]
-    if all(difference.kind == "metric" for difference in differences):
-        return [
-            "Only metrics differ in that step. Look for an unseeded generator in what computes "
-            f"them. If one measures time or memory, pass --ignore {differences[0].name}."
         ]
     if differences[0].kind == "batch":
         return [

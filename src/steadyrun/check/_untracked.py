@@ -25,7 +25,8 @@ class Loss(NamedTuple):
 
 
 def kind_of(trace: Trace, difference: Difference) -> str:
-    return str(trace.start[difference.rank]["kinds"][difference.name])
+    kinds = trace.start[difference.rank]["kinds"][difference.kind]
+    return str(kinds.get(difference.name, "object"))  # a script may track other names each time
 
 
 def losses(
@@ -56,7 +57,7 @@ def idle(reference: Trace, ignore: Sequence[str]) -> dict[str, str]:
     start = reference.start[0]
     return {
         name: kind
-        for name, kind in start["kinds"].items()
+        for name, kind in start["kinds"]["untracked"].items()
         if kind in VITAL and not _compare.is_ignored(name, ignore)
         if all(
             moment[0]["untracked"].get(name) == start["untracked"][name]

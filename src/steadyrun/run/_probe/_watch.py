@@ -96,7 +96,10 @@ class Watch:
         return {
             "tracked": tracked,
             "untracked": {name: variable.digests for name, variable in found.items()},
-            "kinds": {name: variable.kind for name, variable in found.items()},
+            "kinds": {
+                "tracked": {name: adapter.kind for name, adapter in objects.items()},
+                "untracked": {name: variable.kind for name, variable in found.items()},
+            },
         }
 
     def _is_far_enough(self, done: int) -> bool:
