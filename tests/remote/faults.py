@@ -45,8 +45,7 @@ def pull_with_a_fault(run, copy, fault, nth):
             if isinstance(name, str):
                 operation(name)
 
-    fsync = os.fsync
-    os.fsync = lambda descriptor: (operation(descriptor), fsync(descriptor))
+    os.fsync = operation
     sys.addaudithook(lambda event, args: event in AUDITED and operation(args[0]))
     sys.setprofile(writing)
     try:
@@ -58,6 +57,7 @@ def pull_with_a_fault(run, copy, fault, nth):
 
 def main(run, start, copy, fault):
     _threads._THREADS = 1  # so that the operations come in the same order each time
+    os.fsync = lambda descriptor: None  # it is slow, and only a power cut would tell
     expected, before = tree(start) | tree(run), sound_steps(start)
     for nth in itertools.count():
         shutil.rmtree(copy, ignore_errors=True)
