@@ -1,5 +1,6 @@
 """The command's start-up, how `ls` scales, the memory of `show` and `plot`, and `verify`."""
 
+import compileall
 import json
 import math
 import os
@@ -115,6 +116,7 @@ def rehashing(scratch: Path) -> Iterator[Result]:
 
 def measure() -> Iterator[Result]:
     sr.console.set_level("warning")
+    compileall.compile_dir(Path(sr.__file__).parent, quiet=1)  # as pip has done for Typer
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         run = train(scratch / "run")

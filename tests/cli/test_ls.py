@@ -15,9 +15,16 @@ def test_the_table_has_only_the_settings_that_differ(cli, grid):
     heading, _, *rows = cli("ls", grid).out.splitlines()
     assert " ".join(heading.split()) == "run status step progress best acc age optim.lr width seed"
     [failed] = [row.split() for row in rows if "failed" in row]
-    assert failed[:3] + failed[4:6] + failed[
-        7:
-    ] == ["lr=0.1/w8-s2", "failed", "6", "60%", "0.7000", "0.1", "8", "2"]
+    assert failed[:3] + failed[4:6] + failed[7:] == [
+        "lr=0.1/w8-s2",
+        "failed",
+        "6",
+        "60%",
+        "0.7000",
+        "0.1",
+        "8",
+        "2",
+    ]
 
 
 def test_a_narrow_terminal_says_what_it_left_out(cli, grid, monkeypatch):
@@ -99,6 +106,7 @@ DAMAGE = {
     "a list": lambda run: (run / "run.json").write_text("[]"),
     "newer": lambda run: edit_record(run, format=99),
     "status": lambda run: edit_record(run, status="[/]"),
+    "metrics": lambda run: (run / "metrics.jsonl").write_text('{"step": "1", "loss": "0.5"}\n'),
     "config": lambda run: (run / "config.yaml").write_text("a: [1"),
 }
 
@@ -108,7 +116,7 @@ def test_one_damaged_run_does_not_hide_the_others(cli, tmp_path, damage):
     DAMAGE[damage](train(tmp_path / "bad"))
     train(tmp_path / "good")
     bad, good = cli("ls", "--json").json
-    assert bad["status"] == ("finished" if damage == "config" else "damaged")
+    assert bad["status"] == ("finished" if damage in ("config", "metrics") else "damaged")
     assert (good["status"], good["problem"]) == ("finished", None)
     for command in (["ls"], ["ls", "--csv"], ["ls", "-s", "age"], ["summary"], ["report"]):
         result = cli(*command)

@@ -16,6 +16,12 @@ def last_row(path: Path) -> Row | None:
     return next((row for block in _blocks(path) for row in _rows(block)), None)
 
 
+def is_unreadable(path: Path) -> bool:
+    """Whether the file has whole lines, and yet no row. A kill tears only an unfinished line."""
+    has_lines = any(b"\n" in block or b"\r" in block for block in _blocks(path))
+    return has_lines and last_row(path) is None
+
+
 def last_values(path: Path, keys: Collection[str] | None = None) -> dict[str, float]:
     """The last value of each metric, or of `keys`, for which it reads back only as far as needed.
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from steadyrun.checkpoint import _manifest, _series, _verify
+from steadyrun.checkpoint._threads import in_threads
 from steadyrun.errors import CheckpointError, FolderError
 from steadyrun.metrics._history import METRICS
 from steadyrun.metrics._journal import Journal
@@ -25,10 +26,8 @@ class Checkpoint:
 
 def inspect(run_dir: Path, *, rehash: bool) -> list[Checkpoint]:
     """Oldest first. One that a live run prunes meanwhile is left out."""
-    found = [
-        _inspect(folder, step, rehash)
-        for step, folder in reversed(_series.folders(run_dir).items())
-    ]
+    folders = _series.folders(run_dir)
+    found = in_threads(lambda step: _inspect(folders[step], step, rehash), sorted(folders))
     return [checkpoint for checkpoint in found if checkpoint.dir.exists()]
 
 

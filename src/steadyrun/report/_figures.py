@@ -33,6 +33,7 @@ except ImportError as error:
 
 _POINTS = 2000  # a curve: two for each pixel across
 _LEGEND = 30  # entries; more would leave no room for the curves
+_FACETS = 24
 _INK, _GREY, _FAINT = "#1f2430", "#6b7280", "#e8eaee"
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a run's name may hold dollar signs
@@ -120,6 +121,11 @@ def heatmap(groups: Sequence[Group], by: Measure, x: str, y: str) -> Figure:
     for group in groups:
         rest = {key: value for key, value in group.settings.items() if key not in (x, y)}
         facets.setdefault(_words.label(rest), []).append(group)
+    if len(facets) > _FACETS:
+        raise ValueError(
+            f"That would be {len(facets)} heatmaps, such as one for {next(iter(facets))}. Fix the "
+            "other settings with --where, or average over them with --over."
+        )
     figure, panels = _grid(len(facets), 1.6 + 1.2 * len(columns), 1.1 + 0.75 * len(rows))
     means = [mean for group in groups if (mean := group.mean) is not None]
     scale = Normalize(min(means, default=0), max(means, default=1))

@@ -146,9 +146,11 @@ def summarize(folder: Path) -> Summary:
         errors = (attempt.get("error") for attempt in reversed(run.attempts))
         run.error = next((error for error in errors if isinstance(error, dict)), None)
     try:
-        if run.status != "finished" and (row := _tail.last_row(folder / METRICS)):
+        if (row := _tail.last_row(folder / METRICS)) and run.status != "finished":
             run.step = max(record["step"], row["step"])
         run.config = _read_config(folder / CONFIG)
+        if row is None and _tail.is_unreadable(folder / METRICS):
+            run.problem = f"{folder / METRICS} is damaged: none of its lines is a row of metrics."
     except (ConfigError, OSError) as error:
         run.problem = str(error)
     return run
