@@ -20,7 +20,7 @@ _DEFAULT_SECONDS = 20.0
 
 def check(
     command: Annotated[
-        list[str], typer.Argument(metavar="-- COMMAND...", help="What starts your training.")
+        list[str], typer.Argument(metavar="COMMAND", help="What starts your training, after --.")
     ],
     steps: Annotated[
         int | None,
@@ -64,11 +64,11 @@ def check(
 ) -> None:
     """Prove that a script resumes exactly, or find where it does not.
 
-    Runs your command for a few steps in scratch folders: once left alone, and once killed with
-    SIGKILL and resumed. Compares the batch, the metrics and all tracked state after every step.
-    Your run's folder is not touched, and the code after the loop does not run.
+    Runs your command for a few steps in scratch folders: once left alone, and
+    once killed with SIGKILL and resumed. After every step it compares the batch,
+    the metrics and all tracked state. Your run's folder is not touched, and the
+    code after the loop does not run.
 
-    \b
     Examples:
       steadyrun check -- python train.py optim.lr=3e-4
       steadyrun check -- torchrun --nproc-per-node 2 train.py

@@ -10,8 +10,7 @@ from steadyrun.check._result import Covered, Result
 from steadyrun.check._trace import Trace
 from steadyrun.cli._output import console, text
 
-_STYLES = {"exact": "bold green"}
-_LABELS = 14
+_LABEL_WIDTH = 14
 
 
 class Progress:
@@ -39,7 +38,8 @@ class Progress:
 
 def show(result: Result) -> None:
     out = console()
-    verdict = text(f"{result.verdict.upper()}. ", _STYLES.get(result.verdict, "bold red"))
+    colour = "green" if result.verdict == "exact" else "red"
+    verdict = text(f"{result.verdict.upper()}. ", f"bold {colour}")
     out.print(verdict, text(result.summary, "bold"), sep="")
 
     rows: list[tuple[str, str, str]] = []
@@ -65,12 +65,12 @@ def show(result: Result) -> None:
     for label, words, style in rows:
         if out.is_terminal:
             grid = Table.grid(padding=(0, 1))
-            grid.add_column(width=_LABELS)
+            grid.add_column(width=_LABEL_WIDTH)
             grid.add_column(overflow="fold")
             grid.add_row(text(label, style), text(words))
             out.print(grid)
         else:
-            out.print(text(f"{label:<{_LABELS}} {words}"))
+            out.print(text(f"{label:<{_LABEL_WIDTH}} {words}"))
 
 
 def _compared(done: Covered) -> str:
