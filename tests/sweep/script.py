@@ -51,7 +51,7 @@ def train(cfg, plan):
 
     with sr.Run("ignored", cfg, seed=cfg.seed, save_every=5) as run:
         weight = torch.zeros(3)
-        run.track(weight=weight)
+        run.track(weight=sr.per_rank(weight))
         for step in run.steps(steps=STEPS):
             weight += cfg.optim.lr * torch.randn(3)
             run.log(total=weight.sum())

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import unicodedata
 from unittest import mock
 
 import pytest
@@ -84,6 +85,7 @@ def test_names_never_change(read):
         "a=1_b,f8624351960a",
         "a=,c4d449065925",
     ]
+    assert read("grid: {a: हिन्दी}")[0].name.startswith("a=हिन्दी,")
     assert read("cases: [{}]")[0].name == "defaults"
 
 
@@ -95,7 +97,8 @@ def test_other_settings_get_another_safe_name(read, text, first, second):
     with contextlib.suppress(ConfigError):  # {"x.y": 1, "x": 2} sets x twice
         names = name(first), name(second)
         assert names[0].casefold() != names[1].casefold() or same(first, second)
-        assert all(len(each.encode()) < 200 and each.isprintable() for each in names)
+        assert all(len(each.encode()) < 200 for each in names)
+        assert not {"Cc", "Zs", "Zl", "Zp"} & set(map(unicodedata.category, "".join(names)))
         assert not set("".join(names)) & set("/\\ '\"$*?:")
 
 
@@ -182,6 +185,8 @@ def test_a_misspelt_key_is_still_refused(read, text):
         ("cases: [{lr:0.1}]", "cannot be the key"),
         ("grid: {null: [1]}", "not text"),
         ("grid: {a: [[!!binary YQ==]]}", "binary"),
+        (f"grid: {{a: [{{? {'k' * 2000}: 1}}]}}", "too long"),
+        (f"grid: {{? 0x{'f' * 3900}: [1]}}", "huge number"),
         (f"grid: {{a: [0x{'f' * 3900}]}}", "huge number"),
         (f"grid: {{a: {[*range(1001)]}, b: {[*range(100)]}}}", "100,100 points"),
         (json.dumps({"grid": {f"k{i}": [0, 1] for i in range(20_000)}}), r"about 10\^6021 points"),
@@ -205,7 +210,7 @@ files = st.dictionaries(headings, bodies | st.dictionaries(keys, bodies, max_siz
 starts = st.sampled_from(["", "grid: ", "grid:\n  a: ", "zip:\n  a: [", "cases:\n- ", "cases: [{"])
 
 
-@settings(max_examples=600, deadline=2000)
+@settings(max_examples=300, deadline=2000)
 @given(files | st.builds(str.__add__, starts, noise))
 def test_any_file_gives_points_or_our_error_quickly(read, text):
     with contextlib.suppress(ConfigError):

@@ -9,7 +9,7 @@ import pytest
 
 import steadyrun as sr
 from steadyrun.sweep._shares import Machine
-from tests.support.processes import wait_until
+from tests.support.processes import free_port, wait_until
 from tests.sweep.conftest import AWKWARD, SCRIPT
 
 
@@ -94,6 +94,38 @@ def test_a_wrong_call_starts_nothing(desk, text, options, command, message):
     desk.run(*options, command=command, expect=2)
     assert message in desk.errors
     assert not desk.root.exists()
+
+
+def test_a_legacy_locale_is_refused_before_it_garbles_a_name(desk):
+    desk.write({"grid": {"text": "é"}})
+    desk.env |= {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    desk.run(expect=2)
+    assert "PYTHONUTF8=1" in desk.errors
+
+
+def test_the_live_table_shows_what_varies(desk):
+    desk.write("grid: {optim.lr: 0.5, seed: [0, 1], text: ['[red]', b]}")
+    desk.plan({0: "wait"})
+    desk.env |= {"NO_COLOR": "1", "TERM": "xterm", "COLUMNS": "80"}
+    screen, terminal = os.openpty()
+    with subprocess.Popen(desk.command_line(), cwd=desk.folder, env=desk.env, stderr=terminal):
+        os.close(terminal)
+        with open(screen, "rb", buffering=0) as stream:
+            shown = b""
+            try:
+                while b"3 waiting" not in shown:
+                    shown += stream.read(4096)
+            finally:
+                desk.open_gate()
+    assert b"seed=0 text='[red]'" in shown and b"optim.lr" not in shown
+    assert desk.statuses() == ["finished"] * 4  # although its terminal went away
+
+
+def test_slurm_without_sbatch(desk):
+    desk.write("grid: {seed: [0]}")
+    desk.env["PATH"] = str(desk.folder)
+    desk.run("--slurm", expect=1)
+    assert "no sbatch here" in desk.errors
 
 
 def test_a_folder_that_cannot_be_made_fails_only_its_point(desk):
@@ -237,3 +269,15 @@ def test_real_runs_end_with_the_same_bits(desk):
             for root in (resumed, desk.root)
         ]
         assert totals[0] == totals[1] and len(totals[0]) == 30
+
+
+@pytest.mark.slow
+def test_torchrun_as_the_command(desk):
+    desk.write("grid: {train: true, seed: [0]}")
+    desk.plan({0: "wait"})
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--master-port={free_port()}"]
+    sweep = desk.start(command=[*torchrun, "--nproc-per-node=1", *SCRIPT[1:]])
+    desk.wait_at_gate(0)
+    sweep.terminate()
+    assert "1 stopped" in desk.finish(sweep, expect=75)  # although torchrun exits with 1
+    assert [(run["status"], run["step"]) for run in sr.read_runs(desk.root)] == [("stopped", 12)]

@@ -122,6 +122,14 @@ def test_a_preempted_run_saves_and_comes_back(desk, slurm, partition):
     assert [row["step"] for row in sr.read_metrics(folder)] == list(range(1, 31))
 
 
+def test_each_task_is_a_rank(desk, slurm):
+    desk.write("grid: {train: true, seed: [0]}")
+    [job] = submit(desk, "--sbatch=--ntasks=2")
+    assert slurm.wait_for(job)["JobState"] == "COMPLETED"
+    [record] = desk.root.glob("*/run.json")
+    assert [each["world_size"] for each in json.loads(record.read_text())["attempts"]] == [2]
+
+
 def test_only_the_element_that_is_warned_or_out_of_time_is_requeued(desk, slurm):
     desk.write("grid: {seed: [0, 1]}")
     desk.plan({0: "wait", 1: "wait"})

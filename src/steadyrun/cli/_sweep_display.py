@@ -41,10 +41,10 @@ def listing(sweep: Sweep, as_json: bool) -> None:
     if as_json:
         return print_json(_rows(sweep))
     out = console()
-    for entry in sweep.entries:  # not a table, which takes rich a minute for 100,000 rows
-        out.print(_line(entry, " ".join(map(_quoted, entry.point.arguments))), soft_wrap=True)
+    for entry in sweep.entries:  # not through rich, which takes a minute for 100,000 lines
+        print(f"{entry.status:9}", *map(_quoted, entry.point.arguments))
         if entry.status == "failed" and entry.note.error:
-            out.print(_error(entry), soft_wrap=True)
+            print(_error(entry))
     out.print(_tally(sweep.counts()))
 
 
@@ -86,6 +86,7 @@ def progress(runner: LocalRunner) -> Iterator[Callable[[], None]]:
     awaited: set[Entry] = set()
     next_redraw = 0.0
     stopping = False
+    fixed = set.intersection(*(set(entry.point.arguments) for entry in runner.sweep.entries))
 
     def on_tick() -> None:
         nonlocal reported, next_redraw, stopping
@@ -96,13 +97,15 @@ def progress(runner: LocalRunner) -> Iterator[Callable[[], None]]:
             for entry in runner.ended[reported:]:
                 reported += 1
                 out.print(_line(entry, entry.point.name), soft_wrap=True)
+                if entry.note.error and (runner.running or runner.waiting):  # the end may be far
+                    out.print(_error(entry), soft_wrap=True)
             if not out.is_interactive:
                 for entry in set(runner.elsewhere) - awaited:
                     awaited.add(entry)
                     out.print(text(f"Waiting for {entry.point.name}, which runs elsewhere."))
             elif time.monotonic() >= next_redraw:
                 live.start()
-                live.update(_live_table(runner, out), refresh=True)
+                live.update(_live_table(runner, out, fixed), refresh=True)
                 next_redraw = time.monotonic() + _REDRAW
 
     try:
@@ -113,7 +116,8 @@ def progress(runner: LocalRunner) -> Iterator[Callable[[], None]]:
             live.stop()
 
 
-def _live_table(runner: LocalRunner, out: Console) -> Group:
+def _live_table(runner: LocalRunner, out: Console, fixed: set[str]) -> Group:
+    """A row for each running point, named by its arguments that are not `fixed`."""
     rows = table("point", "status", "step", "latest", right=("step",))
     for column in rows.columns:
         column.no_wrap = True
@@ -126,7 +130,8 @@ def _live_table(runner: LocalRunner, out: Console) -> Group:
             step = f"{run.step:,}" + (f"/{run.total_steps:,}" if run.total_steps else "")
             latest = " ".join(f"{key}={value:.4g}" for key, value in _latest(run.dir).items())
         status = status if entry in running else "elsewhere"
-        name = text(entry.point.name)
+        varying = [argument for argument in entry.point.arguments if argument not in fixed]
+        name = text(" ".join(varying) or entry.point.name)
         name.truncate(max(out.width - 30, 10), overflow="ellipsis")
         values = text(latest, "dim")
         rows.add_row(name, text(status, STATUS_STYLES["running"]), step, values)

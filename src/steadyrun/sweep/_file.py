@@ -13,7 +13,6 @@ from steadyrun.config import _files
 from steadyrun.config._hints import did_you_mean
 from steadyrun.config._limits import MAX_DEPTH
 from steadyrun.config._scalars import read_word
-from steadyrun.config._trees import convert
 from steadyrun.config._typed import AMBIGUOUS
 from steadyrun.errors import ConfigError
 from steadyrun.sweep._points import Point, Setting, Spelt
@@ -44,9 +43,8 @@ class _Mistake(Exception):
 
 def read_points(path: Path) -> list[Point]:
     """The points in the file's order, with the last axis changing fastest."""
-    tree = _files.unmark(_files.parse(_files.read_text(path), path, _read_word))
     try:
-        axes = list(_axes(tree))
+        axes = list(_axes(_read(path)))
         count = _count(axes)
         settled = [_settle(axis) for axis in axes]
         _refuse_overlaps(axes, settled)
@@ -59,6 +57,15 @@ def read_points(path: Path) -> list[Point]:
     except _Mistake as mistake:
         raise ConfigError(f"{path}: {mistake}") from None
     return [Point.of(tuple(itertools.chain(*chosen))) for chosen in itertools.product(*settled)]
+
+
+def _read(path: Path) -> dict[Any, Any]:
+    try:
+        return _files.unmark(_files.parse(_files.read_text(path), path, _read_word))
+    except ConfigError:
+        raise
+    except ValueError:  # Python refuses to print an int of thousands of digits
+        raise _Mistake("a key is a huge number. Write it as quoted text.") from None
 
 
 def _read_word(word: str) -> Any:
@@ -74,6 +81,7 @@ def _axes(tree: dict[Any, Any]) -> Iterator[_Axis]:
     if not tree:
         raise _Mistake(f"the file is empty. Write grid, zip or cases, {_EXAMPLE}.")
     for heading in tree:
+        _refuse_unpassable(heading, "a heading")
         if heading not in _HEADINGS:
             raise _Mistake(
                 f"unknown heading {heading!r}.{did_you_mean(str(heading), _HEADINGS)} Settings "
@@ -135,13 +143,12 @@ def _holds(value: Any) -> str:
 
 def _flat(branch: dict[Any, Any], above: _Key | None = None) -> Iterator[tuple[_Key, Any]]:
     for part, value in branch.items():
+        _refuse_unpassable(part, above.name if above else "a key")
         prefix = next(start for start in ("--", "++", "+", "") if str(part).startswith(start))
         name = str(part).removeprefix(prefix)
         key = _Key(prefix or above.prefix, f"{above.name}.{name}") if above else _Key(prefix, name)
         if not isinstance(part, str | int) or isinstance(part, bool):
             raise _Mistake(f"the key {part!r} is not text. Put it in quotes.")
-        if len(key.name) > _LONGEST_KEY or key.name.count(".") >= MAX_DEPTH:
-            raise _Mistake(f"the key that starts with {key.name[:40]!r} is too long. Shorten it.")
         if not name.isprintable() or re.search(r"^[-+. ]|[. ]$|\.\.|[=:]|^$", name):
             raise _Mistake(
                 f"{key.name!r} cannot be the key of a key=value argument. Write a name such as "
@@ -171,7 +178,7 @@ def _settle(axis: _Axis) -> list[tuple[Setting, ...]]:
     choices, seen = [], dict[str, int]()
     for number, pairs in enumerate(axis.choices, 1):
         for key, value in pairs:
-            _refuse_unpassable(value, f"a value of {key.name!r}")
+            _refuse_unpassable(value, key.name)
         choice = tuple(Setting(*key, value) for key, value in pairs)
         _refuse_clash(_keys(choice), f"entry {number} of {axis.place}")
         point = Point.of(choice)
@@ -184,16 +191,18 @@ def _settle(axis: _Axis) -> list[tuple[Setting, ...]]:
     return choices
 
 
-def _refuse_unpassable(value: Any, place: str) -> None:
-    def check(item: Any) -> Any:
-        if isinstance(item, dict):
-            for key in item:
-                check(key)
-        elif isinstance(item, bytes) or (isinstance(item, int) and abs(item) > _LARGEST_INT):
-            raise _Mistake(f"{place} is binary data or a huge number. Write it as quoted text.")
-        return item
-
-    convert(value, (dict, bytes, int), check)
+def _refuse_unpassable(value: Any, key: str) -> None:
+    if len(key) > _LONGEST_KEY or key.count(".") >= MAX_DEPTH:
+        raise _Mistake(f"the key that starts with {key[:40]!r} is too long. Shorten it.")
+    if isinstance(value, bytes) or (isinstance(value, int) and abs(value) > _LARGEST_INT):
+        raise _Mistake(f"{key!r} holds binary data or a huge number. Write it as quoted text.")
+    if isinstance(value, list):
+        for item in value:
+            _refuse_unpassable(item, key)
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            _refuse_unpassable(name, key)
+            _refuse_unpassable(item, f"{key}.{name}")
 
 
 def _keys(choice: tuple[Setting, ...]) -> list[str]:
@@ -226,4 +235,4 @@ def _refuse_clash(keys: list[str], place: str) -> None:
 
 
 def _parents(key: str) -> list[str]:
-    return [key[: dot.start()] for dot in itertools.islice(re.finditer(r"\.", key), MAX_DEPTH)]
+    return [key[: dot.start()] for dot in re.finditer(r"\.", key)]

@@ -98,7 +98,7 @@ class LocalRunner:
                     stderr=subprocess.PIPE,
                 )
             self._workers[slot] = entry, worker
-            entry.note.status, entry.note.error = "running", None
+            entry.note = Note("running", entry.note.failures)
 
     def _collect(self) -> None:
         for slot, (entry, worker) in list(self._workers.items()):

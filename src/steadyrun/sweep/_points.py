@@ -19,6 +19,11 @@ from steadyrun.config._trees import convert
 
 _LONGEST_NAME = 160  # bytes; a file system allows 255
 _LONGEST_VALUE = 40  # characters of one value in a name
+# Fixed ranges, less spaces and controls, because what \w matches changes with Python's version.
+_LEGIBLE = re.compile(
+    r"[A-Za-z0-9_.+\-\xae-\u061b\u061d-\u167f\u1681-\u1fff\u2070-\u2fff\u3001-\ud7ff"
+    r"\uf900-\ufdcf\uff00-\uffef\U00010000-\U0001fbff\U00020000-\U0002fa1f]+"
+)
 _PLAIN_KEY = re.compile(r"[a-z0-9_][a-z0-9_.-]*")
 _PLAIN_TEXT = re.compile(r"(?!(true|false|null|nan|inf)$)[a-z]([a-z0-9_.-]*[a-z0-9_])?")
 
@@ -114,7 +119,7 @@ def _canonical(value: Any) -> Any:
 
 
 def _legible(text: str) -> str:
-    return "_".join(re.findall(r"[\w.+-]+", text))
+    return "_".join(_LEGIBLE.findall(text))
 
 
 def _name(leaves: list[Leaf]) -> str:

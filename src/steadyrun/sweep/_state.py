@@ -55,7 +55,7 @@ def look(folder: Path, command: Sequence[str], *, claimed: bool = False) -> Note
     run = mark(folder)
     if run is None:
         # Only its exit status vouches for a script with no Run, and `echo` exits with 0 too.
-        if note.status == "finished" and (note.run or note.command != list(command)):
+        if note.status == "finished" and (note.run or list(command) not in ([], note.command)):
             note.status = "new"
     elif run != note.run and (note.status != "killed" or run[0] != "finished"):
         note.status, note.error = run[0], None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+import sys
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +15,17 @@ from steadyrun.sweep._file import read_points
 from steadyrun.sweep._points import Point
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Entry:
     point: Point
-    folder: Path
+    root: Path
     note: _state.Note
     failures: int  # when this sweep began
     job: str | None = None  # its element of a Slurm array
+
+    @property
+    def folder(self) -> Path:
+        return self.root / self.point.name
 
     @property
     def status(self) -> str:
@@ -44,12 +49,19 @@ class Sweep:
                 f"{root} is a {'run' if self.root.is_dir() else 'file'}. Give --dir a folder that "
                 "is to hold one run for each point."
             )
+        if (encoding := sys.getfilesystemencoding()) != "utf-8" and not all(
+            "".join([point.name, *point.arguments]).isascii() for point in points
+        ):
+            raise ValueError(
+                f"{file} holds text that needs UTF-8, but this locale uses {encoding}. "
+                "Set PYTHONUTF8=1, and run the command again."
+            )
         begun = {path.name for path in self.root.iterdir()} if self.root.exists() else set()
+        new = _state.Note()
         self.entries = []
         for point in points:
-            folder = self.root / point.name
-            note = _state.look(folder, command) if point.name in begun else _state.Note()
-            self.entries.append(Entry(point, folder, note, note.failures))
+            note = _state.look(self.root / point.name, command) if point.name in begun else new
+            self.entries.append(Entry(point, self.root, note, note.failures))
 
     def require_program(self) -> None:
         if shutil.which(self.command[0]) is None:
