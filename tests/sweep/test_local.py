@@ -62,6 +62,7 @@ def test_without_a_run_only_the_same_command_counts_as_finished(desk):
     assert desk.seeds() == [0]
 
 
+@pytest.mark.slow
 def test_text_stays_text(desk):
     desk.write(json.dumps({"grid": {"text": AWKWARD}}, ensure_ascii=False))
     desk.run("-j2")
@@ -146,6 +147,7 @@ def test_two_sweeps_run_no_point_twice(desk):
     assert desk.seeds() == list(range(8))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("and_its_worker", [False, True])
 def test_a_point_that_outlives_its_sweep_is_not_started_again(desk, and_its_worker):
     desk.write("grid: {seed: [0, 1]}")
@@ -167,6 +169,7 @@ def test_a_point_that_outlives_its_sweep_is_not_started_again(desk, and_its_work
     assert desk.seeds() == ([0, 0, 1] if and_its_worker else [0, 1])
 
 
+@pytest.mark.slow
 def test_killing_the_group_kills_all_and_the_rerun_starts_at_once(desk):
     desk.write("grid: {seed: [0, 1]}")
     desk.plan({0: "wait"})
@@ -198,6 +201,7 @@ def test_a_signal_lets_every_point_save(desk, send, number, status):
     assert sorted(path.name for path in desk.folder.glob("saved-*")) == ["saved-0", "saved-1"]
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_does_not_wait(desk):
     desk.write("grid: {seed: [0]}")
     desk.plan({0: "stubborn"})
