@@ -65,6 +65,23 @@ def test_untracked_objects_that_never_change_are_a_warning_and_not_a_verdict(for
 
 
 @slow
+def test_a_global_is_named_once_and_a_helper_modules_generator_with_its_module(forked, folder):
+    (folder / "augment.py").write_text("import random\nrng = random.Random(0)")
+    source = """
+        import sys, steadyrun as sr
+        sys.path.insert(0, ".")
+        import augment
+        with sr.Run("run") as run:
+            count = 0
+            for _ in run.steps():
+                count += 1
+                augment.rng.random()
+        """
+    (warning,) = forked(source=source)["warnings"]
+    assert warning.startswith("Not restored by a resume: augment.rng, count. ")
+
+
+@slow
 def test_early_stopping_that_a_resume_misses(forked):
     report = forked("patience")
     assert (report["verdict"], report["difference"]["kind"]) == ("inexact", "end")

@@ -62,11 +62,11 @@ def test_break_does_not_reach_the_code_after_the_loop(forked, folder):
     assert made(folder) == []
 
 
-def test_a_loop_cut_short_by_islice_is_stopped_at_the_end_of_its_block(forked, folder):
+def test_a_loop_cut_short_from_outside_is_stopped_at_the_end_of_its_block(forked, folder):
     source = """
         import itertools, steadyrun as sr
         with sr.Run("run") as run:
-            list(itertools.islice(run.steps(), 6))
+            list(itertools.takewhile(lambda step: step < 6, run.steps()))
         open("uploaded", "w").close()
         """
     report = forked(source=source)

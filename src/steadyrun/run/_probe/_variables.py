@@ -79,12 +79,14 @@ def untracked(tracked: list[Any]) -> dict[str, Variable]:
 
 
 def _roots() -> Iterator[tuple[str, Any]]:
+    running = set()
     for frame in callers(inspect.currentframe()):
-        if _is_users(frame.f_globals.get("__name__")):
+        if _is_users(module := frame.f_globals.get("__name__")):
+            running.add(module)
             yield from _public(frame.f_locals) + _public(frame.f_globals)
-    for name in list(sys.modules):
-        if _is_users(name) and name in sys.modules:
-            yield from _public(vars(sys.modules[name]), f"{name}.")
+    for name, other in list(sys.modules.items()):
+        if name not in running and _is_users(name):
+            yield from _public(vars(other), f"{name}.")
 
 
 def _public(names: Any, prefix: str = "") -> list[tuple[str, Any]]:
