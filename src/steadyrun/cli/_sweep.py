@@ -43,6 +43,7 @@ def sweep(
     """Run a script for each point of a grid. The same command goes on after any interruption.
 
     Finished points are left alone, killed and stopped ones resume, and failed ones are retried.
+
     The exit status is 1 if a point failed, and 75 if points stopped before their end.
 
     \b
