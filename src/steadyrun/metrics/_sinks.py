@@ -65,10 +65,11 @@ class Sinks:
         before = self._newest if self._newest.get("step") == step else {}
         self._newest = before | row
         if (before.keys() & row.keys()) - {"step"}:
-            from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+            from tensorboard.compat.proto import event_pb2  # type: ignore[import-untyped]
 
             # A value has changed. Only a restart makes TensorBoard forget one, with its whole step.
-            self._board.file_writer.add_event(Event(session_log={"status": SessionLog.START}), step)
+            restart = event_pb2.Event(session_log={"status": event_pb2.SessionLog.START})
+            self._board.file_writer.add_event(restart, step)
             row = self._newest
         for key in row.keys() - {"step"}:
             self._board.add_scalar(key, row[key], step)
