@@ -137,8 +137,9 @@ def test_under_torchrun_all_ranks_die_together_and_none_is_restarted(folder):
 
 @slow
 def test_under_torchrun_the_rank_that_differs_is_named():
-    report = check("--steps", 10, "--", *torchrun(), "shared-rng")
-    assert (report["verdict"], report["difference"]["rank"]) == ("inexact", 1)
+    report = check("--steps", 10, "--", *torchrun(), "rank-table")
+    assert report["verdict"] == "inexact", report
+    assert (report["difference"]["name"], report["difference"]["rank"]) == ("table", 1)
     assert "sr.per_rank" in report["causes"][0]
 
 

@@ -67,7 +67,9 @@ def main(*words):
         rng = np.random.default_rng(None if on("unseeded") else sr.dist.get_rank())
         odd = Forgetful()
         objects = {"model": model, "opt": opt, "sched": sched, "scaler": scaler, "ema": ema}
-        objects |= {"target": target, "rng": rng if on("shared-rng") else sr.per_rank(rng)}
+        objects |= {"target": target, "rng": sr.per_rank(rng)}
+        if on("rank-table"):  # too large to be compared between ranks, so one rank's is stored
+            objects["table"] = torch.full((20_000,), float(sr.dist.get_rank() == 1))
         run.track(**{name: obj for name, obj in objects.items() if not on(f"-{name}")}, odd=odd)
         data = Noisy(counts=on("counting-data"))
         workers = 2 if on("workers") else 0
