@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
+import gc
 import importlib
 import sys
 from collections.abc import Callable, Sequence
@@ -35,6 +37,7 @@ _TAKE_A_COMMAND_LINE = {"check"}
 
 def main(args: Sequence[str] | None = None) -> None:
     """Run the command, and exit with its status."""
+    atexit.register(gc.freeze)  # collecting the imported modules at exit is a fifth of a short call
     words = list(sys.argv[1:] if args is None else args)
     # Typer inspects every command that it is given, so a plain call gets only its own.
     names = words[:1] if words and words[0] in _COMMANDS else list(_COMMANDS)
