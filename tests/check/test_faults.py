@@ -82,6 +82,25 @@ def test_a_global_is_named_once_and_a_helper_modules_generator_with_its_module(f
 
 
 @slow
+def test_kernels_that_depend_on_earlier_shapes_are_blamed_on_torch_compile(forked):
+    source = """
+        import torch, steadyrun as sr
+
+        def backend(graph, inputs):  # as Inductor, it may round otherwise once shapes are symbolic
+            error = 1e-3 * any(isinstance(value, torch.SymInt) for value in inputs)
+            return lambda *values: [output + error for output in graph(*values)]
+
+        total = torch.compile(lambda x: x.sum(), backend=backend)
+        with sr.Run("run") as run:
+            for step in run.steps():
+                run.log(total=total(torch.ones(2 + step)))
+        """
+    report = forked(source=source)
+    assert report["verdict"] == "inexact"
+    assert "dynamic=True" in report["causes"][0]
+
+
+@slow
 def test_early_stopping_that_a_resume_misses(forked):
     report = forked("patience")
     assert (report["verdict"], report["difference"]["kind"]) == ("inexact", "end")

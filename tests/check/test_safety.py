@@ -137,10 +137,10 @@ def test_under_torchrun_all_ranks_die_together_and_none_is_restarted(folder):
 
 @slow
 def test_under_torchrun_the_rank_that_differs_is_named():
-    report = check("--steps", 10, "--", *torchrun(), "rank-table")
+    report = check("--steps", 10, "--", *torchrun(), "counter-on-rank-1")
     assert report["verdict"] == "inexact", report
-    assert (report["difference"]["name"], report["difference"]["rank"]) == ("table", 1)
-    assert "sr.per_rank" in report["causes"][0]
+    assert (report["difference"]["name"], report["difference"]["rank"]) == ("loss", 1)
+    assert "`seen`" in report["causes"][0]
 
 
 @slow

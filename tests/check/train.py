@@ -68,8 +68,6 @@ def main(*words):
         odd = Forgetful()
         objects = {"model": model, "opt": opt, "sched": sched, "scaler": scaler, "ema": ema}
         objects |= {"target": target, "rng": sr.per_rank(rng)}
-        if on("rank-table"):  # too large to be compared between ranks, so one rank's is stored
-            objects["table"] = torch.full((20_000,), float(sr.dist.get_rank() == 1))
         run.track(**{name: obj for name, obj in objects.items() if not on(f"-{name}")}, odd=odd)
         data = Noisy(counts=on("counting-data"))
         workers = 2 if on("workers") else 0
@@ -81,7 +79,8 @@ def main(*words):
         for x in run.steps(loader, epochs=2 if on("short") or on("parent") else 10**6):
             started = time.perf_counter()
             seen += 1  # noqa: SIM113
-            warmth = min(seen if on("counter") else run.step, 50) / 50
+            counts = on("counter") or on(f"counter-on-rank-{sr.dist.get_rank()}")
+            warmth = min(seen if counts else run.step, 50) / 50
             odd.total += on("forgetful")
             loss = warmth * (net(x + early) - rng.normal()).square().mean()
             scaler.scale(loss).backward()

@@ -47,13 +47,14 @@ def for_resume(
 ) -> list[str]:
     """Why a script that repeats itself when left alone does not when resumed."""
     restored = _compare.at_start(reference, resumed, "tracked", ignore)
-    causes = [_for_bad_restore(reference, restored[0])] if restored else []
+    causes = [_for_bad_restore(restored[0])] if restored else []
     causes += for_losses(losses)
     if first.kind == "batch":
         causes.append(
             "The dataset, sampler or collate_fn may remember earlier batches, as with a counter "
             "or a generator of its own. Draw from the global generators, which the run seeds for "
-            "each batch, also in workers."
+            "each batch, also in workers. If a stream is tracked, its state may omit a shuffle "
+            "buffer: leave it untracked, and it is replayed."
         )
     elif reference.halts[0]["compiled"] and all(loss.kind == "variable" for loss in losses):
         causes.append(_COMPILED)
@@ -63,15 +64,11 @@ def for_resume(
     ]
 
 
-def _for_bad_restore(reference: Trace, seen: Difference) -> str:
-    ranks = reference.steps.get(seen.step, reference.start).values()
-    versions = {rank["tracked"].get(seen.name, {}).get(seen.key) for rank in ranks}
-    where = f"`{seen.name}` is tracked, but just after the restore, {seen}"
-    if len(versions) > 1:
-        return f"{where} on rank {seen.rank}. It differs between ranks: track sr.per_rank(...)."
+def _for_bad_restore(seen: Difference) -> str:
     return (
-        f"{where}. Its load_state_dict must put back all that its state_dict gave, and nothing "
-        "may change it between run.restore() and the loop."
+        f"`{seen.name}` is tracked, but just after the restore, {seen}. Its load_state_dict must "
+        "put back all that its state_dict gave, and nothing may change it between run.restore() "
+        "and the loop."
     )
 
 
