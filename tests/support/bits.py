@@ -16,7 +16,7 @@ def bits(value):
         if value.is_sparse:
             return "sparse", value.is_coalesced(), bits(value._indices()), bits(value._values())
         data = torch.empty(value.shape, dtype=value.dtype).copy_(value.detach())
-        return value.dtype, tuple(value.shape), _hash(bytes(data.untyped_storage().tolist()))
+        return value.dtype, tuple(value.shape), _hash(data.flatten().view(torch.uint8).numpy())
     if isinstance(value, (np.ndarray, np.generic)):
         return type(value), value.dtype, value.shape, _hash(value.tobytes())
     if isinstance(value, dict):

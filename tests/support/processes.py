@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -18,7 +19,7 @@ TIMEOUT = 120
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["numpy", "pytest", "torch", "torch._dynamo", "torch.distributed.tensor"]
+    ["numpy", "pytest", "torch._dynamo", "torch.distributed.fsdp", "steadyrun.run._run"]
 )
 _children = []
 
@@ -72,6 +73,7 @@ class Child:
 
 def _main(folder, variables):
     os.setsid()
+    gc.freeze()  # or each collection would copy all the pages shared with the server
     os.environ.clear()
     os.environ.update(variables)
     output = os.open(folder / "output", os.O_WRONLY | os.O_APPEND)

@@ -22,12 +22,19 @@ Pass = list[tuple[int, bool]]  # each parameter's index, and whether its gradien
 def wrappers_of(parameters: list[torch.Tensor]) -> list[Wrapper]:
     """The DDP modules that hold any of `parameters`: users often track only the inner model."""
     position = {id(parameter): index for index, parameter in enumerate(parameters)}
-    gc.collect()
-    found = []
-    for candidate in gc.get_objects():
-        if issubclass(type(candidate), DistributedDataParallel) and hasattr(candidate, "reducer"):
-            held = [position[id(p)] for p in candidate.parameters() if id(p) in position]
-            found += [(min(held), candidate)] if held else []
+    kinds: list[type] = [DistributedDataParallel]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+
+    def scan() -> list[tuple[int, Any]]:
+        built = (o for o in gc.get_referrers(*kinds) if type(o) in kinds and hasattr(o, "reducer"))
+        held = (([position[id(p)] for p in d.parameters() if id(p) in position], d) for d in built)
+        return [(min(indexes), ddp) for indexes, ddp in held if indexes]
+
+    if len(found := scan()) > 1:  # one may be a discarded wrapper, still there on some ranks only
+        del found
+        gc.collect()
+        found = scan()
     return [Wrapper(ddp) for _, ddp in sorted(found, key=lambda pair: pair[0])]
 
 
