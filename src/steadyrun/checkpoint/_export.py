@@ -4,7 +4,11 @@ import json
 import math
 import os
 import re
+import shutil
+import socket
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +17,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from steadyrun import console, paths
-from steadyrun.checkpoint import _series
+from steadyrun.checkpoint import _series, _writer
 from steadyrun.checkpoint._foreign._layout import INDEX_SUFFIX
 from steadyrun.checkpoint._foreign._outline import Stored
 from steadyrun.checkpoint._source import Source, checked_prefix, use_source
@@ -63,9 +67,7 @@ def export(
             raise ValueError(f"Cannot export {found.path} over itself. Give another target.")
         tensors = _tensors(found.outline(checked_prefix(prefix)), found.path)
         files = {path.name: tensors} if is_file else _shards(tensors, floats, shard_bytes)
-        paths.ensure_dir(folder)
-        with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as scratch:
-            stage = Path(scratch)
+        with _stage_in(folder) as stage:
             for file, shard in files.items():
                 _save({key: _read(key, s, floats) for key, s in shard.items()}, stage / file)
             if is_file:
@@ -73,10 +75,38 @@ def export(
             else:
                 _publish(files, floats, stage, folder)
                 _copy_configs(found.path, folder)
-        paths.sync_dir(folder)
 
     use_source(source, at, name, write)
     return path
+
+
+@contextmanager
+def _stage_in(folder: Path) -> Iterator[Path]:
+    """A scratch folder. Its name tells a later export whether its owner was killed."""
+    prefix = f".export-{socket.gethostname()}-"
+    try:
+        paths.ensure_durable_dir(folder)
+        for old in folder.iterdir():
+            owner = re.fullmatch(rf"{re.escape(prefix)}(\d{{1,9}})\.\w+", old.name)
+            if owner and _has_ended(int(owner[1])):
+                shutil.rmtree(old, ignore_errors=True)
+        with tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}.", dir=folder) as scratch:
+            yield Path(scratch)
+        paths.sync_dir(folder)
+    except SaveError:
+        raise
+    except OSError as error:
+        raise _writer.save_error(folder, error) from error
+
+
+def _has_ended(pid: int) -> bool:
+    try:
+        if os.name == "posix":  # on Windows, signal 0 is Ctrl-C
+            with suppress(PermissionError):
+                os.kill(pid, 0)
+    except ProcessLookupError:
+        return True
+    return False
 
 
 def _checked_dtype(dtype: object) -> torch.dtype | None:
@@ -168,6 +198,7 @@ def _publish(
             paths.sync_dir(folder)
             os.replace(stage / file, folder / file)
         kept = {*files, _INDEX}
+    paths.sync_dir(folder)
     for old in sorted(folder.iterdir(), reverse=True):  # the index before its shards
         if _OUR_NAMES.fullmatch(old.name) and old.name not in kept:
             old.unlink()

@@ -34,10 +34,10 @@ class Journal:
         self.is_intact = self._hasher.hexdigest() == mark["hash"]
         # What was logged after the loop came later than the last checkpoint, and is kept.
         if following and following["step"] == step:
-            if self.newest and self.newest["step"] == step:
-                self.newest |= {key: v for key, v in following.items() if key not in self.newest}
-            else:
+            if not self.newest or self.newest["step"] != step:
                 self._unwritten, self.newest = self._tail(), following
+            elif following.keys() >= self.newest.keys():  # a row loses a name only by damage
+                self.newest |= {key: v for key, v in following.items() if key not in self.newest}
 
     @classmethod
     def salvage(cls, path: Path, mark: Mark, step: int) -> Journal:

@@ -10,14 +10,16 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from steadyrun.paths._folders import ensure_parent
-from steadyrun.paths._path import StrPath
+from steadyrun.paths._folders import ensure_dir
+from steadyrun.paths._path import Path, StrPath
 
 
 def atomic_write(path: StrPath, data: bytes | str) -> None:
     """Replace the file `path` durably, making its folder if need be. Text is stored as UTF-8."""
     content = data.encode() if isinstance(data, str) else data
-    target = ensure_parent(path)
+    target = Path(path)
+    if not target.parent.is_dir():
+        ensure_durable_dir(target.parent)
     if target.exists() and not target.is_file():  # a device or pipe must not be replaced
         target.write_bytes(content)
         return
@@ -50,9 +52,22 @@ def sync_dir(path: StrPath) -> None:
         os.fsync(descriptor)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):
-            raise
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
         os.close(descriptor)
+
+
+def ensure_durable_dir(path: StrPath) -> None:
+    """Make a folder that a power cut cannot take away.
+
+    Levels that are there already are synced too: whoever made them may have been killed.
+    """
+    folder = ensure_dir(path).resolve()
+    for level in (folder, *folder.parents):
+        if os.path.ismount(level):
+            break
+        with contextlib.suppress(PermissionError):  # someone else's, so not newly made
+            sync_dir(level.parent)
 
 
 def write_json(data: object, path: StrPath) -> None:

@@ -110,9 +110,9 @@ class Attempt:
             folder.write_config(options.config)
             self.record(changes, seed=options.seed)
             if parent is not None:
+                folder.update(forked_from=os.path.relpath(parent.folder, self.dir))
                 _fork.copy(parent, self.dir)
-                origin = os.path.relpath(parent.folder, self.dir)
-                folder.update(checkpoint=parent.meta["step"], forked_from=origin)
+                folder.update(checkpoint=parent.meta["step"])
                 checkpoints = _recovery.committed(self.dir, None)
                 newest = _recovery.newest_readable(checkpoints)
         limits = [_slurm.seconds_left()]

@@ -27,10 +27,7 @@ class Folder:
         self._log: logging.Handler | None = None
         self._load(seed)  # before the lock too, so that a stranger's folder gets no lock file
         try:
-            missing = [level for level in (path, *path.parents) if not level.exists()]
-            paths.ensure_dir(path)
-            for level in {path, *missing}:
-                paths.sync_dir(level.parent)
+            paths.ensure_durable_dir(path)
             self.lock = Lock(path)
         except OSError as error:
             raise self.unwritable(error) from error

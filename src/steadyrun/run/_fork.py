@@ -11,7 +11,7 @@ from pathlib import Path
 from steadyrun import console, paths
 from steadyrun.checkpoint import _manifest, _series, _verify
 from steadyrun.checkpoint._manifest import Manifest
-from steadyrun.errors import CheckpointError, DamagedCheckpointError
+from steadyrun.errors import CheckpointError, DamagedCheckpointError, FolderError
 from steadyrun.metrics._history import METRICS
 from steadyrun.metrics._journal import EMPTY, Journal
 
@@ -47,9 +47,21 @@ def _candidates(path: Path) -> Iterator[Manifest]:
 
 def copy(parent: Manifest, run_dir: Path) -> None:
     """Copies, not links: damage to one run must not reach the other."""
+    try:
+        _copy(parent, run_dir)
+    except OSError as error:
+        raise FolderError(
+            f"Cannot copy {parent.folder} to {run_dir}: {error.strerror}. Free some space or mend "
+            "the disk, and run the same command again."
+        ) from error
+
+
+def _copy(parent: Manifest, run_dir: Path) -> None:
     step = parent.meta["step"]
     history, mark = parent.folder.parent.parent / METRICS, parent.meta["metrics"]
-    if not Journal(history, mark, step).is_intact:  # a checkpoint that was copied away
+    if not Journal(history, mark, step).is_intact:
+        if history.exists():  # or else the checkpoint was copied away from its run
+            console.warn("%s does not fit that checkpoint, so the fork starts without it.", history)
         mark = EMPTY
     if mark["size"]:
         with open(history, "rb") as stream:

@@ -22,7 +22,7 @@ def is_alive(process: dict[str, Any]) -> bool | None:
     """Whether the process with this `identity` still runs; None if this host cannot tell."""
     if process.get("host") != socket.gethostname() or process.get("pid_started") is None:
         return None
-    return bool(_start(process["pid"]) == process["pid_started"])
+    return bool(_start(process.get("pid", 0)) == process["pid_started"])
 
 
 def age() -> float:

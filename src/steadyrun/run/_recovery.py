@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from steadyrun import console
+from steadyrun import console, paths
 from steadyrun.checkpoint import _manifest, _series, _verify
 from steadyrun.checkpoint._manifest import Manifest
 from steadyrun.checkpoint._series import Standing
@@ -75,18 +76,29 @@ def _refuse_to_start_over(folders: list[Path], causes: list[str]) -> None:
         )
 
 
-def tidy(run_dir: Path, folders: list[Path], step: int) -> list[Standing]:
-    """Once the run stands at `step`: set damage aside, delete debris, and list what remains."""
+def tidy(run_dir: Path, folders: list[Path], meta: dict[str, Any] | None) -> list[Standing]:
+    """Once the run stands at `meta`: set damage aside, delete debris, and list what remains."""
     standings = []
     for found, folder in reversed(_series.folders(run_dir).items()):
         if folder not in folders:
             with suppress(OSError):  # only waste, and a save to that step clears it again
                 _series.remove(folder)
-            continue
-        if found <= step:
-            with suppress(DamagedCheckpointError):
+        elif meta is None or found > meta["step"]:
+            _set_aside(folder)
+        elif found == meta["step"]:
+            paths.sync_dir(folder)  # its writer may have been killed just before doing so
+            standings.append(Standing.of(meta))
+        else:
+            try:
                 standings.append(Standing.of(_read(folder).meta))
-                continue
-        target = _series.set_aside(folder)
-        console.get_logger().warning("Moved the damaged %s to %s.", folder.name, target)
+            except DamagedCheckpointError as error:
+                if isinstance(error.__cause__, OSError):  # that may pass, and this may be the best
+                    console.get_logger().warning("%s It is left as it is.", error)
+                else:
+                    _set_aside(folder)
     return standings
+
+
+def _set_aside(folder: Path) -> None:
+    target = _series.set_aside(folder)
+    console.get_logger().warning("Moved the damaged %s to %s.", folder.name, target)

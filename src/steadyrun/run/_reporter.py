@@ -12,7 +12,7 @@ from steadyrun.dist._team import Team
 from steadyrun.errors import FolderError
 from steadyrun.metrics import _pending
 from steadyrun.metrics._history import METRICS, Row
-from steadyrun.metrics._journal import EMPTY, Journal
+from steadyrun.metrics._journal import EMPTY, Journal, Mark
 from steadyrun.metrics._sinks import Sinks
 from steadyrun.run import _changes
 from steadyrun.run._options import Options
@@ -30,7 +30,7 @@ class Reporter:
         self._keys: set[str] = set()
 
     def open(self, meta: dict[str, Any] | None) -> None:
-        """Wind the history back to the checkpoint with this `meta`, or to nothing."""
+        """Go on with the history from the checkpoint with this `meta`, or from nothing."""
         self._team.on_leader(lambda: self._open_on_leader(meta))
         if meta is not None:
             self.pending.values.pop(0, None)  # logged before the restore; the history has it
@@ -42,19 +42,30 @@ class Reporter:
     def _open_on_leader(self, meta: dict[str, Any] | None) -> None:
         path = self._run_dir / METRICS
         mark, step = (EMPTY, 0) if meta is None else (meta["metrics"], meta["step"])
-        journal = Journal(path, mark, -1 if meta is None else step)
-        if not journal.is_intact:
-            damage = f"{path} is missing or damaged: it is not what it was at step {step}."
-            if not _changes.is_allowed("run.metrics", self._options.allow_change):
-                raise FolderError(
-                    f"{damage} The checkpoint is intact. Restore the file from a copy, or go on "
-                    "with the rows that can still be read, with allow_change=['run.metrics']."
-                )
-            console.warn("%s Going on with the rows that can still be read.", damage)
-            journal = Journal.salvage(path, mark, step)
-        journal.add([])
-        self._journal = journal
+        try:
+            journal = Journal(path, mark, -1 if meta is None else step)
+            self._journal = journal if journal.is_intact else self._salvage(path, mark, step)
+        except OSError as error:
+            raise FolderError(
+                f"Cannot go on with {path}: {error.strerror}. Mend the disk, and run the same "
+                "command again."
+            ) from error
         self._sinks = Sinks(self._options.log_to, self._run_dir, step)
+
+    def _salvage(self, path: Path, mark: Mark, step: int) -> Journal:
+        damage = f"{path} is missing or damaged: it is not what it was at step {step}."
+        if not _changes.is_allowed("run.metrics", self._options.allow_change):
+            raise FolderError(
+                f"{damage} The checkpoint is intact. Restore the file from a copy, or go on "
+                "with the rows that can still be read, with allow_change=['run.metrics']."
+            )
+        console.warn("%s Going on with the rows that can still be read.", damage)
+        return Journal.salvage(path, mark, step)
+
+    def rewind(self) -> None:
+        """Drop the rows that came after the checkpoint."""
+        if self._journal is not None:
+            self._journal.add([])
 
     def flush(self) -> list[Row]:
         """On every rank. The leader gets the new rows."""

@@ -113,16 +113,17 @@ class Resume:
         def on_leader() -> None:
             if attempt.folder is None:
                 return
+            try:
+                standings = _recovery.tidy(attempt.dir, attempt.found.checkpoints, meta)
+            except OSError as error:
+                raise attempt.folder.unwritable(error) from error
+            attempt.reporter.rewind()  # only now is there no later checkpoint that needs the rows
             fields: dict[str, Any] = {"step": attempt.step, "seed": attempt.options.seed}
             fields |= {"checkpoint": meta and meta["step"], "best": attempt.reporter.meta()["best"]}
             fields |= {} if total_steps is None else {"total_steps": total_steps}
             attempt.record(self._changes, {"from_step": attempt.step}, **fields)
             if meta is not None:
                 attempt.folder.write_config(attempt.options.config)
-            try:
-                standings = _recovery.tidy(attempt.dir, attempt.found.checkpoints, attempt.step)
-            except OSError as error:
-                raise attempt.folder.unwritable(error) from error
             attempt.saver.adopt(standings)
 
         attempt.team.on_leader(on_leader)
