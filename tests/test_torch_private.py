@@ -41,3 +41,9 @@ def offset_of_my_rows():
 
 def test_shard_offset_of_uneven_shards():
     assert processes.run_ranks(2, offset_of_my_rows) == [[0, 0], [3, 0]]
+
+
+def test_version_rises_with_a_change_in_place():
+    tensor = torch.ones(1)
+    before = _torch_private.version(tensor)
+    assert _torch_private.version(tensor.zero_()) > before

@@ -31,3 +31,8 @@ def compiled_graphs() -> int:
     """How many graphs `torch.compile` has made in this process."""
     utils = sys.modules.get("torch._dynamo.utils")  # slow to import, and there once it has
     return 0 if utils is None else int(utils.counters["stats"]["unique_graphs"])
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A count that rises with each change in place."""
+    return tensor._version

@@ -61,12 +61,15 @@ def derive(*parts: int | str) -> int:
 
 
 def reseed(seed: int, device: torch.device | None = None) -> None:
-    """Seed the global generators, and that of `device` alone, from the 128 bits of `derive`."""
+    """Seed the global generators, and those of `device`'s type, from the 128 bits of `derive`."""
     # All three are Mersenne Twisters, so with equal seeds they could draw equal numbers.
     torch.default_generator.manual_seed(seed & _WORD)
     np.random.seed(seed >> 32 & _WORD)
     random.seed(seed >> 64 & _WORD)
-    if device is not None and device.type != "cpu":
+    if device is not None and device.type == "cuda":
+        for index, generator in enumerate(_cuda_generators()):  # a model may span several GPUs
+            generator.manual_seed((seed >> 96) + index)
+    elif device is not None and device.type != "cpu":
         with torch.accelerator.device_index(device.index):
             torch.get_device_module(device).manual_seed(seed >> 96)
 
@@ -78,7 +81,15 @@ def preserved(device: torch.device | None = None) -> Iterator[None]:
         restore.callback(random.setstate, random.getstate())
         restore.callback(np.random.set_state, np.random.get_state())
         restore.callback(torch.set_rng_state, torch.get_rng_state())
-        if device is not None and device.type != "cpu":
+        if device is not None and device.type == "cuda":
+            for generator in _cuda_generators():
+                restore.callback(generator.set_state, generator.get_state())
+        elif device is not None and device.type != "cpu":
             module = torch.get_device_module(device)
             restore.callback(module.set_rng_state, module.get_rng_state(device), device)
         yield
+
+
+def _cuda_generators() -> tuple[torch.Generator, ...]:
+    torch.cuda.init()  # fills the list, and makes no context on any GPU
+    return torch.cuda.default_generators

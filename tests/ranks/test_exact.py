@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.utils.data import DataLoader, DistributedSampler
 
 import steadyrun as sr
@@ -201,3 +202,22 @@ def test_state_that_differs_between_ranks(tmp_path):
     assert "large differs between ranks" in children[0].output
     grown = run_ranks(3, own_state, tmp_path / "b", 2)
     assert [marked for marked, _, _ in grown] == [[0, 0], [1, 1, 1, 1], []]
+
+
+def with_a_counting_hook(folder):
+    def hook(calls, bucket):
+        calls[0] += bucket.is_last()
+        return default_hooks.allreduce_hook(None, bucket)
+
+    for steps in (3, 5):
+        with sr.Run(folder) as run:
+            model = jobs.MODELS["ddp"]()
+            model.register_comm_hook(calls := [0], hook)
+            run.track(model=model, calls=calls)
+            for _ in run.steps(steps=steps):
+                model(torch.rand(4, 3)).sum().backward()
+    return calls
+
+
+def test_a_tracked_communication_hook_sees_no_extra_pass(tmp_path):
+    assert run_ranks(2, with_a_counting_hook, tmp_path) == [[5], [5]]

@@ -3,7 +3,12 @@ import random
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 import steadyrun as sr
 from tests.ranks import jobs
@@ -62,3 +67,9 @@ def test_outputs_without_a_row_for_each_sample_are_explained():
         sr.predict(torch.sum, DataLoader(range(4), 2))
     with pytest.raises(ValueError, match="empty loader"):
         sr.predict(abs, DataLoader([]))
+
+
+def test_random_samplers_do_not_decide_the_order():
+    samplers = [SubsetRandomSampler([4, 1, 3]), WeightedRandomSampler([0, 0, 0, 0, 1], 9)]
+    found = [sr.predict(abs, DataLoader(range(5), 2, sampler=s)).tolist() for s in samplers]
+    assert found == [[4, 1, 3], [0, 1, 2, 3, 4]]

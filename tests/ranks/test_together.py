@@ -85,7 +85,7 @@ def wishes(root):
 
 def test_wishes_of_some_ranks_act_on_all(tmp_path):
     (some, everyone), other = run_ranks(2, wishes, tmp_path)
-    assert other == (some, everyone) and some in (5, 6) and everyone == 5
+    assert other == (some, everyone) == (6, 5)
     assert saved_steps(tmp_path / "all") == [2, 5]
     assert saved_steps(tmp_path / "some") in ([2, some], [3, some])
     assert saved_steps(tmp_path / "limit") in ([1], [2])
@@ -246,3 +246,24 @@ def test_a_file_gets_plain_lines_from_one_rank(tmp_path):
     lines = children[0].output.splitlines()
     assert 0 < len(lines) < 12 and all(map(str.isprintable, lines)) and not children[1].output
     assert column(tmp_path, "x") == list(range(1, 10_001))
+
+
+def finished_by_one_rank(root):
+    def body(run):
+        if run.step == 3 and sr.dist.is_main_process():
+            run.finish()
+        if run.every(99, last=True):
+            run.log(at_the_end=sr.dist.mean(run.step))
+
+    def stopped_too(run):
+        body(run)
+        At(3, signal.SIGTERM)(run)
+
+    with pytest.raises(sr.Stopped):
+        loop(root / "b", stopped_too)
+    return loop(root / "a", body), loop(root / "b", body), loop(root / "c", body, save_every=1)
+
+
+def test_a_finish_on_one_rank_counts_exactly_one_step_later(tmp_path):
+    assert run_ranks(2, finished_by_one_rank, tmp_path) == 2 * [(4, 4, 4)]
+    assert [column(tmp_path / name, "at_the_end") for name in "abc"] == 3 * [[4]]

@@ -2,7 +2,9 @@
 
 import argparse
 import dataclasses
+import uuid
 from pathlib import Path
+from random import SystemRandom
 
 import pytest
 import torch
@@ -204,7 +206,7 @@ def test_settings_of_other_objects_take_effect_or_are_refused(tmp_path):
 
     job(1, 0.9, 1.0)
     assert job(2, 0.5, 1.0) == (0.5, 0.25)
-    with pytest.raises(ChangeError, match=r"state\['epsilon'\] now starts at 0.7.*moved it on"):
+    with pytest.raises(ChangeError, match=r"state\.epsilon now starts at 0.7.*moved it on"):
         job(3, 0.5, 0.7)
 
 
@@ -239,3 +241,122 @@ def test_a_fork_is_under_promise_5_and_its_source_must_exist(tmp_path):
     train(tmp_path / "fork", config={"a": 2}, fork_from=tmp_path / "parent", allow_change="a")
     assert record(tmp_path / "fork")["attempts"][0]["from_step"] == 2
     assert saved_steps(tmp_path / "fork") == [11, 12]
+
+
+def lowered_by_hand(opt, step):
+    if step == 3:
+        sr.optim.set_lr(opt, sr.optim.get_lr(opt) / 10)
+
+
+def warm_up(opt):
+    return schedulers.LambdaLR(opt, lambda step: min(1, (step + 1) / 3))
+
+
+@pytest.mark.parametrize("after", ["by hand", "cosine", "plateau"])
+@pytest.mark.parametrize("lr", [1.0, 0.5])
+def test_a_warm_up_followed_by_something_else_can_be_extended(tmp_path, after, lr):
+    def job(folder, steps, lr):
+        with sr.Run(folder, {"steps": steps, "lr": lr}, allow_change="*") as run:
+            opt = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr)
+            later = {}
+            if after == "cosine":
+                later["later"] = schedulers.CosineAnnealingLR(opt, 9)
+            elif after == "plateau":
+                later["later"] = schedulers.ReduceLROnPlateau(opt, patience=0)
+            run.track(opt=opt, **later, first=(first := warm_up(opt)))
+            for step in run.steps(steps=steps):
+                run.log(lr=sr.optim.get_lr(opt))
+                opt.step()
+                if step < 3:
+                    first.step()
+                elif later:
+                    later["later"].step(*[1.0] * (after == "plateau"))
+                else:
+                    lowered_by_hand(opt, step)
+        return column(folder, "lr")
+
+    job(tmp_path / "b", 5, 1.0)
+    assert job(tmp_path / "b", 8, lr)[5:] == job(tmp_path / "a", 8, lr)[5:]
+
+
+def test_more_steps_in_the_script_stretch_a_lambda(tmp_path):
+    for total in (4, 8):
+        found = rates(
+            tmp_path,
+            1.0,
+            lambda opt, total=total: schedulers.LambdaLR(opt, lambda step: 1 - step / total),
+            steps=total,
+            allow=(),
+        )
+    assert found[4:] == [0.5, 0.375, 0.25, 0.125]
+
+
+def test_one_permission_covers_one_hyperparameter(tmp_path):
+    rates(tmp_path, 0.1, steps=1, config={})
+    with pytest.raises(ChangeError, match=r":\n  opt\.weight_decay: 0 -> 0.5\n"):
+        rates(tmp_path, 0.2, steps=2, config={}, allow="lr", weight_decay=0.5)
+
+
+def test_data_that_is_built_anew_each_time_comes_from_the_checkpoint(tmp_path):
+    def job(steps):
+        with sr.Run(tmp_path, {"steps": steps}, allow_change="*") as run:
+            state = {"id": uuid.uuid4().hex, "split": SystemRandom().sample(range(99), 99)}
+            run.track(state=state, long=(long := SystemRandom().sample(range(999), 999)))
+            list(run.steps(steps=steps))
+        return state, long
+
+    assert job(1) == job(2)
+
+
+def test_a_setting_edited_in_a_plain_object_is_reported_until_it_is_named(tmp_path, capsys):
+    def patience(steps, value, **options):
+        with sr.Run(tmp_path, **options) as run:
+            run.track(stop=(stop := {"patience": value}))
+            if steps:
+                list(run.steps(steps=steps))
+            run.restore()
+        return stop["patience"]
+
+    patience(1, 3)
+    assert patience(0, 10) == 3
+    assert "allow_change=['stop.patience']" in capsys.readouterr().err
+    assert patience(2, 10, allow_change="stop.patience") == 10
+
+
+def test_buffers_and_modes_that_come_from_the_config(tmp_path, capsys):
+    def job(t, *allowed):
+        with sr.Run(tmp_path, {"t": t}, allow_change=["t", *allowed]) as run:
+            model = torch.nn.Linear(1, 1)
+            model.register_buffer("temperature", torch.tensor(t))
+            model.register_buffer("betas", torch.linspace(0, t, 3))
+            run.track(model=model)
+            model.train(t > 1)
+            list(run.steps(steps=int(t) + 1))
+        return pytest.approx(model.temperature.item()), model.betas[-1].item(), model.training
+
+    job(0.5)
+    assert job(2.1) == (2.1, 0.5, True)
+    assert "allow_change=['model.betas']" in capsys.readouterr().err
+    assert job(3.0, "model.betas") == (3.0, 3.0, True)
+
+
+def test_a_change_that_no_step_sees_is_said_so(tmp_path, capsys):
+    rates(tmp_path, 0.1, steps=1)
+    rates(tmp_path, 0.5, steps=1)
+    assert "No step remains" in capsys.readouterr().err
+    assert sr.config.load(tmp_path / "config.yaml").lr == 0.1
+
+
+def test_an_open_ended_run_reopens_with_its_config(tmp_path):
+    for n in (2, 2, 4):
+        with sr.Run(tmp_path, {"n": n}, allow_change="n") as run:
+            for step in run.steps():
+                if step >= n:
+                    run.finish()
+        assert run.step == n
+
+
+def test_other_batches_in_a_custom_sampler_are_reported(tmp_path, capsys):
+    batches(tmp_path, DataLoader(range(6), batch_sampler=[[0, 1], [2, 3], [4, 5]]), crash_at=2)
+    batches(tmp_path, DataLoader(range(6), batch_sampler=[[0, 1, 2], [3, 4, 5]]))
+    assert "may repeat or miss samples" in capsys.readouterr().err

@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -318,3 +319,37 @@ def test_a_gpu_run_resumes_exactly(tmp_path):
     crash(job, tmp_path / "b", 3)
     job(tmp_path / "b", lambda run: None)
     assert outcome(tmp_path / "b") == outcome(tmp_path / "a")
+
+
+def test_when_the_best_cannot_be_saved_the_next_best_is(tmp_path, disk):
+    def score(run):
+        run._entered.saver.wait()
+        disk.fail(errno.ENOSPC, times=3 * (run.step == 3))
+        run.log(score=[1, 2, 9, 8, 7, 3][run.step - 1])
+
+    count(tmp_path, 6, score, best="max:score")
+    assert step_of(tmp_path, "best") == 4
+
+
+def test_the_best_can_be_loaded_in_the_very_next_step(tmp_path, disk):
+    def score(run):
+        assert run.step == 1 or step_of(tmp_path, "best") == run.step - 1
+        run.log(score=run.step)
+
+    disk.before_sync = lambda: time.sleep(0.05)
+    count(tmp_path, 3, score, best="max:score")
+
+
+def test_a_rerun_without_a_step_prunes_nothing(tmp_path):
+    count(tmp_path, 4, save_every=1, keep=9)
+    count(tmp_path, 4)
+    assert saved_steps(tmp_path) == [1, 2, 3, 4]
+
+
+def test_a_save_requested_after_the_loop_holds_the_state_by_then(tmp_path):
+    with sr.Run(tmp_path) as run:
+        run.track(model=(model := torch.nn.Linear(1, 1, bias=False)))
+        list(run.steps([1, 2]))
+        model.weight.data.fill_(7)
+        run.request_save()
+    assert (saved_steps(tmp_path), step_of(tmp_path, "last")) == ([2], 7)

@@ -379,3 +379,14 @@ def test_what_follows_the_loop_draws_alike_in_every_attempt(tmp_path):
 def test_bad_loops_are_explained(tmp_path, loader, loop, error, message):
     with pytest.raises(error, match=message):
         batches(tmp_path, loader, **loop)
+
+
+def test_tracking_a_samplers_state_does_no_harm(tmp_path):
+    def attempt(folder, **options):
+        sampler = ShufflesInPlace()
+        passes = sr.state(lambda: sampler.passes, lambda value: setattr(sampler, "passes", value))
+        track = {"rng": sampler.rng, "passes": passes}
+        loader = DataLoader(range(10), 5, sampler=sampler)
+        return batches(tmp_path / folder, loader, epochs=4, track=track, **options)
+
+    assert attempt("b", crash_at=4) + attempt("b", crash_at=5) + attempt("b") == attempt("a")

@@ -375,3 +375,71 @@ def test_objects_that_do_not_fit_are_refused_and_nothing_is_harmed(tmp_path, obj
     changed = {name for name, digest in contents(tmp_path).items() if before.get(name) != digest}
     assert changed <= {"run.json", "log.txt"}
     assert saved_steps(tmp_path) == [1, 2]
+
+
+def test_zeroed_gradients_are_not_the_same_as_none(tmp_path):
+    def build():
+        experts = nn.ModuleList([net(), net()])
+        opt = torch.optim.AdamW(experts.parameters())
+
+        def step(run):
+            opt.zero_grad(set_to_none=False)
+            (loss := experts[run.step % 2](torch.randn(4, 3)).sum()).backward()
+            opt.step()
+            return loss
+
+        return {"experts": experts, "opt": opt}, step
+
+    assert_exact(tmp_path, build)
+    stored = sr.checkpoint.load(sr.checkpoint.find(tmp_path / "a"))["steadyrun.gradients"]
+    assert set(stored.values()) == {"zero"}
+
+
+@pytest.mark.parametrize("with_optimizer", [True, False])
+def test_gradients_from_after_the_update(tmp_path, with_optimizer):
+    def build():
+        model = net()
+        opt = torch.optim.SGD(model.parameters(), lr=0.1)
+
+        def step(run):
+            model(torch.randn(4, 3)).sum().backward()
+            opt.step()
+            opt.zero_grad()
+            (loss := model(torch.randn(4, 3)).sum()).backward()
+            return loss
+
+        return {"model": model} | ({"opt": opt} if with_optimizer else {}), step
+
+    assert_exact(tmp_path, build)
+
+
+def test_groups_and_buffers_that_training_adds(tmp_path):
+    def build():
+        model = net()
+        model[0].requires_grad_(False)
+        model.register_buffer("center", None)
+        opt = torch.optim.Adam(model[1:].parameters())
+
+        def step(run):
+            if run.step == 2:
+                opt.add_param_group({"params": model[0].requires_grad_().parameters(), "lr": 0.1})
+                model.center = torch.randn(3)
+            return descend(model, opt, torch.randn(4, 3) - (0 if run.step < 2 else model.center))
+
+        return {"model": model, "opt": opt}, step
+
+    assert_exact(tmp_path, build)
+
+
+def test_moments_follow_their_parameters_in_another_order(tmp_path):
+    def job(folder, steps, order):
+        with sr.Run(folder) as run:
+            model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+            opt = torch.optim.Adam(list(model.parameters())[::order])
+            run.track(model=model, opt=opt)
+            for _ in run.steps(steps=steps):
+                descend(model, opt, torch.randn(4, 3))
+        return bits(model.state_dict())
+
+    job(tmp_path / "b", 2, 1)
+    assert job(tmp_path / "b", 4, -1) == job(tmp_path / "a", 4, 1)

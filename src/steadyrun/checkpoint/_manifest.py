@@ -203,6 +203,8 @@ def _parse_tensors(tensors: Json) -> dict[str, Entry]:
 
 
 def _check(manifest: Manifest) -> None:
+    if manifest.meta and not _is_from_a_run(manifest.meta):
+        raise ValueError("its meta is not a run's")
     for name, file in manifest.files.items():
         if not FILE_NAME.fullmatch(name):
             raise ValueError(f"{name!r} is not a file in the checkpoint's folder")
@@ -214,8 +216,20 @@ def _check(manifest: Manifest) -> None:
             end = manifest.files[piece.file].size
             if not _are_counts(numbers) or piece.start + piece.size > end:
                 raise ValueError(f"{key} lies outside {piece.file}")
+            if type(piece.hash) is not str:
+                raise ValueError(f"{key} has no hash")
         if not _are_counts(entry.shape) or not entry.is_covered:
             raise ValueError(f"the pieces of {key} do not cover it")
+
+
+def _is_from_a_run(meta: dict[str, Any]) -> bool:
+    """Checks the parts that readers use, and not only a resume."""
+    best, mark = meta["best"], meta["metrics"]
+    texts = [*meta["kinds"].keys(), *meta["kinds"].values(), mark["hash"], mark["tail"]]
+    counts = [meta["step"], mark["size"], 0 if best is None else best["step"]]
+    return (
+        all(type(text) is str for text in texts) and _are_counts(counts) and mark["tail"].isascii()
+    )
 
 
 def _are_counts(numbers: list[int]) -> bool:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +86,15 @@ class Reader:
         return node
 
 
+@contextmanager
+def _as_value_error() -> Iterator[None]:
+    """For torch's objections to a manifest. Never around an allocation: that is not damage."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise ValueError(str(error).partition("\n")[0]) from error
+
+
 class _Outliner(Decoder):
     def __init__(self, tensors: dict[str, Entry]) -> None:
         self._tensors = tensors
@@ -109,7 +119,8 @@ class _Outliner(Decoder):
             case "torch.dtype":
                 return dtype_named(node["value"])
             case "torch.device":
-                return torch.device(node["value"])
+                with _as_value_error():
+                    return torch.device(node["value"])
             case "torch.Size":
                 return torch.Size(node["value"])
         return super().decode_other(node, place)
@@ -122,10 +133,16 @@ class _Outliner(Decoder):
         order = node.get("order", range(len(shape)))
         if sorted(order) != list(range(len(shape))):
             raise ValueError(f"{node['key']} has an impossible memory order")
-        return torch.empty_permuted(shape, list(order), dtype=dtype, device="meta")
+        with _as_value_error():
+            like = torch.empty_permuted(shape, list(order), dtype=dtype, device="meta")
+        if node.get("requires_grad") and not (dtype.is_floating_point or dtype.is_complex):
+            raise ValueError(f"{node['key']} cannot have a gradient")
+        return like
 
     def sparse(self, node: Json, place: Place) -> torch.Tensor:
-        return torch.empty(node["shape"], dtype=self.decode(node["values"]).dtype, device="meta")
+        dtype = self.decode(node["values"]).dtype
+        with _as_value_error():
+            return torch.empty(node["shape"], dtype=dtype, device="meta")
 
     def array(self, node: Json, place: Place) -> Any:
         if "key" in node:
@@ -188,9 +205,16 @@ class _Builder(_Outliner):
     def sparse(self, node: Json, place: Place) -> torch.Tensor:
         indices, values = (self.decode(node[k], (*place, k)) for k in ("indices", "values"))
         self.fill()
-        return torch.sparse_coo_tensor(
-            indices, values, node["shape"], is_coalesced=node["coalesced"], check_invariants=True
-        )
+        if not (torch.is_tensor(indices) and torch.is_tensor(values)):
+            raise ValueError("a sparse tensor is not made of tensors")
+        with _as_value_error():
+            return torch.sparse_coo_tensor(
+                indices,
+                values,
+                node["shape"],
+                is_coalesced=node["coalesced"],
+                check_invariants=True,
+            )
 
     def array(self, node: Json, place: Place) -> Any:
         if "key" not in node:

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import re
 import shutil
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +21,9 @@ from steadyrun.errors import DamagedCheckpointError
 CHECKPOINTS = "checkpoints"
 RECORD = "run.json"
 _STEP_FOLDER = re.compile(r"step-(\d{8,})", re.ASCII)
+
+# This process's newest save to each run, so that reading "best" right after it is not stale.
+saving: dict[Path, threading.Thread] = {}
 
 
 class Standing(NamedTuple):
@@ -59,6 +63,8 @@ def folders(run_dir: Path) -> dict[int, Path]:
 
 def candidates(run_dir: Path, at: str | int) -> Iterator[Manifest]:
     """The checkpoints that can serve as `at`, in order of preference. Their tensors are unread."""
+    if (thread := saving.get(run_dir.resolve())) is not None:
+        thread.join()
     complete = {step: folder for step, folder in folders(run_dir).items() if has_manifest(folder)}
     listing = ", ".join(map(str, sorted(complete)))
     if not complete:
@@ -66,7 +72,7 @@ def candidates(run_dir: Path, at: str | int) -> Iterator[Manifest]:
     if at == "last":
         yield from _readable(list(complete.values()))
     elif at == "best":
-        best = next(_readable(list(complete.values()))).meta["best"]
+        best = next(_readable(list(complete.values()))).meta.get("best")
         if best is None:
             raise FileNotFoundError(
                 f"The run in {run_dir} has no best checkpoint: that needs Run(best='max:KEY') and "

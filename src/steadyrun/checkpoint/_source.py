@@ -145,7 +145,11 @@ def _ours(manifest: _manifest.Manifest, name: str | None) -> Source:
         raise CheckpointError(f"{path} {problem}. Pass name= one of {names}.")
 
     place = (matches[0], "weights") if matches[0] in averaged else (matches[0],)
-    weights = outline_of(reader.outline(*place), lambda *rest: reader.read(*place, *rest))
+    with _manifest.interpreting(path):
+        outline = outline_of(reader.outline(*place), lambda *rest: reader.read(*place, *rest))
+        weights = dict(outline.items())
+        if not all(type(key) is str for key in weights):
+            raise ValueError(f"the keys of {matches[0]} are not names")
     if "n_averaged" in weights and is_ema(name):
         weights = under("module.", weights)
     return Source(path, weights, is_clean=True, is_partial=kinds[matches[0]] == "trainable")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -60,9 +61,7 @@ class Staging:
                 return False
             self._block = _allocate(needed)
             if any(tensor.is_cuda for tensor in tensors):
-                # Pinned in place: torch's pinned allocator would round up to a power of two.
-                status = torch.cuda.cudart().cudaHostRegister(self._block.data_ptr(), needed, 1)
-                self._pinned = int(status) == 0
+                self._pinned = _pin(self._block, torch.cuda.current_device())
         self._buffers, start = [], 0
         for tensor, size in zip(tensors, sizes, strict=True):
             memory = self._block[start : start + tensor.nbytes]
@@ -81,6 +80,18 @@ def _allocate(size: int) -> torch.Tensor:
         with suppress(OSError):
             block.madvise(advice)
     return torch.frombuffer(block, dtype=torch.uint8)
+
+
+def _pin(block: torch.Tensor, device: int) -> bool:
+    """Pin in place, since torch's pinned allocator would round up to a power of two."""
+
+    def register() -> bool:
+        torch.cuda.set_device(device)
+        return int(torch.cuda.cudart().cudaHostRegister(block.data_ptr(), len(block), 1)) == 0
+
+    # CUDA keeps a failure as the thread's last error, which the next kernel launch would raise.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(register).result()
 
 
 def available_memory(root: Path = Path("/")) -> float:

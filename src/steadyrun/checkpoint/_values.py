@@ -40,7 +40,7 @@ _ATOMS: dict[str, tuple[type, Callable[[Any], Json], Callable[[Json], object]]] 
     "bytes": (bytes, bytes.hex, bytes.fromhex),
     "bytearray": (bytearray, bytearray.hex, bytearray.fromhex),
     "range": (range, lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts)),
-    "Fraction": (Fraction, lambda f: [f.numerator, f.denominator], lambda parts: Fraction(*parts)),
+    "Fraction": (Fraction, lambda f: [f.numerator, f.denominator], lambda p: Fraction(p[0], p[1])),
     "Decimal": (Decimal, str, Decimal),
     "date": (date, date.isoformat, date.fromisoformat),
     "datetime": (datetime, datetime.isoformat, datetime.fromisoformat),
@@ -119,7 +119,7 @@ class Encoder:
 class Decoder:
     def decode(self, node: Json, place: Place = ()) -> Any:
         if type(node) is list:
-            return [self.decode(item, (*place, index)) for index, item in enumerate(node)]
+            return self._items(node, place)
         if type(node) is not dict:
             return node
         tag = node.get("$")
@@ -128,9 +128,9 @@ class Decoder:
         if tag in _ATOMS:
             return _ATOMS[tag][2](node["value"])
         if tag in _COLLECTIONS:
-            return _COLLECTIONS[tag](self.decode(node["items"], place))
+            return _COLLECTIONS[tag](self._items(node["items"], place))
         if tag == "deque":
-            return deque(self.decode(node["items"], place), node["maxlen"])
+            return deque(self._items(node["items"], place), node["maxlen"])
         if tag in _MAPPINGS:
             return self._mapping(tag, node, place)
         return self.decode_other(node, place)
@@ -147,6 +147,11 @@ class Decoder:
         if node["$"] in _MAPPINGS:
             return {self.decode(key): item for key, item in node["items"]}
         return dict(enumerate(node.get("items", ())))
+
+    def _items(self, nodes: Json, place: Place) -> list[Any]:
+        if type(nodes) is not list:  # a range, say, of which a few bytes would fill the memory
+            raise ValueError("a container's items are not a list")
+        return [self.decode(item, (*place, index)) for index, item in enumerate(nodes)]
 
     def _mapping(self, tag: str, node: Json, place: Place) -> Any:
         mapping = _MAPPINGS[tag]()

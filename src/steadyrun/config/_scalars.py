@@ -19,7 +19,7 @@ _FLOAT = re.compile(
     re.VERBOSE,
 )
 _NOT_FINITE = re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)")
-_LONGEST_NUMBER = 4000  # Python refuses to convert much longer integers
+_LONGEST_NUMBER = 3500  # Python refuses to convert much longer integers
 
 
 class Verbatim(str):

@@ -1,4 +1,4 @@
-"""The state of a random generator, whichever library it is from."""
+"""The generators and counters that samplers and streams hold, and their states."""
 
 from __future__ import annotations
 
@@ -52,3 +52,25 @@ class Attached:
             for name, value in getattr(owner, "__dict__", {}).items()
             if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom)
         }
+
+
+class Counters:
+    """The whole numbers that some objects hold as attributes, such as a count of epochs."""
+
+    def __init__(self, owners: Iterable[object]) -> None:
+        self._owners = [owner for owner in owners if hasattr(owner, "__dict__")]
+
+    def get(self) -> dict[tuple[int, str], int]:
+        return {
+            (index, name): value
+            for index, owner in enumerate(self._owners)
+            for name, value in vars(owner).items()
+            if type(value) is int
+        }
+
+    def set(self, values: dict[Any, int], at_other_times: list[dict[Any, int]]) -> None:
+        """Only numbers that have moved are counters. The rest are settings, which may be new."""
+        for (index, name), value in values.items():
+            moved = any(other.get((index, name)) != value for other in at_other_times)
+            if moved and index < len(self._owners):
+                vars(self._owners[index])[name] = value

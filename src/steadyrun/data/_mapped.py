@@ -7,14 +7,17 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 
+import xxhash
 from torch.utils.data import DataLoader
 
-from steadyrun import seeding
+from steadyrun import console, seeding
 from steadyrun.data._fetch import Fetcher
-from steadyrun.data._generators import Attached
+from steadyrun.data._generators import Attached, Counters
 from steadyrun.data._order import Order, with_last
 from steadyrun.data._source import Context, Cursor, epoch_setters, has_state, length_of, parts
 from steadyrun.errors import UsageError
+
+_COMPARED_ITEMS = 64
 
 
 class Mapped:
@@ -31,12 +34,16 @@ class Mapped:
         in_dataset = {id(part) for part in parts(loader.dataset)}
         samplers = [part for part in parts(order.sampler) if id(part) not in in_dataset]
         self._generators = Attached(samplers)
+        self._sampler_setters = [p.set_epoch for p in samplers if hasattr(p, "set_epoch")]
+        self._counters = Counters(samplers)
         # The user's own sampler may count its epochs, or shuffle a list in place.
         self._may_remember = not has_state(order.sampler) and any(
             not type(part).__module__.startswith(("torch.", "builtins")) for part in samplers
         )
+        self._first: Any = None  # the sampler's state before the run's first epoch
         self._at_epoch_start: Any = None
-        self._stored: Any = None
+        self._order_hash: str | None = None
+        self._stored: Any = None  # until the first epoch has used it
 
         self.facts = {
             "dataset_length": length_of(loader.dataset),
@@ -55,24 +62,28 @@ class Mapped:
         self._fetcher.close()
 
     def state(self) -> Any:
-        return {"epoch_start": self._at_epoch_start, "now": self._sampler_state()}
+        states = {"first": self._first, "epoch_start": self._at_epoch_start}
+        return {**states, "now": self._sampler_state(), "order": self._order_hash}
 
     def load(self, state: Any) -> None:
-        self._stored = state
+        if state["first"] is not None:  # else it was saved before its first epoch
+            self._stored, self._first = state, state["first"]
 
     def epoch(
         self, epoch: int, cursor: Cursor, order_seed: int
     ) -> Iterator[tuple[Any, tuple[Cursor, bool]]]:
-        stored, self._stored = self._stored, None
+        stored = self._stored
         if stored is not None:
             self._redraw_epochs_before(epoch, order_seed)
             self._set_sampler_state(stored["epoch_start" if cursor.offset else "now"])
         self._at_epoch_start = self._sampler_state()
-        items = self._draw(epoch, order_seed)
+        self._first = self._first or self._at_epoch_start
+        items = self._draw(epoch, order_seed, self._setters)
         if stored is not None and cursor.offset and self._order.is_drawn_whole:
             self._set_sampler_state(stored["now"])  # the loop's body may have changed it since
-        if self._order.is_dealt:
-            items = self._same_on_all_ranks(items)
+        head = list(islice(items, _COMPARED_ITEMS))
+        self._check_order(head, stored["order"] if stored is not None and cursor.offset else None)
+        items, self._stored = chain(head, items), None
 
         tasks = (
             (indices, (Cursor(offset), last))
@@ -86,36 +97,44 @@ class Mapped:
 
         return self._fetcher.fetch(tasks, seed_for)
 
-    def _draw(self, epoch: int, order_seed: int) -> Iterator[Any]:
+    def _draw(self, epoch: int, order_seed: int, setters: list[Any]) -> Iterator[Any]:
         # Alike on every rank, so that a sampler that shuffles and then takes its share is right.
         seeding.reseed(seeding.derive(order_seed, "set_epoch", self._index, epoch))
-        for set_epoch in self._setters:
+        for set_epoch in setters:
             set_epoch(epoch)
         return self._order.draw(seeding.derive(order_seed, "order", self._index, epoch))
 
     def _redraw_epochs_before(self, epoch: int, order_seed: int) -> None:
         if self._may_remember and self._order.is_drawn_whole:
+            self._set_sampler_state(self._first)  # the user may track, and so have restored, it
             for earlier in range(epoch):
-                self._draw(earlier, order_seed)
+                self._draw(earlier, order_seed, self._sampler_setters)
                 self._context.replaying("the sampler's epochs", earlier + 1, epoch)
 
     def _sampler_state(self) -> Any:
         sampler = self._order.sampler
         own = copy.deepcopy(sampler.state_dict()) if has_state(sampler) else None
-        return {"generators": self._generators.get(), "own": own}
+        return {"generators": self._generators.get(), "counters": self._counters.get(), "own": own}
 
     def _set_sampler_state(self, state: Any) -> None:
         if state["own"] is not None and has_state(self._order.sampler):
             self._order.sampler.load_state_dict(state["own"])
         self._generators.set(state["generators"])
+        states = [self._stored[key] for key in ("first", "epoch_start", "now")]
+        self._counters.set(state["counters"], [other["counters"] for other in states])
 
-    def _same_on_all_ranks(self, items: Iterator[Any]) -> Iterator[Any]:
-        head = list(islice(items, 64))
-        views = self._context.team.exchange((self.facts, repr(head)))
-        if any(view != views[0] for view in views):
-            raise UsageError(
-                "The ranks' loaders differ in their order or length, so their batches cannot be "
-                "dealt out. If each rank already has its own share, pass sharded=True to "
-                "run.steps. Otherwise build the loader, and seed its generator, alike on all."
+    def _check_order(self, head: list[Any], expected: str | None) -> None:
+        self._order_hash = xxhash.xxh3_64_hexdigest(repr(head).encode())
+        if expected not in (None, self._order_hash):
+            console.warn(
+                "The sampler gives another order than before the resume, so the rest of this "
+                "epoch may repeat or miss samples. Have the data or its batching changed?"
             )
-        return chain(head, items)
+        if self._order.is_dealt:
+            views = self._context.team.exchange((self.facts, self._order_hash))
+            if any(view != views[0] for view in views):
+                raise UsageError(
+                    "The ranks' loaders differ in their order or length, so their batches cannot "
+                    "be dealt out. If each rank already has its own share, pass sharded=True to "
+                    "run.steps. Otherwise build the loader, and seed its generator, alike on all."
+                )

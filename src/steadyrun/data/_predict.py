@@ -9,7 +9,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from steadyrun import dist, seeding
 from steadyrun.data._fetch import Fetcher
@@ -23,8 +30,8 @@ def predict(fn: Callable[[Any], Any], loader: Iterable[Any]) -> Any:
 
     `fn` takes a batch, under `torch.no_grad()`. It returns a tensor, array or list with a row for
     each sample, or a tuple or dict of those, and the rows are joined. Shuffling and `drop_last`
-    are ignored. All ranks must call; they share the batches. The global generators are left as
-    they were. Put the model in eval mode yourself.
+    are ignored. All ranks must call; they share the batches. Every call draws the same random
+    numbers, and leaves the global generators as they were. Put the model in eval mode yourself.
 
     >>> import torch, steadyrun as sr
     >>> loader = torch.utils.data.DataLoader(range(5), batch_size=2)
@@ -68,8 +75,10 @@ def _batches(loader: Any, team: Team) -> Iterator[tuple[Any, tuple[int, bool]]]:
         return ((batch, (index, True)) for index, batch in enumerate(loader))
 
     order = Order(loader, 0, 1, sharded=False)
-    if isinstance(order.sampler, (RandomSampler, DistributedSampler)):
+    if isinstance(order.sampler, (RandomSampler, WeightedRandomSampler, DistributedSampler)):
         items: Iterator[Any] = iter(range(len(loader.dataset)))
+    elif isinstance(order.sampler, SubsetRandomSampler):
+        items = iter(order.sampler.indices)
     else:
         items = order.draw(seeding.derive("predict"))
     size = order.batch_size

@@ -35,7 +35,13 @@ class Team:
     def form(cls) -> Team:
         """A new channel among all ranks, on the CPU whatever the training backend is."""
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-            return cls(dist.new_group(backend="gloo", timeout=_PATIENCE))
+            try:
+                return cls(dist.new_group(backend="gloo", timeout=_PATIENCE))
+            except RuntimeError as error:
+                raise UsageError(
+                    f"The ranks could not connect over gloo, for steadyrun's messages: {error}\n"
+                    "If no rank has died, set GLOO_SOCKET_IFNAME to the hosts' shared interface."
+                ) from error
         return cls()
 
     @property

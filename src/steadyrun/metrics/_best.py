@@ -38,5 +38,6 @@ class Best:
 
     def load(self, state: dict[str, Any] | None) -> None:
         """Go on from a stored best, if that was of the same metric."""
+        self.value = self.step = None
         if state is not None and (state["mode"], state["key"]) == (self.mode, self.key):
             self.value, self.step = state["value"], state["step"]

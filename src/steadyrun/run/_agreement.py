@@ -9,6 +9,8 @@ from steadyrun.dist._team import Team
 from steadyrun.errors import UsageError
 from steadyrun.run._signals import REASONS
 
+_FINISH = len(REASONS) + 2  # its place in `Wishes.numbers`
+
 
 @dataclass(slots=True)
 class Wishes:
@@ -19,19 +21,19 @@ class Wishes:
     keep: bool = False
     finish: bool = False
     report: bool = False  # move the pending metrics to the leader
-    halt: bool = False  # a background save has failed for good
+    failed: bool = False  # a background save has failed, in a way that needs acting on
     best_total: float = 0.0
     best_count: int = 0
 
     def numbers(self) -> list[float]:
-        flags = [self.save, self.keep, self.finish, self.report, self.halt]
+        flags = [self.save, self.keep, self.finish, self.report, self.failed]
         return [*(self.stop == r for r in REASONS), *flags, self.best_total, self.best_count]
 
     @classmethod
     def of(cls, numbers: list[float]) -> Wishes:
         stop = next((reason for reason, n in zip(REASONS, numbers, strict=False) if n), None)
-        save, keep, finish, report, halt, total, count = numbers[len(REASONS) :]
-        return cls(stop, save > 0, keep > 0, finish > 0, report > 0, halt > 0, total, int(count))
+        save, keep, finish, report, failed, total, count = numbers[len(REASONS) :]
+        return cls(stop, save > 0, keep > 0, finish > 0, report > 0, failed > 0, total, int(count))
 
 
 class Agreement:
@@ -45,15 +47,24 @@ class Agreement:
     def __init__(self, team: Team) -> None:
         self._team = team
         self._earlier: Callable[[], list[float]] | None = None
+        # Only some ranks asked to finish. That counts exactly one step later, whether or not they
+        # happened to meet, so that the last step does not depend on timing.
+        self.finishing = False
+
+    def must_finish(self) -> bool:
+        """Whether this step is the last, by an earlier wish. The same on every rank."""
+        return self.finishing or (self._earlier is not None and self._earlier()[_FINISH] > 0)
 
     def decide(self, wishes: Wishes, *, wait: bool) -> Wishes:
+        wishes.finish |= self.must_finish()
+        self.finishing = False
         if self._team.size == 1:
             return wishes
-        numbers = wishes.numbers()
+        numbers, wait = wishes.numbers(), wait or wishes.finish
         if self._earlier is not None:
             *earlier, _ = self._earlier()
             _refuse_a_missed_best(earlier)
-            wait = wait or any(earlier)
+            wait, earlier[_FINISH] = wait or any(earlier), 0
             numbers = [mine + theirs for mine, theirs in zip(numbers, earlier, strict=True)]
         self._earlier = self._team.start_sum([*numbers, wait])
         if not wait:
@@ -63,12 +74,9 @@ class Agreement:
             _refuse_a_missed_best(totals)
             return Wishes()
         self._earlier = None
+        if 0 < totals[_FINISH] < self._team.size:
+            self.finishing, totals[_FINISH] = True, 0
         return Wishes.of(totals)
-
-    def drain(self) -> None:
-        if self._earlier is not None:
-            self._earlier()
-            self._earlier = None
 
 
 def _refuse_a_missed_best(totals: list[float]) -> None:

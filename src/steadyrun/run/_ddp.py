@@ -8,7 +8,7 @@ We record those first passes, and on a resume repeat them with zero gradients.
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -19,15 +19,18 @@ _PASSES = 2  # with static_graph, the buckets settle only after the second
 Pass = list[tuple[int, bool]]  # each parameter's index, and whether its gradient is sparse
 
 
-def wrappers_of(parameters: list[torch.Tensor]) -> list[Wrapper]:
-    """The DDP modules that hold any of `parameters`: users often track only the inner model."""
+def wrappers_of(modules: list[torch.nn.Module], trained: Iterable[torch.Tensor]) -> list[Wrapper]:
+    """The DDP modules that hold any tracked parameter. Users often track only the inner model."""
+    parameters = [*(p for module in modules for p in module.parameters()), *trained]
     position = {id(parameter): index for index, parameter in enumerate(parameters)}
     kinds: list[type] = [DistributedDataParallel]
     for kind in kinds:
         kinds += kind.__subclasses__()
 
     def scan() -> list[tuple[int, Any]]:
-        built = (o for o in gc.get_referrers(*kinds) if type(o) in kinds and hasattr(o, "reducer"))
+        tracked = (child for module in modules for child in module.modules())
+        seen = {id(o): o for o in (*tracked, *gc.get_referrers(*kinds))}  # gc.freeze() hides some
+        built = (o for o in seen.values() if type(o) in kinds and hasattr(o, "reducer"))
         held = (([position[id(p)] for p in d.parameters() if id(p) in position], d) for d in built)
         return [(min(indexes), ddp) for indexes, ddp in held if indexes]
 

@@ -6,6 +6,7 @@ import warnings
 from contextlib import suppress
 
 from steadyrun.errors import Stopped
+from steadyrun.run._agreement import Wishes
 from steadyrun.run._attempt import Attempt
 from steadyrun.run._loop import Loop
 from steadyrun.run._resume import Resume
@@ -13,7 +14,11 @@ from steadyrun.run._signals import INTERRUPT
 
 
 def leave(
-    attempt: Attempt, resume: Resume | None, loop: Loop | None, error: BaseException | None
+    attempt: Attempt,
+    resume: Resume | None,
+    loop: Loop | None,
+    wishes: Wishes,
+    error: BaseException | None,
 ) -> None:
     clean = error is None or (isinstance(error, SystemExit) and not error.code)
     if loop is not None and loop.stopped_by and (clean or not isinstance(error, Exception)):
@@ -22,6 +27,10 @@ def leave(
         _leave_alone(attempt, error)
     else:
         try:
+            if loop is not None and attempt.team.connected:
+                asked = attempt.team.exchange(wishes)
+                if any(one.save for one in asked):
+                    loop.save_again(keep=any(one.keep for one in asked))
             signal = _last_words(attempt, resume)
         except BaseException as failure:
             attempt.abort(failure)

@@ -80,4 +80,5 @@ def _copy(parent: Manifest, run_dir: Path) -> None:
     # An earlier best stays behind in the parent, so it cannot be this run's.
     best = parent.meta["best"] if _series.Standing.of(parent.meta).was_best else None
     meta = parent.meta | {"metrics": mark, "best": best, "kept": False, "finished_early": False}
+    meta["finishing"] = False
     _manifest.write(replace(parent, folder=folder, meta=meta))

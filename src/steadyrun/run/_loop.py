@@ -49,7 +49,8 @@ class Loop:
         self._watchdog = Watchdog(attempt.options.watchdog)
         self._wrappers: list[_ddp.Wrapper] = []
         self._progress: Progress | None = None
-        self._saved_step = 0
+        self._saved_step, self._is_kept = 0, False
+        self._final_state: dict[str, Any] | None = None
         self._next_report = self._next_save = 0.0
 
         self.current: Step | None = None  # while the user's code runs
@@ -66,24 +67,38 @@ class Loop:
 
     @property
     def is_last_step(self) -> bool:
-        return self._wishes.finish or self.finished_early or self._is_at_limit()
+        """The same on every rank: one cannot know yet whether the others call finish() too."""
+        asked = self._wishes.finish and (self._attempt.team.size == 1 or self.current is None)
+        agreed = self.current is not None and self._agreement.must_finish()
+        return asked or agreed or self.finished_early or self._is_at_limit()
 
     def prepare(self, resume: Resume) -> None:
         attempt = self._attempt
         resume.check_settings(self._settings, self._limits)
-        resume.objects()
         if attempt.team.size > 1:
-            self._wrappers = _ddp.wrappers_of(attempt.registry.parameters())
-        resume.loop(self._feed, self._wrappers)
+            trained = attempt.registry.trained_parameters().values()
+            self._wrappers = _ddp.wrappers_of(attempt.registry.modules(), trained)
+            resume.buckets(self._wrappers)
+        resume.objects()
+        resume.position(self._feed)
         self._saved_step = attempt.step
-        if resume.meta is not None and resume.meta["finished_early"]:
-            self.finished_early = not _extends(self._limits, resume.meta["limits"])
+        if (meta := resume.meta) is not None:
+            self._agreement.finishing, self._is_kept = meta["finishing"], meta["kept"]
+            self.finished_early = meta["finished_early"] and not self._reopens(meta)
         with attempt.registry.snapshot(self._own_state()):
             pass  # state that cannot be stored fails here, before the first step
-        resume.settle(attempt.step if self.is_last_step else self._total())
+        has_steps = not self.is_last_step
+        resume.settle(self._total() if has_steps else attempt.step, has_steps=has_steps)
         if resume.meta is not None:
-            over = " The run is finished already." if self.is_last_step else ""
+            over = "" if has_steps else " The run is finished already."
             console.info("Resumed %s from step %d.%s", attempt.dir, attempt.step, over)
+
+    def _reopens(self, meta: dict[str, Any]) -> bool:
+        """Whether a run that finish() ended has been given more to do."""
+        then, now = meta["limits"], self._limits
+        if set(then.values()) == {None}:  # its end can only have come from its config
+            return bool(self._attempt.changes_since(meta))
+        return any(old is not None and (now[k] is None or now[k] > old) for k, old in then.items())
 
     def run(self) -> Generator[Any, None, None]:
         attempt, team = self._attempt, self._attempt.team
@@ -110,7 +125,7 @@ class Loop:
                 over = self._between_steps(step.epoch_end)
                 del step
             self._watchdog.close()
-            self._agreement.drain()
+            self._final_state = self._own_state()
             if self._saved_step != attempt.step:
                 self._save(kept=False)
             attempt.saver.wait(last=True)
@@ -122,12 +137,17 @@ class Loop:
             attempt.reporter.check_best_was_logged()
             console.info("%s", f"Finished at step {attempt.step}. {summary}".rstrip())
 
+    def save_again(self, *, keep: bool) -> None:
+        """After the loop: replace the last checkpoint with the state as it is now."""
+        self._save(kept=keep or self._is_kept)
+        self._attempt.saver.wait(last=True)
+
     def close(self) -> None:
         self._attempt.signals.in_loop = False
         for part in (self._watchdog, self._progress, self._feed, *self._wrappers):
             if part is not None:
                 part.close()
-        self._wrappers = []
+        self._wrappers, self._progress = [], None
 
     def _source(self) -> Generator[Step, None, None]:
         if self._feed is not None:
@@ -155,20 +175,21 @@ class Loop:
         wishes = self._own_wishes()
         at_limit = self._is_at_limit()
         scheduled = at_limit or attempt.options.cadence.is_due_at(attempt.step)
-        urgent = wishes.stop or wishes.save or wishes.finish or wishes.best_count
+        urgent = wishes.stop or wishes.save or wishes.best_count
         meets = scheduled or self.meets or (epoch_end and best is not None)
         self.meets = False
         self._add_leaders(wishes)
         agreed = self._agreement.decide(wishes, wait=bool(urgent or meets))
 
-        if agreed.halt:
-            attempt.saver.wait()
+        if agreed.failed:
+            self._await_the_last_save()
         if best is not None and agreed.best_count:
             attempt.reporter.best_was_logged = True
             agreed.save |= best.offer(agreed.best_total / agreed.best_count, attempt.step)
         self.finished_early = agreed.finish and not at_limit
         if scheduled or agreed.save or agreed.finish or agreed.stop:
             self._save(kept=agreed.keep)
+            self._watchdog.feed()
         elif agreed.report:
             self._report()
         if agreed.stop:
@@ -180,7 +201,8 @@ class Loop:
         asked = self._wishes
         wishes = Wishes(attempt.signals.received, asked.save, asked.keep, asked.finish)
         asked.save = asked.keep = asked.finish = False
-        wishes.halt = attempt.saver.fatal is not None
+        lost_best = best is not None and best.step in attempt.saver.unsaved
+        wishes.failed = lost_best or attempt.saver.fatal is not None
         wishes.report = len(attempt.reporter.pending.values) >= _MOST_PENDING_STEPS
         if best is not None and (values := attempt.reporter.pending.now(attempt.step, best.key)):
             wishes.best_total, wishes.best_count = sum(values), len(values)
@@ -204,9 +226,16 @@ class Loop:
             epoch = self._feed.epoch - (not self._feed.is_mid_epoch) if self._feed else None
             self._progress.show(self._attempt.step, epoch, rows)
 
+    def _await_the_last_save(self) -> None:
+        saver, best = self._attempt.saver, self._attempt.reporter.best
+        saver.wait()
+        if best is not None and best.step in saver.unsaved:
+            best.load(saver.best)  # so that a later step can be the best one that has a checkpoint
+
     def _save(self, *, kept: bool) -> None:
         attempt = self._attempt
         self._report()
+        self._await_the_last_save()
         meta = {
             "step": attempt.step,
             "epoch": self.epoch,
@@ -216,16 +245,19 @@ class Loop:
             "settings": self._settings,
             "limits": self._limits,
             "finished_early": self.finished_early,
+            "finishing": self._agreement.finishing,
+            "keep": attempt.options.keep,
             "kept": kept,
             **attempt.reporter.meta(),
         }
         with attempt.registry.snapshot(self._own_state()) as snapshot:
             attempt.saver.save(snapshot, meta, attempt.reporter.sync)
-        self._saved_step = attempt.step
+        self._saved_step, self._is_kept = attempt.step, kept
         self._next_save = time.monotonic() + (attempt.options.cadence.seconds or 0)
-        self._watchdog.feed()
 
     def _own_state(self) -> dict[str, Any]:
+        if self._final_state is not None:
+            return self._final_state
         return {DATA: self._feed and self._feed.state(), DDP: [w.state() for w in self._wrappers]}
 
     def _stop(self, reason: str) -> None:
@@ -255,7 +287,3 @@ class Loop:
             left = self._feed.steps_left(self._epochs)
             limits.append(None if left is None else self._attempt.step + left)
         return min((limit for limit in limits if limit is not None), default=None)
-
-
-def _extends(now: dict[str, Any], then: dict[str, Any]) -> bool:
-    return any(old is not None and (now[k] is None or now[k] > old) for k, old in then.items())

@@ -17,6 +17,8 @@ FIRST_ERROR = ".first-error.json"  # left by the first rank to fail, until the l
 
 Record = dict[str, Any]
 
+_DEEPEST = 200  # more than a config may have, and few enough levels to be written again
+
 _FIELDS: dict[str, type | tuple[type, ...]] = {
     "id": str,
     "status": str,
@@ -54,7 +56,19 @@ def read(folder: Path) -> Record:
             raise DamagedRecordError(f"{path} is damaged: its {name!r} is missing or wrong.")
     if not all(isinstance(attempt, dict) for attempt in record["attempts"]):
         raise DamagedRecordError(f"{path} is damaged: its 'attempts' are wrong.")
+    if not 0 <= (record["checkpoint"] or 0) < 2**63:
+        raise DamagedRecordError(f"{path} is damaged: its 'checkpoint' is not a step.")
+    if _depth(record) > _DEEPEST:
+        raise DamagedRecordError(f"{path} is damaged: it is nested too deeply.")
     return record
+
+
+def _depth(record: Record) -> int:
+    depth, level = 0, list[Any]([record])
+    while level:
+        items = (node.values() if type(node) is dict else node for node in level)
+        depth, level = depth + 1, [x for each in items for x in each if type(x) in (dict, list)]
+    return depth
 
 
 def first_error(folder: Path) -> dict[str, Any] | None:

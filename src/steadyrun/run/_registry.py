@@ -19,8 +19,9 @@ from steadyrun.data._source import has_state
 from steadyrun.dist._team import Team
 from steadyrun.errors import ChangeError, StateError, SteadyrunError, UsageError
 from steadyrun.optim._ema import EMA
-from steadyrun.run import _retune
+from steadyrun.run import _as_built, _retune
 from steadyrun.run._changes import Change
+from steadyrun.run._gradients import Gradients
 from steadyrun.run._tracked import PerRank, Tracked, Trainable
 from steadyrun.run._tracked_modules import TrackedModule, TrackedTrainable
 from steadyrun.run._tracked_optimizers import TrackedOptimizer
@@ -56,11 +57,12 @@ _ADAPTERS: list[tuple[Any, Callable[[str, Any], Tracked]]] = [
 
 class Registry:
     def __init__(self, team: Team, device: torch.device, current_step: Callable[[], int]) -> None:
-        self._team, self._device, self._current_step = team, device, current_step
+        self._team, self._device = team, device
+        self._gradients = Gradients(current_step)
         self._objects: dict[str, Tracked] = {}
         self._per_rank: set[str] = set()
         self._known_to_differ: set[str] = set()
-        self._as_built: dict[str, _retune.Settings] = {}
+        self._as_built: dict[str, _as_built.Settings] = {}
 
     def add(self, name: str, obj: Any) -> None:
         if name in self._objects or name.startswith("steadyrun.") or name == "$":
@@ -68,12 +70,10 @@ class Registry:
                 f"The name {name!r} is taken. Track each object once, by its own name."
             )
         tracked = self._adapt(name, obj.obj if isinstance(obj, PerRank) else obj)
-        try:
-            _snapshot.take({name: tracked.get()})  # so that it fails here, not at the first save
-        except BaseException:
-            tracked.close()
-            raise
+        _snapshot.take({name: tracked.get()})  # so that it fails here, not at the first save
         self._objects[name] = tracked
+        if isinstance(tracked, TrackedOptimizer):
+            self._gradients.watch(tracked.obj)
         if isinstance(obj, PerRank):
             self._per_rank.add(name)
 
@@ -81,7 +81,7 @@ class Registry:
         if isinstance(obj, Trainable):
             return TrackedTrainable(name, obj.model)
         if isinstance(obj, torch.optim.Optimizer):
-            return TrackedOptimizer(name, obj, self._current_step)
+            return TrackedOptimizer(name, obj, self._module_parameters)
         for kind, adapter in _ADAPTERS:
             if isinstance(obj, kind):
                 return adapter(name, obj)
@@ -101,14 +101,29 @@ class Registry:
     def kinds(self) -> dict[str, str]:
         return {name: tracked.kind for name, tracked in self._objects.items()}
 
-    def parameters(self) -> list[torch.Tensor]:
-        objects = self._objects.values()
-        found = [t.obj if isinstance(t, TrackedModule) else t for t in objects]
-        owners = (torch.nn.Module, TrackedOptimizer)
-        return [p for owner in found if isinstance(owner, owners) for p in owner.parameters()]
+    def modules(self) -> list[torch.nn.Module]:
+        return [t.obj for t in self._objects.values() if isinstance(t, TrackedModule)]
+
+    def _module_parameters(self) -> dict[str, torch.Tensor]:
+        modules = (t for t in self._objects.values() if isinstance(t, TrackedModule))
+        return {f"{t.name}.{key}": p for t in modules for key, p in t.parameters().items()}
+
+    def trained_parameters(self) -> dict[str, torch.Tensor]:
+        """Those of the optimizers, by name; or with a hand-written update, the modules'."""
+        known = {id(p): (name, p) for name, p in reversed(self._module_parameters().items())}
+        optimizers = [t for t in self._objects.values() if isinstance(t, TrackedOptimizer)]
+        if not optimizers:
+            return dict(reversed(known.values()))
+        return dict(
+            known.get(id(parameter), (f"{tracked.name}[{index}]", parameter))
+            for tracked in optimizers
+            for index, parameter in enumerate(tracked.parameters())
+        )
 
     def note_as_built(self) -> None:
-        self._as_built = {name: _retune.settings(t) for name, t in self._objects.items()}
+        for name, tracked in self._objects.items():
+            tracked.note_as_built()
+            self._as_built[name] = _as_built.settings(tracked)
 
     @contextmanager
     def snapshot(self, ours: dict[str, Any]) -> Iterator[Snapshot]:
@@ -122,11 +137,7 @@ class Registry:
                 name: {"notes": tracked.notes(), "as_built": self._as_built[name]}
                 for name, tracked in objects.items()
             }
-            state[GRADIENTS] = {
-                name: tracked.waiting_gradients()
-                for name, tracked in objects.items()
-                if isinstance(tracked, TrackedOptimizer)
-            }
+            state[GRADIENTS] = self._gradients.state(self.trained_parameters())
             own: set[Place] = {(name,) for name in (*self._per_rank, *ours, GRADIENTS)}
             own |= {(name, key) for name, t in objects.items() for key in t.own_keys()}
             frozen = {(name, key) for name, t in objects.items() for key in t.frozen_keys()}
@@ -140,25 +151,28 @@ class Registry:
                 )
             yield snapshot
 
-    def plan(self, reader: Reader, config_changes: list[Change]) -> _retune.Plan:
-        """Check that the checkpoint fits, and find what the user has retuned."""
+    def plan(self, reader: Reader, causes: list[Change], allowed: list[str]) -> _retune.Plan:
+        """Find what the user has retuned, given the changes that are accepted so far."""
         self._check_names(reader)
         stored, compared = reader.read(NOTES), []
         for name, tracked in self._restorable(reader).items():
             outline = reader.outline(name)
-            tracked.check(outline, stored[name]["notes"])
+            if isinstance(tracked, TrackedModule):
+                tracked.follows_script = any(not c.name.startswith("run.") for c in causes)
             if tracked.kind == "scheduler":
                 outline = reader.read(name)
             elif tracked.kind == "optimizer" and "param_groups" in outline:
                 outline["param_groups"] = reader.read(name, "param_groups")
             then, now = stored[name]["as_built"], self._as_built[name]
-            compared.append(_retune.Compared(tracked, then, now, outline))
-        return _retune.plan(compared, config_changes)
+            compared.append(_as_built.Compared(tracked, then, now, outline))
+        return _retune.plan(compared, causes, allowed)
 
     def restore(self, reader: Reader, plan: _retune.Plan) -> None:
         stored = reader.read(NOTES)
         for name, tracked in self._restorable(reader).items():
             notes = stored[name]["notes"]
+            # Only now, since an earlier object's restore may have rebuilt this one.
+            tracked.prepare(reader.outline(name), notes)
             into = tracked.destinations(notes)
             value = plan.apply(name, reader.read(name, into=into, device=self._device))
             try:
@@ -167,8 +181,7 @@ class Registry:
                 raise
             except (RuntimeError, ValueError, KeyError) as error:
                 raise tracked.misfit([f"{type(error).__name__}: {error}"]) from error
-            if isinstance(tracked, TrackedOptimizer):
-                tracked.set_gradients(reader.read(GRADIENTS, name, into=into))
+        self._gradients.load(reader, GRADIENTS, self.trained_parameters())
         if self._per_rank and reader.manifest.meta["world_size"] != self._team.size:
             console.warn(
                 "%s cannot be resharded: ranks that existed get their own back, new ones start "
@@ -198,5 +211,5 @@ class Registry:
 
     def close(self) -> None:
         """Also lets go of the objects, whose device memory the next fold may need."""
-        while self._objects:
-            self._objects.popitem()[1].close()
+        self._gradients.close()
+        self._objects.clear()

@@ -32,11 +32,9 @@ class Reporter:
     def open(self, meta: dict[str, Any] | None) -> None:
         """Go on with the history from the checkpoint with this `meta`, or from nothing."""
         self._team.on_leader(lambda: self._open_on_leader(meta))
-        if meta is not None:
-            self.pending.values.pop(0, None)  # logged before the restore; the history has it
-            if self.best is not None:
-                self.best.load(meta["best"])
-                self.best_was_logged = meta["best_logged"] == self.best.key
+        if meta is not None and self.best is not None:
+            self.best.load(meta["best"])
+            self.best_was_logged = meta["best_logged"] == self.best.key
         self.is_open = True
 
     def _open_on_leader(self, meta: dict[str, Any] | None) -> None:

@@ -16,7 +16,7 @@ from steadyrun.run._registry import DATA, DDP
 
 
 class Resume:
-    """First `objects`, then `loop`, then `settle`. Nothing stored changes before the last."""
+    """Its methods are called in their order here. Nothing stored changes before `settle`."""
 
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
@@ -26,40 +26,6 @@ class Resume:
         self._reader = Reader(manifest, team.rank, verified=True) if manifest else None
         self._changes: list[Change] = attempt.changes_since(self.meta) if self.meta else []
         self._has_objects = False
-
-    def objects(self) -> None:
-        attempt, reader, meta = self._attempt, self._reader, self.meta
-        if self._has_objects:
-            return
-        attempt.registry.note_as_built()
-        if reader is not None and meta is not None:
-            config_changes = attempt.changes_since(meta)
-
-            def restore() -> None:
-                plan = attempt.registry.plan(reader, config_changes)
-                self._refuse_unless_allowed(self._unexplained(plan.changes, meta))
-                attempt.registry.restore(reader, plan)
-                self._changes += plan.changes
-
-            attempt.team.on_all(restore)
-            attempt.step = meta["step"]
-        self._has_objects = True
-
-    def _unexplained(self, retuned: list[Change], meta: dict[str, Any]) -> list[Change]:
-        """Hyperparameters that no accepted change can account for: the script itself is edited."""
-        causes = {change.name for change in self._changes}
-        if causes - {"run.epochs", "run.steps"} or meta["world_size"] != self._attempt.team.size:
-            return []
-        stretched = [name for name, kind in meta["kinds"].items() if causes and kind == "scheduler"]
-        return [change for change in retuned if change.name.partition(".")[0] not in stretched]
-
-    def _refuse_unless_allowed(self, retuned: list[Change]) -> None:
-        patterns = self._attempt.options.allow_change
-        # A new rate shows in the optimizer and in its scheduler, and one permission will do.
-        short = [change.name.rpartition(".")[2] for change in retuned]
-        names = [*(change.name for change in retuned), *short, *(f"run.{name}" for name in short)]
-        if not any(_changes.is_allowed(name, patterns) for name in names):
-            _changes.refuse_unless_allowed(retuned, patterns, self._attempt.dir)
 
     def check_settings(self, settings: dict[str, Any], limits: dict[str, Any]) -> None:
         attempt, meta = self._attempt, self.meta
@@ -81,11 +47,49 @@ class Resume:
         if meta["world_size"] != attempt.team.size:
             changes.append(Change("run.world_size", meta["world_size"], attempt.team.size))
             console.warn(_about_ranks(meta["world_size"], meta["settings"], attempt, settings))
-        if any(change.name == "run.dataset_length" for change in changes):
-            console.warn("With other data, the rest of this epoch may repeat or miss samples.")
         self._changes += [change for change in changes if change not in self._changes]
 
-    def loop(self, feed: Feed | None, wrappers: list[Wrapper]) -> None:
+    def buckets(self, wrappers: list[Wrapper]) -> None:
+        """Before the objects, which undoes whatever the stand-in passes did to a hook's state."""
+        if self._reader is not None:
+            for wrapper, state in zip(wrappers, self._reader.read(DDP), strict=False):
+                wrapper.load(state)
+
+    def objects(self) -> None:
+        attempt, reader, meta = self._attempt, self._reader, self.meta
+        if self._has_objects:
+            return
+        attempt.registry.note_as_built()
+        if reader is not None and meta is not None:
+            attempt.step = meta["step"]  # a schedule's lambda may read run.step
+
+            def restore() -> None:
+                plan = attempt.registry.plan(reader, self._changes, attempt.options.allow_change)
+                self._refuse_edits_to_the_script(plan.changes, meta)
+                attempt.registry.restore(reader, plan)
+                self._changes += plan.changes
+
+            attempt.team.on_all(restore)
+        self._has_objects = True
+
+    def _refuse_edits_to_the_script(self, retuned: list[Change], meta: dict[str, Any]) -> None:
+        """A new hyperparameter needs a permission, unless an accepted change accounts for it."""
+        attempt, causes = self._attempt, {change.name for change in self._changes}
+        if causes - {"run.epochs", "run.steps"} or meta["world_size"] != attempt.team.size:
+            return
+        patterns = attempt.options.allow_change
+
+        def is_fine(change: Change) -> bool:
+            owner, key = change.name.partition(".")[0], change.name.rpartition(".")[2]
+            is_stretched = bool(causes) and meta["kinds"].get(owner) == "scheduler"
+            return is_stretched or any(
+                _changes.is_allowed(n, patterns) for n in (key, f"run.{key}")
+            )
+
+        unexplained = [change for change in retuned if not is_fine(change)]
+        _changes.refuse_unless_allowed(unexplained, patterns, attempt.dir)
+
+    def position(self, feed: Feed | None) -> None:
         attempt, reader = self._attempt, self._reader
         if reader is None:
             return
@@ -102,13 +106,14 @@ class Resume:
                 feed.load(position, may_end_epoch=may_end_epoch)
 
         attempt.team.on_all(load_position)
-        for wrapper, state in zip(wrappers, reader.read(DDP), strict=False):
-            wrapper.load(state)
 
-    def settle(self, total_steps: int | None = None) -> None:
+    def settle(self, total_steps: int | None, *, has_steps: bool) -> None:
         """Nothing can be refused any more, so make the folder say where the run now stands."""
         attempt, meta = self._attempt, self.meta
+        if meta is not None:  # an uninterrupted run would not have logged these here
+            attempt.reporter.pending.values.clear()
         attempt.reporter.open(meta)
+        attempt.saver.best = meta["best"] if meta else None
 
         def on_leader() -> None:
             if attempt.folder is None:
@@ -123,8 +128,11 @@ class Resume:
             fields |= {} if total_steps is None else {"total_steps": total_steps}
             attempt.record(self._changes, {"from_step": attempt.step}, **fields)
             if meta is not None:
-                attempt.folder.write_config(attempt.options.config)
-            attempt.saver.adopt(standings)
+                # Without a step, the results are still those of the stored config.
+                attempt.folder.write_config(attempt.options.config if has_steps else meta["config"])
+                if self._changes and not has_steps:
+                    console.warn("No step remains, so training does not see these changes.")
+            attempt.saver.adopt(standings, meta["keep"] if meta else 1)
 
         attempt.team.on_leader(on_leader)
 

@@ -224,13 +224,13 @@ class Run:
             attempt.reporter.flush()
 
     def request_save(self, keep: bool = False) -> None:
-        """Ask for a checkpoint at the end of this step. With `keep=True` it is never pruned."""
-        attempt = self._open()
-        if self._loop is None or not self._loop.is_complete:
-            self._wishes.save = True
-            self._wishes.keep |= keep
-        elif keep:  # the last step has its checkpoint already
-            attempt.saver.keep_newest()
+        """Ask for a checkpoint at the end of this step. With `keep=True` it is never pruned.
+
+        After the loop, the last checkpoint is replaced as the `with` block ends.
+        """
+        self._open()
+        self._wishes.save = True
+        self._wishes.keep |= keep
 
     def finish(self) -> None:
         """Make this step the last, as in early stopping."""
@@ -251,7 +251,7 @@ class Run:
                 batches.close()
             if self._loop is not None:
                 self._loop.close()
-            _exit.leave(attempt, self._resume, self._loop, error)
+            _exit.leave(attempt, self._resume, self._loop, self._wishes, error)
 
     def _attempt(self) -> Attempt:
         if self._entered is None:

@@ -6,12 +6,11 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from steadyrun import console
-from steadyrun.checkpoint import _manifest, _series, _writer
+from steadyrun.checkpoint import _series, _writer
 from steadyrun.checkpoint._files import History
 from steadyrun.checkpoint._series import Standing
 from steadyrun.checkpoint._snapshot import Snapshot
@@ -34,17 +33,23 @@ class Saver:
         self._standings: list[Standing] = []
         self._failures: list[SaveError] = []  # since the last save that worked
         self._said_blocking = False
+        self._newest: int | None = None
         self.thread: threading.Thread | None = None
         self.fatal: Exception | None = None
+        self.unsaved: set[int] = set()  # steps whose save failed
+        self.best: dict[str, Any] | None = None  # as of the newest checkpoint
 
-    def adopt(self, standings: list[Standing]) -> None:
-        """Take over the checkpoints of earlier attempts."""
+    def adopt(self, standings: list[Standing], keep_then: int) -> None:
+        """Take over earlier attempts' checkpoints. A smaller `keep` counts from the next save."""
         self._standings = standings
-        self._prune()
+        self._prune(max(self._keep, keep_then))
 
     def save(self, snapshot: Snapshot, meta: dict[str, Any], prepare: Callable[[], None]) -> None:
         """Copy `snapshot` and commit it in the background, after the leader has run `prepare`."""
         self.wait()
+        if meta["step"] == self._newest:  # a link must not lead to the checkpoint before
+            self._history = History()
+        self._newest = meta["step"]
         staged = self._staging.stage(snapshot)
         if staged is None:
             if not self._said_blocking:
@@ -59,6 +64,7 @@ class Saver:
             target=self._commit, args=(staged, meta, prepare), name="steadyrun-save", daemon=True
         )
         self.thread.start()
+        _series.saving[self._run_dir.resolve()] = self.thread
 
     def wait(self, *, last: bool = False) -> None:
         """Let the save in progress end, and raise what must fail the run."""
@@ -68,12 +74,6 @@ class Saver:
             raise self.fatal
         if last and self._failures:
             raise self._giving_up("The last save failed.")
-
-    def keep_newest(self) -> None:
-        if self._standings and not self._standings[-1].kept:
-            manifest = _manifest.read(_series.folder_for(self._run_dir, self._standings[-1].step))
-            _manifest.write(replace(manifest, meta=manifest.meta | {"kept": True}))
-            self._standings[-1] = self._standings[-1]._replace(kept=True)
 
     def close(self) -> None:
         if self.thread is None or not self.thread.is_alive():
@@ -94,20 +94,22 @@ class Saver:
                 self._try(snapshot, meta, prepare)
         except SaveError as error:
             self._failures.append(error)
+            self.unsaved.add(meta["step"])
             console.get_logger().warning("%s Step %d has no checkpoint.", error, meta["step"])
             if len(self._failures) >= _FAILURES_IN_A_ROW:
                 self.fatal = self._giving_up(f"{_FAILURES_IN_A_ROW} saves in a row failed.")
         except Exception as error:
             self.fatal = error
         else:
-            self._failures = []
+            self._failures, self.best = [], meta["best"]
             if self._folder is not None:
                 step = meta["step"]
+                self._standings = [s for s in self._standings if s.step != step]
                 self._standings.append(Standing.of(meta))
                 self._folder.update(
                     {"to_step": step}, step=step, checkpoint=step, best=meta["best"]
                 )
-                self._prune()
+                self._prune(self._keep)
 
     def _try(self, snapshot: Snapshot, meta: dict[str, Any], prepare: Callable[[], None]) -> None:
         target = _series.folder_for(self._run_dir, meta["step"])
@@ -137,8 +139,8 @@ class Saver:
         error.errno, error.__cause__ = cause.errno, cause
         return error
 
-    def _prune(self) -> None:
-        for standing in _series.surplus(self._standings, self._keep):
+    def _prune(self, keep: int) -> None:
+        for standing in _series.surplus(self._standings, keep):
             folder = _series.folder_for(self._run_dir, standing.step)
             try:
                 if folder.exists():

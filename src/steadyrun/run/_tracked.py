@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from steadyrun.checkpoint._memory import is_sharded
+from steadyrun.checkpoint._memory import is_lazy, is_sharded
 from steadyrun.checkpoint._reader import Into
 from steadyrun.checkpoint._values import Place, describe
 from steadyrun.errors import ChangeError
@@ -97,8 +97,11 @@ class Tracked:
     def frozen_keys(self) -> Iterable[Hashable]:
         return ()
 
-    def check(self, outline: Any, notes: Any) -> None:
-        """Raise ChangeError if the stored state, given with meta tensors, does not fit."""
+    def note_as_built(self) -> None:
+        """Called once, before any restore and the first step."""
+
+    def prepare(self, outline: Any, notes: Any) -> None:
+        """Get ready for the stored state, given with meta tensors, or raise ChangeError."""
 
     def destinations(self, notes: Any) -> Into:
         """Where stored tensors go. A sharded one needs a live one to show how it is laid out."""
@@ -106,17 +109,12 @@ class Tracked:
 
         def into(place: Place, stored: torch.Tensor) -> torch.Tensor | None:
             live = find(current, place[1:])
-            if is_sharded(live) and live.shape == stored.shape:
-                return torch.empty_like(live, dtype=stored.dtype)
-            return None
+            return shaped_for(live, stored) if is_sharded(live) else None
 
         return into
 
     def set(self, stored: Any, notes: Any) -> None:
         self.obj.load_state_dict(stored)
-
-    def close(self) -> None:
-        """Undo whatever was attached to the object."""
 
     def misfit(self, problems: list[str]) -> ChangeError:
         listing = "".join(f"\n  {problem}" for problem in problems[:12])
@@ -138,6 +136,15 @@ def find(tree: Any, place: Place) -> Any:
         else:
             return None
     return tree
+
+
+def shaped_for(model: torch.Tensor, stored: torch.Tensor) -> torch.Tensor | None:
+    """Room for `stored` with the sharding and device of `model`, if they have one shape."""
+    if is_lazy(model) or model.shape != stored.shape or not (stored.ndim or is_sharded(model)):
+        return None  # a scalar may be a step count, which belongs on the CPU
+    if is_sharded(model):
+        return torch.empty_like(model, dtype=stored.dtype)
+    return torch.empty_like(stored, device=model.device)
 
 
 def mismatch(place: Place, stored: torch.Tensor, live: torch.Tensor) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -21,21 +22,25 @@ class TrackedModule(Tracked):
 
     def __init__(self, name: str, obj: torch.nn.Module) -> None:
         super().__init__(name, obj)
-        self._frozen_as_built = self._frozen()
+        self._as_built: dict[str, list[str]] = {}
+        self.follows_script = False  # the config has changed, so the script may mean other flags
+
+    def note_as_built(self) -> None:
+        self._as_built = self._flags()
 
     def get(self) -> dict[str, Any]:
         clean = cleaner(self.obj)
         return {clean(key): value for key, value in self.obj.state_dict().items()}
 
     def notes(self) -> Any:
+        return {"flags": self._flags(), "as_built": self._as_built}
+
+    def _flags(self) -> dict[str, list[str]]:
         clean = cleaner(self.obj)
         # A wrapper and its child share a name, and the child, which comes later, counts.
         modes = {clean(name): module.training for name, module in self.obj.named_modules()}
-        return {
-            "eval": [name for name, training in modes.items() if not training],
-            "frozen": sorted(self._frozen()),
-            "frozen_as_built": sorted(self._frozen_as_built),
-        }
+        in_eval = [name for name, training in modes.items() if not training]
+        return {"eval": in_eval, "frozen": sorted(self._frozen())}
 
     def own_keys(self) -> Iterable[Hashable]:
         return map(cleaner(self.obj), dict(self.obj.named_buffers(remove_duplicate=False)))
@@ -43,8 +48,9 @@ class TrackedModule(Tracked):
     def frozen_keys(self) -> Iterable[Hashable]:
         return self._frozen()
 
-    def check(self, outline: dict[str, Any], notes: Any) -> None:
-        live, parameters = self.get(), self._parameters()
+    def prepare(self, outline: dict[str, Any], notes: Any) -> None:
+        self._fill_unset_buffers(outline)
+        live, parameters = self.get(), self.parameters()
         problems = [f"{key} is not in the checkpoint" for key in live if key not in outline]
         problems += [f"{key} is only in the checkpoint" for key in outline if key not in live]
         # Buffers are left to load_state_dict: some modules resize theirs as they load.
@@ -53,6 +59,17 @@ class TrackedModule(Tracked):
                 problems.append(mismatch((key,), outline[key], live[key]) or "")
         if problems := sorted(filter(None, problems)):
             raise self.misfit(problems)
+
+    def _fill_unset_buffers(self, outline: dict[str, Any]) -> None:
+        """A buffer that is registered as None, and set during training."""
+        clean = cleaner(self.obj)
+        modules = {clean(name): module for name, module in self.obj.named_modules()}
+        device = next((p.device for p in self.obj.parameters()), "cpu")
+        for key in outline.keys() - TrackedModule.get(self).keys():
+            owner, _, name = key.rpartition(".")
+            if getattr(modules.get(owner), name, False) is None and torch.is_tensor(outline[key]):
+                with suppress(TypeError):  # it is a parameter, such as the bias of bias=False
+                    setattr(modules[owner], name, torch.empty_like(outline[key], device=device))
 
     def destinations(self, notes: Any) -> Into:
         live = TrackedModule.get(self)
@@ -73,22 +90,26 @@ class TrackedModule(Tracked):
         state.update({key: stored[clean(key)] for key in live if clean(key) in stored})
         self.obj.load_state_dict(state)  # for its hooks; a tensor is not copied onto itself
 
-        in_eval = set(notes["eval"])
+        in_eval, frozen = (self._flag_to_restore(notes, flag) for flag in ("eval", "frozen"))
         for name, module in self.obj.named_modules():
             module.training = clean(name) not in in_eval
-        # Only what training changed is put back, so that a change to the script takes effect.
-        frozen = set(notes["frozen"])
-        changed = frozen ^ set(notes["frozen_as_built"])
-        for name, parameter in self._parameters().items():
-            if name in changed:
+        for name, parameter in self.parameters().items():
+            if parameter.requires_grad == (name in frozen):
                 parameter.requires_grad_(name not in frozen)
 
-    def _parameters(self) -> dict[str, torch.nn.Parameter]:
+    def _flag_to_restore(self, notes: Any, flag: str) -> frozenset[str]:
+        stored = frozenset(notes["flags"][flag])
+        if not self.follows_script:
+            return stored
+        by_training = stored ^ set(notes["as_built"][flag])
+        return (stored & by_training) | (frozenset(self._as_built[flag]) - by_training)
+
+    def parameters(self) -> dict[str, torch.nn.Parameter]:
         clean = cleaner(self.obj)
         return {clean(name): p for name, p in self.obj.named_parameters(remove_duplicate=False)}
 
     def _frozen(self) -> frozenset[str]:
-        return frozenset(name for name, p in self._parameters().items() if not p.requires_grad)
+        return frozenset(name for name, p in self.parameters().items() if not p.requires_grad)
 
 
 class TrackedTrainable(TrackedModule):
@@ -103,7 +124,8 @@ class TrackedTrainable(TrackedModule):
         self._untouched &= self._frozen()
         return {key: value for key, value in super().get().items() if key not in self._untouched}
 
-    def check(self, outline: dict[str, Any], notes: Any) -> None:
+    def prepare(self, outline: dict[str, Any], notes: Any) -> None:
         self._untouched -= outline.keys()
-        now_training = {key: value for key, value in self.get().items() if key in notes["frozen"]}
-        super().check(now_training | outline, notes)
+        frozen_then = set(notes["flags"]["frozen"])
+        now_training = {key: value for key, value in self.get().items() if key in frozen_then}
+        super().prepare(now_training | outline, notes)

@@ -45,7 +45,7 @@ class TrackedValue(Tracked):
     def notes(self) -> list[Place]:
         return [place for place, value in self._as_built.items() if find(self.obj, place) is value]
 
-    def check(self, outline: Any, notes: list[Place]) -> None:
+    def prepare(self, outline: Any, notes: list[Place]) -> None:
         pairs = ((place, find(outline, place), find(self.obj, place)) for place in notes)
         problems = [
             mismatch((self.name, *place), stored, live)

@@ -1,0 +1,98 @@
+"""A new learning rate or schedule, at the position that the run has reached."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from typing import Any
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from steadyrun.errors import ChangeError
+from steadyrun.run._as_built import Compared, Settings, differ, settings
+from steadyrun.run._tracked import find
+
+_RATES = {"lr", "initial_lr", "base_lrs", "_last_lr"}
+
+
+def edit(
+    optimizer: Compared,
+    schedulers: list[Compared],
+    edits: dict[str, Settings],
+    *,
+    lambdas_may_differ: bool,
+) -> None:
+    """Correct `edits`, which hold each changed setting as it is at step 0."""
+    stepped = [one for one in schedulers if not isinstance(one.tracked.obj, ReduceLROnPlateau)]
+    changed = any(one.changed for one in (optimizer, *schedulers))
+    if len(schedulers) == len(stepped) == 1:
+        # A lambda's constants are in no state, so only its values can show a change.
+        has_lambdas = any("lr_lambdas" in place for place in stepped[0].now)
+        if changed or (has_lambdas and lambdas_may_differ):
+            _replay(optimizer, stepped[0], edits, changed)
+    elif changed:
+        for one in stepped:
+            if any(not _RATES & set(place) for place in one.changed):
+                raise _refusal(one, "its optimizer has another scheduler, and their order is lost")
+        _scale(optimizer, schedulers, edits)
+
+
+def _replay(
+    optimizer: Compared, scheduler: Compared, edits: dict[str, Settings], changed: bool
+) -> None:
+    """Step the fresh scheduler to the stored position, and take the rates that it gives there."""
+    state = _advanced(scheduler)
+    then, now = (list(map(float, s["_last_lr"])) for s in (scheduler.stored, state))
+    if not changed and then == now:
+        return
+    edits[scheduler.tracked.name] = {(): state}
+    own = edits[optimizer.tracked.name]
+    for place, value in settings(optimizer.tracked).items():
+        if place[2] in _RATES or differ(value, optimizer.now.get(place)):
+            own[place] = value
+    for group, (old, new) in enumerate(zip(then, now, strict=False)):
+        place = ("param_groups", group, "lr")
+        if old and (stored := float(find(optimizer.stored, place))) != old:
+            own[place] = stored * new / old  # the loop has lowered it by hand since
+
+
+def _scale(optimizer: Compared, schedulers: list[Compared], edits: dict[str, Settings]) -> None:
+    """Whatever has lowered the rate so far, such as a plateau, keeps its share."""
+    for group in range(len(optimizer.tracked.obj.param_groups)):
+        place = ("param_groups", group, "lr")
+        change = optimizer.changed.get((*place[:2], "initial_lr"), optimizer.changed.get(place))
+        if change is not None:
+            stored = float(find(optimizer.stored, place))
+            untouched = stored == change.old or not change.old
+            rate = change.new if untouched else stored * change.new / change.old
+            edits[optimizer.tracked.name][place] = rate
+            for scheduler in schedulers:
+                edits[scheduler.tracked.name]["_last_lr", group] = rate
+
+
+def _advanced(scheduler: Compared) -> dict[str, Any]:
+    fresh, stored = scheduler.tracked.obj, _position(scheduler.stored)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about stepping before the optimizer
+            for _ in range(int(stored["last_epoch"] - _position(fresh.state_dict())["last_epoch"])):
+                fresh.step()
+    except (KeyError, TypeError, ValueError) as error:
+        raise _refusal(scheduler, f"stepping it there failed: {error}") from error
+    reached = _position(fresh.state_dict())
+    counted = all(reached.get(key) == stored.get(key) for key in ("last_epoch", "_step_count"))
+    if not counted or isinstance(stored.get("T_cur"), float):
+        raise _refusal(scheduler, "it was stepped with an explicit epoch")
+    return copy.deepcopy(dict(fresh.state_dict()))
+
+
+def _position(state: dict[str, Any]) -> dict[str, Any]:
+    chained = "last_epoch" not in state and "_schedulers" in state
+    return _position(state["_schedulers"][0]) if chained else state
+
+
+def _refusal(scheduler: Compared, reason: str) -> ChangeError:
+    return ChangeError(
+        f"The new learning rate or schedule cannot take effect at the position of "
+        f"{scheduler.tracked.name}: {reason}. Put the settings back, or use a new folder."
+    )
