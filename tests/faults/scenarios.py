@@ -1,0 +1,222 @@
+"""What is interrupted. Each scenario works below `root`, and has four parts:
+
+- `prepare` makes the folder that it starts from.
+- `act` is what the fault strikes.
+- `safe` is a number for how much has been promised so far, which no fault may take back.
+- `recover` does the same again, checks that promise, and returns what came of it.
+"""
+
+import re
+import shutil
+from contextlib import suppress
+from unittest import mock
+
+import torch
+
+import steadyrun as sr
+from steadyrun.checkpoint import _manifest, _verify
+from steadyrun.errors import CheckpointError
+from tests.faults.job import train
+from tests.remote.faults import pull
+from tests.run.training import crash, record, saved_steps
+from tests.support.bits import bits, flip_bit, outcome
+
+
+def _is_intact(folder):
+    with suppress(CheckpointError):
+        _verify.verify(_manifest.read(folder))
+        return True
+    return False
+
+
+def _names(folder):
+    """All but what a fault may change: the log, what is set aside, and tensor files' names."""
+    names = (path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+    return sorted(n for n in names if not re.search(r"damaged-|log\.txt|\.safetensors", n))
+
+
+class Scenario:
+    is_exposed = True  # while it is not, faults pass it by
+
+
+class FirstStart(Scenario):
+    steps, done = 1, 0
+
+    def __init__(self, root):
+        self.root, self.run = root, root / "runs/job"
+        self.options = {}
+
+    def prepare(self):
+        if self.done:
+            crash(train, self.run, self.done + 1, self.done + 1, **self.options)
+
+    def act(self):
+        return train(self.run, self.steps, **self.options)
+
+    def safe(self):
+        if not (self.run / "run.json").exists():
+            return 0
+        recorded = record(self.run)["checkpoint"] or 0
+        steps = [step for step in saved_steps(self.run) if step <= recorded]
+        return max((s for s in steps if _is_intact(self._checkpoint(s))), default=0)
+
+    def recover(self, safe):
+        first = train(self.run, self.steps, **self.options)
+        assert first >= safe, f"step {safe} was safe, and the rerun began at {first}"
+        assert all(_is_intact(self._checkpoint(step)) for step in saved_steps(self.run))
+        facts = {k: v for k, v in record(self.run).items() if k not in ("id", "attempts")}
+        return outcome(self.run), facts, _names(self.run), (self.run / "config.yaml").read_text()
+
+    def _checkpoint(self, step):
+        return self.run / f"checkpoints/step-{step:08d}"
+
+
+class Save(FirstStart):
+    """The only checkpoint is replaced."""
+
+    steps, done = 2, 1
+
+    def __init__(self, root):
+        super().__init__(root)
+        self.options = {"keep": 1}
+
+
+class Prune(FirstStart):
+    """The third save links to a file of the first, which is then deleted."""
+
+    steps, is_exposed = 3, False  # until the third step: the others show what comes before
+
+    def act(self):
+        train(self.run, self.steps, hook=lambda run: setattr(self, "is_exposed", run.step == 3))
+
+
+class Resume(FirstStart):
+    """A finished run whose best checkpoint is an old one."""
+
+    steps = 3
+
+    def __init__(self, root):
+        super().__init__(root)
+        self.options = {"keep": 1, "best": "min:age"}
+
+    def prepare(self):
+        self.act()
+
+
+class Fallback(FirstStart):
+    steps, done = 2, 2
+
+    def prepare(self):
+        super().prepare()
+        flip_bit(min(self._checkpoint(2).glob("*.safetensors")))
+
+
+class Misread(FirstStart):
+    """A fallback from a checkpoint that the next attempt can read after all."""
+
+    steps, done = 2, 2
+
+    def act(self):
+        errors = [_manifest.damaged(self._checkpoint(2), "it cannot be read"), None]
+        with mock.patch("steadyrun.run._recovery._verify") as module:
+            module.verify.side_effect = errors
+            super().act()
+
+    def safe(self):
+        return 1
+
+
+class Fork(FirstStart):
+    steps = 2
+
+    def __init__(self, root):
+        super().__init__(root)
+        self.options = {"fork_from": root / "parent/checkpoints/step-00000002"}
+
+    def prepare(self):
+        train(self.root / "parent", 2, keep=1)
+
+
+class Pull(FirstStart):
+    steps = 2
+
+    def prepare(self):
+        train(self.root / "far", 2, keep=1)
+
+    def act(self):
+        pull(self.root / "far", self.run)
+
+    def safe(self):
+        return 0
+
+    def recover(self, safe):
+        self.act()
+        return super().recover(self.steps)
+
+
+class Export(Scenario):
+    """Into a new folder. Whatever loads afterwards is one whole export, never a mix of two."""
+
+    old_shard_bytes, shard_bytes = None, 1000
+
+    def __init__(self, root):
+        self.root, self.target = root, root / "exports/model"
+        self.weights = [{name: torch.full([4], n) for name in "ab"} for n in (1.0, 2.0)]
+        self._is_done = False
+
+    def prepare(self):
+        if self.old_shard_bytes:
+            sr.checkpoint.save(self.root / "old", self.weights[0])
+            sr.checkpoint.export(self.root / "old", self.target, shard_bytes=self.old_shard_bytes)
+            shutil.rmtree(self.root / "old")
+        sr.checkpoint.save(self.root / "new", self.weights[1])
+
+    def act(self):
+        self._export()
+        self._is_done = True
+
+    def safe(self):
+        """0 for nothing, 1 for either export, and 2 for the new one."""
+        in_place = self.old_shard_bytes == self.shard_bytes  # new shards take the old ones' names
+        return 2 if self._is_done else int(bool(self.old_shard_bytes) and not in_place)
+
+    def recover(self, safe):
+        try:
+            found = 1 + list(map(bits, self.weights)).index(bits(sr.load_weights(self.target)))
+        except (CheckpointError, FileNotFoundError):
+            found = 0
+        assert found >= safe, f"export {safe} was safe, and {found} is there"
+        self._export()
+        return bits(sr.load_weights(self.target)), sorted(p.name for p in self.target.iterdir())
+
+    def _export(self):
+        sr.checkpoint.export(self.root / "new", self.target, shard_bytes=self.shard_bytes)
+
+
+class ExportOverShards(Export):
+    old_shard_bytes = 16
+
+
+class ExportShardsOverOneFile(Export):
+    old_shard_bytes, shard_bytes = 1000, 16
+
+
+class ExportShardsOverShards(Export):
+    old_shard_bytes, shard_bytes = 16, 16
+
+
+class Replace(Export):
+    """`sr.checkpoint.save` over an earlier checkpoint."""
+
+    def prepare(self):
+        sr.checkpoint.save(self.target, self.weights[0])
+
+    def safe(self):
+        return 1 + self._is_done
+
+    def recover(self, safe):
+        weights, names = super().recover(safe)
+        return weights, len(names)  # the names count the saves
+
+    def _export(self):
+        sr.checkpoint.save(self.target, self.weights[1])
