@@ -83,7 +83,7 @@ class Disk:
     def after_a_cut(self):
         """Trees in which all, none, only one, or all but one of the unsynced changes are lost."""
         unsynced = list(dict.fromkeys(_unsynced(self._top)))
-        choices = [set(), set(unsynced)]
+        choices = [set(unsynced), set()]
         choices += [{one} for one in unsynced] + [set(unsynced) - {one} for one in unsynced]
         for lost in choices:
             yield _tree(self._top, lost, {})

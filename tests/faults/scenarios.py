@@ -19,7 +19,7 @@ from steadyrun.errors import CheckpointError
 from tests.faults.job import train
 from tests.remote.faults import pull
 from tests.run.training import crash, record, saved_steps
-from tests.support.bits import bits, flip_bit, outcome
+from tests.support.bits import bits, contents, flip_bit, outcome
 
 
 def _is_intact(folder):
@@ -151,7 +151,7 @@ class Pull(FirstStart):
 
     def recover(self, safe):
         self.act()
-        return super().recover(self.steps)
+        return contents(self.run), _names(self.run)
 
 
 class Export(Scenario):

@@ -7,7 +7,7 @@ import stat
 import pytest
 
 from steadyrun import paths
-from steadyrun.checkpoint import _series
+from steadyrun.checkpoint import _export, _series
 from steadyrun.run import _saver
 from tests.faults import scenarios as s
 from tests.faults import trials
@@ -31,8 +31,9 @@ QUICK = [(s.Save, "power_cut"), (s.ExportOverShards, "power_cut")]
     [pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow) for case in CASES],
 )
 def test_a_fault_at_every_operation(tmp_path, scenario, fault):
-    count, failures = processes.start(trials.run, scenario, fault, tmp_path).result
-    assert not failures, f"{len(failures)} of {count} trials failed. The first: {failures[0]}"
+    count, failure = processes.start(trials.run, scenario, fault, tmp_path).result
+    assert not failure, failure
+    print(count, "trials")
     assert count >= (15 if scenario in RUNS else 3)
 
 
@@ -95,9 +96,9 @@ def old_checkpoints_go_before_the_commit():
     ],
 )
 def test_the_harness_bites(tmp_path, sabotage, fault):
-    _, failures = processes.start(trials.run, s.Save, fault, tmp_path, sabotage).result
+    _, failure = processes.start(trials.run, s.Save, fault, tmp_path, sabotage).result
     losses = ("none is intact", "was safe", "metrics.jsonl is missing or damaged")
-    assert any(loss in failure for failure in failures for loss in losses)
+    assert any(loss in failure for loss in losses), failure
 
 
 def test_a_cut_loses_or_tears_all_that_was_not_synced_and_nothing_else(tmp_path):
@@ -114,6 +115,14 @@ def test_a_cut_loses_or_tears_all_that_was_not_synced_and_nothing_else(tmp_path)
     assert possible() == {(("a", b"1234"),)}
     (tmp_path / "a").rename(tmp_path / "b")
     assert possible() == {(("a", b"1234"),), (("b", b"1234"),)}
+
+
+def test_an_export_spares_the_scratch_folder_of_one_that_is_under_way(tmp_path):
+    export = s.Export(tmp_path)
+    export.prepare()
+    with _export._stage_in(export.target) as stage:
+        export.act()
+        assert stage.exists()
 
 
 def test_an_atomic_write_syncs_the_folders_that_it_makes(tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from tests.faults.job import train
 from tests.faults.power import read_tree, write_tree
 from tests.run.training import kill_at
 from tests.support import processes
-from tests.support.bits import contents, outcome
+from tests.support.bits import contents, flip_bit, outcome
 
 STEPS = 4
 OLD, NEW = "checkpoints/step-00000001", "checkpoints/step-00000002"
@@ -92,6 +92,20 @@ def test_flipped_truncated_emptied_or_missing(killed, name):
 @pytest.mark.parametrize("key", [b"host", b"pid", b"pid_started", b"folder"])
 def test_a_lock_that_lacks_a_key(killed, key):
     assert not _rerun_with_each(killed, ".lock", lambda data: [data.replace(b'"%s"' % key, b'"x"')])
+
+
+def test_a_fork_says_so_if_it_cannot_take_the_history_along(killed, tmp_path, capsys):
+    run, tree, expected = killed
+    flip_bit(_restored(run, tree) / "metrics.jsonl", 0)
+    train(tmp_path, STEPS, fork_from=run)
+    assert "metrics.jsonl does not fit" in capsys.readouterr().err
+    assert outcome(tmp_path)["model"] == expected["model"]
+
+
+def test_a_flipped_name_in_the_newest_row_is_not_taken_for_a_new_metric(killed):
+    assert not _rerun_with_each(
+        killed, "metrics.jsonl", lambda data: _flipped(data, [data.rindex(b"loss")])
+    )
 
 
 @pytest.mark.slow

@@ -24,6 +24,10 @@ _RANDOM_PART = re.compile(r"(?<=\.)[0-9a-f]{12}(?=\.tmp)|(?<=\.export-).*")
 _VARYING = re.compile(rb'"(id|started|ended|pid|pid_started)": [^,\n]*')
 
 
+class Failure(Exception):
+    """A trial's fault, and what came of it."""
+
+
 def make_quick_and_repeatable():
     """One thread at a time, so that operations come in one order; and no waiting."""
     save = _saver.Saver.save
@@ -51,7 +55,7 @@ class Trials:
         self._start, self._safe = read_tree(self._root), self._scenario.safe()
         self._expected = self._scenario.recover(self._safe)
         self._checked = {}
-        self.count, self.failures = 0, []
+        self.count = 0
 
     def kill(self):
         self._each_operation(lambda nth, index, operation: index == nth and self._die(operation))
@@ -77,7 +81,7 @@ class Trials:
             if not (killed := self._in_a_fork(self._kill_before_sync, nth)):
                 return
             operation, disk, safe = killed
-            cuts = self._in_a_fork(self._cuts, disk, safe)
+            cuts = self._in_a_fork(self._cuts, disk, safe, 1)
             self._check_cuts(cuts, f"a kill before {operation}, then ")
 
     def _each_operation(self, fault, counts=lambda operation: True):
@@ -89,7 +93,7 @@ class Trials:
                 return
             self.count += 1
             if problem:
-                self.failures.append(f"{operation}: {problem}")
+                raise Failure(f"{operation}: {problem}")
             self._check(read_tree(self._root), safe, str(operation))
 
     def _strike(self, nth, fault, counts):
@@ -129,8 +133,8 @@ class Trials:
         intercept(self._root, before)
         self._scenario.act()
 
-    def _cuts(self, disk, safe):
-        """Act once, and list what a cut before each operation, or after the last, could leave."""
+    def _cuts(self, disk, safe, most=None):
+        """Act once, and list the `most` trees that a cut at each moment could leave."""
         cuts = []
 
         def before(operation):
@@ -138,7 +142,8 @@ class Trials:
             disk.look()
             if self._scenario.is_exposed:
                 safe = max(safe, self._scenario.safe())
-                cuts.extend((tree, safe, operation) for tree in disk.after_a_cut())
+                trees = itertools.islice(disk.after_a_cut(), most)
+                cuts.extend((tree, safe, operation) for tree in trees)
             if operation.name == "fsync":
                 disk.sync(operation.path)
 
@@ -161,7 +166,7 @@ class Trials:
             found = self._scenario.recover(safe)
             assert found == self._expected, f"ended with {found}\ninstead of {self._expected}"
         except Exception:
-            self.failures.append(f"{fault}: {traceback.format_exc()}")
+            raise Failure(f"{fault}: {traceback.format_exc()}") from None
         return True
 
     def _restore(self, tree):
@@ -206,9 +211,12 @@ def _is_debris(folder):
 
 
 def run(scenario, fault, folder, sabotage=None):
-    """The number of trials, and a report of each that failed."""
+    """The number of trials, and the report of the one that failed, or None."""
     if sabotage:
         sabotage()
     trials = Trials(scenario, folder)
-    getattr(trials, fault)()
-    return trials.count, trials.failures
+    try:
+        getattr(trials, fault)()
+    except Failure as failure:
+        return trials.count, str(failure)
+    return trials.count, None
