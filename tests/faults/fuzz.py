@@ -12,25 +12,16 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-import atheris
-
-with atheris.instrument_imports(include=["steadyrun"], enable_loader_override=False):
-    import steadyrun as sr
-    from steadyrun.config import _overrides
-    from steadyrun.dist import _hosts
-    from steadyrun.errors import ConfigError
-    from steadyrun.run import _provenance
-    from steadyrun.sweep import _file
-    from tests.faults.parsers import Specimen
+SWEEP = Path(__file__).parents[2] / "examples/sweep.yaml"
 
 
 def main(root):
+    import atheris
+
     os.fsync = lambda descriptor: None
-    _provenance._git = lambda: None
     logging.disable()
     with atheris.instrument_imports(include=["steadyrun"], enable_loader_override=False):
-        specimen = Specimen(root / "run")
-        targets = _targets(specimen, root)
+        targets = _targets(root)
         for target, seed in targets:
             target(seed)  # imports what it needs, while that is instrumented
     (corpus := root / "corpus").mkdir()
@@ -46,8 +37,17 @@ def main(root):
     atheris.Fuzz()
 
 
-def _targets(specimen, root):
-    """Each parser, and an input that it accepts."""
+def _targets(root):
+    """Each parser, and an input that it accepts. Only what is imported in here is instrumented."""
+    import steadyrun as sr
+    from steadyrun.config._overrides import apply_overrides
+    from steadyrun.errors import ConfigError
+    from steadyrun.run import _provenance
+    from steadyrun.sweep._file import read_points
+    from tests.faults.parsers import Specimen
+
+    _provenance._git = lambda: None
+    specimen = Specimen(root / "run")
 
     def manifest(data):
         try:
@@ -64,23 +64,20 @@ def _targets(specimen, root):
         return target
 
     def override(text):
-        _overrides.apply_overrides({"optim": {"lr": 0.1}, "tags": ["a"]}, text.split(" "))
+        apply_overrides({"optim": {"lr": 0.1}, "tags": ["a"]}, text.split(" "))
 
     def sweep(text):
         (root / "sweep.yaml").write_text(text, encoding="utf-8")
-        _file.read_points(root / "sweep.yaml")
+        read_points(root / "sweep.yaml")
 
     return [
         (manifest, specimen.originals["manifest.json"]),
         (specimen.metrics, specimen.originals["metrics.jsonl"]),
         (specimen.record, specimen.originals["run.json"]),
         (of_text(sr.timing.parse_duration, ValueError), b"1-02:03:04"),
-        (of_text(_hosts.first_host, ValueError), b"gpu[01-03,7],cpu1"),
+        (of_text(sr.dist.first_host, ValueError), b"gpu[01-03,7],cpu1"),
         (of_text(override, ConfigError), b"optim.lr=1e-3 tags=[b,c]"),
-        (
-            of_text(sweep, ConfigError),
-            (Path(__file__).parents[2] / "examples/sweep.yaml").read_bytes(),
-        ),
+        (of_text(sweep, ConfigError), SWEEP.read_bytes()),
     ]
 
 
