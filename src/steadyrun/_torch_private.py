@@ -1,4 +1,24 @@
-"""Every use of torch's private API. `tests/test_torch_private.py` fails when one changes."""
+"""Every use of torch's private API. `tests/test_torch_private.py` fails when one changes.
+
+Calls are below. These are names and habits that torch does not document, by who relies on them:
+
+- `run/_reschedule`, `run/_retune`, `run/_probe/_variables`: a scheduler's state has `last_epoch`,
+  `base_lrs`, `_last_lr` and `_step_count`, and may have `_schedulers`, `lr_lambdas` or `T_cur`.
+- `run/_ddp`: DDP has a `reducer` once built, `require_backward_grad_sync` and
+  `require_forward_param_sync`, and rebuilds its buckets once, in the order of the gradients.
+- `checkpoint/_strip`: wrappers add `_orig_mod`, `_checkpoint_wrapped_module` or
+  `_fsdp_wrapped_module` to names.
+- `checkpoint/`, `run/_tracked_modules`: state dicts have `_extra_state`, `_packed_params` and
+  `n_averaged`, and load without their `_metadata`, which is not stored.
+- `checkpoint/_foreign/`: the layout of what `torch.save` and `torch.distributed.checkpoint` write,
+  with the `_rebuild_*` functions that they name, and a pickled module's `_parameters`, `_buffers`,
+  `_modules` and `_non_persistent_buffers_set`.
+- `data/_fetch`: a loader's worker unpickles each request just before it serves it.
+- `data/_order`: a `DistributedSampler` draws from its `rank`, `num_replicas`, `num_samples` and
+  `total_size` as they are then.
+- `data/_workers`: a worker that exits with status 0 raises no error in its parent.
+- `dist/_rendezvous`: torchrun sets `TORCHELASTIC_USE_AGENT_STORE` when it serves `MASTER_PORT`.
+"""
 
 import sys
 from typing import Any
