@@ -6,7 +6,6 @@ import mmap
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -27,13 +26,13 @@ class Staging:
         self._layout: list[tuple[torch.dtype, torch.Size]] = []
         self._buffers: list[torch.Tensor] = []
 
-    def stage(self, snapshot: Snapshot) -> Snapshot | None:
-        """The same snapshot in memory of its own, or None if the host has no room for that."""
+    def stage(self, snapshot: Snapshot) -> bool:
+        """Move the snapshot's leaves to memory of their own, unless the host has no room."""
         tensors = [leaf.tensor for leaf in snapshot.leaves]
         layout = [(tensor.dtype, tensor.shape) for tensor in tensors]
         if layout != self._layout:
             if not self._lay_out(tensors):
-                return None
+                return False
             self._layout = layout
         with ExitStack() as streams:
             for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
@@ -43,8 +42,9 @@ class Staging:
                 streams.enter_context(torch.cuda.stream(side))
             for buffer, tensor in zip(self._buffers, tensors, strict=True):
                 buffer.copy_(tensor, non_blocking=tensor.is_cuda)
-        pairs = zip(snapshot.leaves, self._buffers, strict=True)
-        return replace(snapshot, leaves=[replace(leaf, tensor=buffer) for leaf, buffer in pairs])
+        for leaf, buffer in zip(snapshot.leaves, self._buffers, strict=True):
+            leaf.tensor = buffer
+        return True
 
     def release(self) -> None:
         if self._pinned and self._block is not None:

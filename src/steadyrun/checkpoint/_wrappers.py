@@ -14,11 +14,10 @@ _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 def cleaner(model: nn.Module) -> Callable[[str], str]:
     """A function from the dotted name of a tensor or submodule to its name without wrappers."""
-    parallel = {
-        _without_wrapped(name)
-        for name, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, _PARALLEL)
-    }
+    modules = dict(model.named_modules(remove_duplicate=False))
+    parallel = {_without_wrapped(name) for name, m in modules.items() if isinstance(m, _PARALLEL)}
+    if not parallel and not any(name.rpartition(".")[2] in WRAPPERS for name in modules):
+        return str
 
     def clean(name: str) -> str:
         segments = _without_wrapped(name)

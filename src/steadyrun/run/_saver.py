@@ -50,8 +50,7 @@ class Saver:
         if meta["step"] == self._newest:  # a link must not lead to the checkpoint before
             self._history = History()
         self._newest = meta["step"]
-        staged = self._staging.stage(snapshot)
-        if staged is None:
+        if not self._staging.stage(snapshot):
             if not self._said_blocking:
                 self._said_blocking = True
                 console.get_logger().warning(
@@ -61,7 +60,7 @@ class Saver:
             self._commit(snapshot, meta, prepare)
             return
         self.thread = threading.Thread(
-            target=self._commit, args=(staged, meta, prepare), name="steadyrun-save", daemon=True
+            target=self._commit, args=(snapshot, meta, prepare), name="steadyrun-save", daemon=True
         )
         self.thread.start()
         _series.saving[self._run_dir.resolve()] = self.thread

@@ -1,0 +1,54 @@
+"""The copy off a GPU, with a stand-in that records what a real one would be asked to do."""
+
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from steadyrun.checkpoint import _snapshot
+from steadyrun.checkpoint._staging import Staging
+
+
+@pytest.fixture
+def events(monkeypatch):
+    events = []
+
+    def note(event, result=None):
+        return lambda *args: events.append(event) or result
+
+    @contextlib.contextmanager
+    def on_stream(stream):
+        events.append("enter")
+        yield
+        events.append("leave")
+
+    stream = SimpleNamespace(wait_stream=note("wait for the step"), synchronize=note("sync"))
+    runtime = SimpleNamespace(cudaHostRegister=note("pin", 0), cudaHostUnregister=note("unpin"))
+    stand_ins = {"Stream": stream, "cudart": runtime, "current_device": 0}
+    for name, result in (stand_ins | {"current_stream": None, "set_device": None}).items():
+        monkeypatch.setattr(torch.cuda, name, lambda *args, result=result: result)
+    monkeypatch.setattr(torch.cuda, "stream", on_stream)
+    return events
+
+
+def test_one_pinned_block_one_copy_a_tensor_and_one_wait_a_save(events):
+    class OnGpu(torch.Tensor):
+        is_cuda = True
+
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            if func.__name__ in ("copy_", "cpu", "to", "item"):
+                events.append((func.__name__, kwargs))
+            return super().__torch_function__(func, types, args, kwargs)
+
+    staging = Staging()
+    for step in (1, 2):
+        snapshot = _snapshot.take({name: torch.full((9,), step) for name in "abc"})
+        for leaf in snapshot.leaves:
+            leaf.tensor = leaf.tensor.as_subclass(OnGpu)
+        assert staging.stage(snapshot)
+        assert [leaf.tensor.sum() for leaf in snapshot.leaves] == 3 * [9 * step]
+    staging.release()
+    save = ["wait for the step", "enter", *3 * [("copy_", {"non_blocking": True})], "leave", "sync"]
+    assert events == ["pin", *save, *save, "unpin"]
