@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 _AUDITED = {"chmod", "link", "listdir", "mkdir", "remove", "rename", "rmdir", "scandir", "truncate"}
 _NEED_ROOM = {"create", "fsync", "link", "mkdir", "rename", "write"}
+_NEED_NO_ROOM = {"chmod", "remove", "rmdir", "truncate"}
 
 
 class Operation(NamedTuple):
@@ -25,6 +26,10 @@ class Operation(NamedTuple):
     @property
     def needs_room(self):
         return self.name in _NEED_ROOM and not (self.name == "mkdir" and os.path.isdir(self.path))
+
+    @property
+    def changes_something(self):
+        return self.name in _NEED_NO_ROOM or (self.needs_room and self.name != "fsync")
 
 
 def intercept(root, before):
@@ -48,7 +53,8 @@ def intercept(root, before):
     def audit(event, args):
         if event == "open" and not isinstance(args[0], int):
             creates = args[2] & os.O_CREAT and not os.path.exists(args[0])
-            announce("create" if creates else "open", args[0])
+            kind = "truncate" if args[2] & os.O_TRUNC else "open"
+            announce("create" if creates else kind, args[0])
         elif event.startswith("os.") and event[3:] in _AUDITED:
             announce(event[3:], args[0])
 

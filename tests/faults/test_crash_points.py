@@ -34,7 +34,7 @@ def test_a_fault_at_every_operation(tmp_path, scenario, fault):
     count, failure = processes.start(trials.run, scenario, fault, tmp_path).result
     assert not failure, failure
     print(count, "trials")
-    assert count >= (15 if scenario in RUNS else 3)
+    assert count >= (10 if scenario in RUNS else 3)
 
 
 def _skip_sync(is_skipped):

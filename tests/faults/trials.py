@@ -58,7 +58,11 @@ class Trials:
         self.count = 0
 
     def kill(self):
-        self._each_operation(lambda nth, index, operation: index == nth and self._die(operation))
+        """A kill before a read leaves what a kill before the next change does."""
+        self._each_operation(
+            lambda nth, index, operation: index == nth and self._die(operation),
+            lambda operation: operation.changes_something,
+        )
 
     def eio(self):
         """One operation fails, and the next works again."""
