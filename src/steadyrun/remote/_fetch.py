@@ -33,7 +33,7 @@ def fetch(path: StrPath, remote_dir: StrPath, local_dir: StrPath, host: str) -> 
         # By content: a file can change, or be damaged here, and keep its size and time.
         options = ["--copy-links", "--checksum", f"--compare-dest={local}"]
         try:
-            _rsync.download(host, remote, [name], staging, options)
+            _rsync.copy("from", host, remote, [name], staging, options)
         except CommandError as error:
             raise CommandError(f"Cannot fetch {name!r} from {host}:{remote}. {error}") from None
         _publish(Path(staging), local)

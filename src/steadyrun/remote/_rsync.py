@@ -12,6 +12,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Literal
 
 from steadyrun.errors import CommandError
 from steadyrun.paths._path import StrPath
@@ -39,7 +40,8 @@ def quote_folder(folder: str) -> str:
     return shlex.quote(folder if folder.startswith("/") else f"./{folder}")
 
 
-def download(
+def copy(
+    way: Literal["from", "to"],
     host: str,
     remote_dir: str,
     names: Iterable[str],
@@ -47,26 +49,17 @@ def download(
     options: Sequence[str],
     watch: Watch | None = None,
 ) -> None:
-    """Copy files and folders, named relative to `remote_dir`, to the same places in `local_dir`."""
-    folder = quote_folder(remote_dir)
-    enter = f"ls -d {folder} >/dev/null && cd {folder}"  # dash's cd would not say why it failed
-    with _listed(names) as selection:
-        _rsync(host, enter, [*selection, *options, f"{host}:.", _local(local_dir)], watch)
+    """Copy files and folders from or to `host`. Their names are relative to both folders.
 
-
-def upload(
-    host: str,
-    remote_dir: str,
-    names: Iterable[str],
-    local_dir: StrPath,
-    options: Sequence[str],
-    watch: Watch | None = None,
-) -> None:
-    """The reverse of `download`. It makes `remote_dir` if need be."""
-    folder = quote_folder(remote_dir)
+    Copying to it makes `remote_dir` if need be.
+    """
+    folder, here, there = quote_folder(remote_dir), _local(local_dir), f"{host}:."
+    if way == "to":
+        prepare, ends = f"mkdir -p {folder}", [here, there]
+    else:  # dash's cd would not say why it failed
+        prepare, ends = f"ls -d {folder} >/dev/null", [there, here]
     with _listed(names) as selection:
-        ends = [_local(local_dir), f"{host}:."]
-        _rsync(host, f"mkdir -p {folder} && cd {folder}", [*selection, *options, *ends], watch)
+        _rsync(host, f"{prepare} && cd {folder}", [*selection, *options, *ends], watch)
 
 
 def listing(host: str, remote_dir: str) -> list[str]:

@@ -43,12 +43,12 @@ class SshStore:
     def get(self, names: Sequence[str], local: Path, advance: Advance) -> None:
         if names:
             options = [*_OPTIONS, _REPORT]
-            _rsync.download(self._host, self._folder, names, local, options, _watcher(advance))
+            _rsync.copy("from", self._host, self._folder, names, local, options, _watcher(advance))
 
     def put(self, names: Sequence[str], local: Path, advance: Advance) -> None:
         if names:
             options = [*_OPTIONS, _REPORT]
-            _rsync.upload(self._host, self._folder, names, local, options, _watcher(advance))
+            _rsync.copy("to", self._host, self._folder, names, local, options, _watcher(advance))
 
     def sync(self, names: Sequence[str]) -> None:
         # rsync's own --fsync is newer than many clusters' rsync, and leaves the folders out.
