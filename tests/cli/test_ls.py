@@ -130,3 +130,15 @@ def test_nonsense_in_an_attempt_is_no_traceback(cli, tmp_path, odd):
     edit_record(run, dict.fromkeys([*keys, "error"], odd), status="running", best={"mode": odd})
     for command in (["ls"], ["show", run], ["diff", run, run], ["summary", "-m", "acc"]):
         assert cli(*command).status == 0
+
+
+def test_settings_that_json_cannot_hold_hide_no_run(cli, tmp_path):
+    train(tmp_path / "runs" / "a", {"classes": [{1: "cat", "1": "dog"}]})
+    edited = train(tmp_path / "runs" / "b")
+    (edited / "config.yaml").write_text("salt: !!binary aGk=\nclasses: [{!!binary aGk=: 1}]\n")
+    assert cli("ls", "runs", "--json").json[1]["config"] == {
+        "salt": "b'hi'",
+        "classes": [{"b'hi'": 1}],
+    }
+    for call in (["ls", "runs"], ["summary", "runs"], ["diff", "runs/a", "runs/b"]):
+        assert "b'hi'" in cli(*call).out
