@@ -78,6 +78,15 @@ def test_the_keys_of_a_schedulers_state():
     assert "last_epoch" not in chained and chained["_schedulers"][0] == state
 
 
+def test_swalr_can_be_stored_and_loaded_without_its_function(tmp_path):
+    opt = torch.optim.SGD(nn.Linear(1, 1).parameters())
+    swa = torch.optim.swa_utils.SWALR(opt, 0.1, anneal_strategy="linear")
+    chained = lr_scheduler.ChainedScheduler([swa])
+    sr.checkpoint.save(tmp_path / "c", _torch_private.without_anneal_func(chained.state_dict()))
+    chained.load_state_dict(sr.checkpoint.load(tmp_path / "c"))
+    assert swa.anneal_func(0.25) == 0.25
+
+
 class Ordered(nn.Module):
     def __init__(self):
         super().__init__()
@@ -183,7 +192,7 @@ def test_the_state_of_a_pickled_module():
     ]
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:TypedStorage is deprecated")
 def test_the_metadata_of_a_distributed_checkpoint(tmp_path):
     import torch.distributed.checkpoint as dcp
 

@@ -56,3 +56,15 @@ def compiled_graphs() -> int:
 def version(tensor: torch.Tensor) -> int:
     """A count that rises with each change in place."""
     return tensor._version
+
+
+def without_anneal_func(state: Any) -> Any:
+    """A scheduler's state, less the function that torch 2.9's SWALR puts there and can rebuild."""
+    if type(state) is not dict:
+        return state
+    kept = dict(state)
+    if callable(kept.get("anneal_func")):
+        del kept["anneal_func"]
+    if "_schedulers" in kept:
+        kept["_schedulers"] = list(map(without_anneal_func, kept["_schedulers"]))
+    return kept

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from typing import Any, NoReturn
 
 from steadyrun.config._hints import did_you_mean
@@ -34,7 +35,8 @@ class Config(dict[Any, Any]):
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
-            raise AttributeError(self._no_such(name))
+            # With `name` set, Python leaves `obj` out, and so adds no second "Did you mean".
+            raise AttributeError(self._no_such(name), name=name)
         return self[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -73,7 +75,7 @@ class Config(dict[Any, Any]):
 
 
 def _wrap(value: Any) -> Any:
-    if type(value) is dict:
+    if type(value) in (dict, OrderedDict):
         return Config(value)
     if type(value) in (list, tuple):
         items = [_wrap(item) for item in value]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from steadyrun import console
+from steadyrun import _torch_private, console
 from steadyrun.checkpoint import _snapshot
 from steadyrun.checkpoint._reader import Reader
 from steadyrun.checkpoint._snapshot import Snapshot
@@ -33,6 +33,9 @@ NOTES, GRADIENTS, DATA, DDP = (f"steadyrun.{n}" for n in ("notes", "gradients", 
 
 class TrackedScheduler(Tracked):
     kind = "scheduler"
+
+    def get(self) -> Any:
+        return _torch_private.without_anneal_func(super().get())
 
 
 class TrackedScaler(Tracked):
