@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from steadyrun import config, paths
+from steadyrun import config, paths, viz
 from steadyrun.errors import UsageError
 from steadyrun.paths import Path
 from tests.support import processes
@@ -183,3 +183,28 @@ def test_a_rank_that_lightning_launched_gets_an_error_and_no_hang(tmp_path, monk
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(UsageError, match=r"in setup\(\)"):
         paths.new_version(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        paths.ensure_dir,
+        paths.new_version,
+        lambda path: paths.ensure_parent(path).touch(),
+        lambda path: paths.write_json({}, path),
+        lambda path: paths.write_lines(path, []),
+        lambda path: config.save({}, path),
+        lambda path: viz.save_grid(torch.zeros(2, 2), path).stat(),
+    ],
+)
+def test_a_leading_tilde_means_home(write, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    write("~/new/out.png")
+    assert (tmp_path / "home/new/out.png").exists()
+    assert not (tmp_path / "~").exists()
+
+
+def test_lines_from_a_tensor_are_plain_numbers(tmp_path):
+    paths.write_lines(tmp_path / "ids.txt", torch.tensor([3, 5]))
+    assert (tmp_path / "ids.txt").read_text() == "3\n5\n"

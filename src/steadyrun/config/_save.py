@@ -43,7 +43,7 @@ def save(config: Any, path: str | os.PathLike[str]) -> None:
             f"{path}: the config takes {len(data):,} bytes, and `load` reads at most "
             f"{MAX_BYTES:,}. Keep bulk data in a file of its own."
         )
-    atomic_write(path, data)
+    atomic_write(os.path.expanduser(path), data)
 
 
 def require_yaml(path: Path) -> None:

@@ -17,7 +17,7 @@ def ensure_dir(path: StrPath) -> Path:
     >>> ensure_dir("runs/digits").is_dir()
     True
     """
-    folder = Path(path)
+    folder = Path(os.path.expanduser(path))
     try:
         os.makedirs(folder, exist_ok=True)
     except FileExistsError as error:
@@ -33,7 +33,7 @@ def ensure_parent(path: StrPath) -> Path:
     >>> ensure_parent("plots/loss.png").parent.is_dir()
     True
     """
-    file = Path(path)
+    file = Path(os.path.expanduser(path))
     ensure_dir(file.parent)
     return file
 

@@ -62,7 +62,7 @@ def ensure_durable_dir(path: StrPath) -> None:
 
     Levels that are there already are synced too: whoever made them may have been killed.
     """
-    folder = ensure_dir(path).resolve()
+    folder = ensure_dir(Path(path).absolute()).resolve()
     for level in (folder, *folder.parents):
         if os.path.ismount(level):
             break
@@ -82,7 +82,7 @@ def write_json(data: object, path: StrPath) -> None:
     ...     json.load(file)
     {'acc': 0.5, 'loss': 'NaN'}
     """
-    atomic_write(path, strict_json(data, indent=2) + "\n")
+    atomic_write(os.path.expanduser(path), strict_json(data, indent=2) + "\n")
 
 
 def write_lines(path: StrPath, lines: Iterable[object]) -> None:
@@ -95,14 +95,14 @@ def write_lines(path: StrPath, lines: Iterable[object]) -> None:
     """
     if isinstance(lines, str | bytes):
         raise TypeError(f"lines must be a list of lines, but is the single text {lines!r}.")
-    texts = [str(line) for line in lines]
+    texts = [str(line.tolist() if hasattr(line, "detach") else line) for line in lines]
     for index, text in enumerate(texts):
         if "\n" in text or "\r" in text:
             raise ValueError(
                 f"Item {index} for {path} holds a line break, so it would not read back as one "
                 f"line: {text!r}. Strip or split it."
             )
-    atomic_write(path, "".join(f"{text}\n" for text in texts))
+    atomic_write(os.path.expanduser(path), "".join(f"{text}\n" for text in texts))
 
 
 def strict_json(data: object, indent: int | None = None) -> str:

@@ -42,7 +42,7 @@ def save_grid(
     >>> save_grid(torch.rand(16, 3, 8, 8) * 2 - 1, "batch.png", value_range=(-1, 1)).name
     'batch.png'
     """
-    target = paths.Path(path)
+    target = paths.Path(os.path.expanduser(path))
     if target.suffix.lower() != ".png":
         raise ValueError(f"save_grid writes PNG, so the name must end in .png, but is {target}.")
     if (mean is None) != (std is None):
