@@ -1,6 +1,7 @@
 import copy
 import json
 import pickle
+from collections import OrderedDict
 
 import pytest
 
@@ -41,3 +42,7 @@ def test_a_missing_key_suggests_the_nearest():
         _ = cfg.optim.lrr
     with pytest.raises(KeyError, match="Did you mean 'optim'"):
         cfg["optimizer"]
+
+
+def test_ordered_dicts_get_attributes_too():
+    assert Config(OrderedDict(a=OrderedDict(b=[OrderedDict(c=1)]))).a.b[0].c == 1

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 
 from steadyrun.config import Config, convert, diff, flatten, sort_keys, unflatten
 from steadyrun.config._trees import merge, same
@@ -86,3 +87,16 @@ def test_convert_reaches_every_depth_and_changes_nothing_given():
     assert convert(tree, Path, str)["a"] == ["p", {"b": point("q")}]
     assert convert(tree, tuple, list)["c"] == [[1, [2]]]
     assert tree["a"][0] == Path("p")
+
+
+def test_the_lists_of_a_hydra_config_are_lists():
+    tree = {"layers": [{"z": 1, "a": math.nan}], "flags": [True]}
+    hydra = OmegaConf.create(tree)
+    assert list(sort_keys(hydra)["layers"][0]) == ["a", "z"]
+    assert convert(hydra, int, str)["layers"][0]["z"] == "1"
+    assert diff(hydra, tree) == diff(tree, hydra) == {}
+    assert diff(hydra, tree | {"flags": [1]}) == {"flags": [True]}
+
+
+def test_a_bool_is_no_int_in_a_union_either():
+    assert convert([True, 1, 0.5], int | float, str) == [True, "1", "0.5"]

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, MutableSequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, get_args
 
 from steadyrun.config._config import Config
 
@@ -114,7 +114,8 @@ def convert(tree: Any, source_type: type | tuple[type, ...], to: Callable[[Any],
     """
     types = source_type if isinstance(source_type, tuple) else (source_type,)
     if isinstance(tree, bool):
-        types = tuple(kind for kind in types if kind is not int)
+        members = (member for kind in types for member in get_args(kind) or [kind])  # int | float
+        types = tuple(kind for kind in members if kind is not int)
     if not isinstance(tree, types):
         return _map_children(tree, lambda child: convert(child, source_type, to))
     return to(_map_children(tree, lambda child: convert(child, source_type, to)))
@@ -125,7 +126,7 @@ def same(a: Any, b: Any, *, exact: bool = False) -> bool:
     a, b = (value.tolist() if hasattr(type(value), "tolist") else value for value in (a, b))
     if isinstance(a, Mapping) and isinstance(b, Mapping):
         return len(a) == len(b) and all(k in b and same(a[k], b[k], exact=exact) for k in a)
-    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+    if all(_is_list(value) or isinstance(value, tuple) for value in (a, b)):
         return len(a) == len(b) and all(same(x, y, exact=exact) for x, y in zip(a, b, strict=True))
     if isinstance(a, bool) != isinstance(b, bool) or (exact and type(a) is not type(b)):
         return False
@@ -155,11 +156,16 @@ def mixed_order(value: Any) -> tuple[int, Any]:
 def _map_children(tree: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(tree, Mapping):
         return _like(tree, {key: change(value) for key, value in tree.items()})
-    if isinstance(tree, list):
+    if _is_list(tree):
         return [change(item) for item in tree]
     if isinstance(tree, tuple):
         return getattr(type(tree), "_make", tuple)(map(change, tree))
     return tree
+
+
+def _is_list(value: Any) -> bool:
+    """Also true of OmegaConf's lists, which are no subclass of list."""
+    return isinstance(value, MutableSequence) and not isinstance(value, bytearray)
 
 
 def _like(original: Mapping[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
