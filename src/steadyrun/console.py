@@ -190,6 +190,8 @@ def warn(msg: object, *args: object, prefix: str = "") -> None:
 
 
 def _log(level: int, msg: object, args: tuple[object, ...], prefix: str) -> None:
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix must be text, such as '[data] ' or '', but is {prefix!r}.")
     if dist.is_main_process():
         literal = prefix.replace("%", "%%") if args else prefix
         get_logger().log(level, f"{literal}{msg}", *args, stacklevel=3)

@@ -63,7 +63,10 @@ def equal(a: Any, b: Any, sort: bool = False) -> bool:
             return np.array_equal(_as_array(a), _as_array(b))
     a, b = _nested_lists(a), _nested_lists(b)
     if sort and isinstance(a, list) and isinstance(b, list):
-        a, b = sorted(a), sorted(b)
+        try:
+            a, b = sorted(a), sorted(b)
+        except TypeError:  # items with no order, such as None, or text among numbers
+            return len(a) == len(b) and all(_count(x, a) == _count(x, b) > 0 for x in a)
     return _same(a, b)
 
 
@@ -80,6 +83,10 @@ def _nested_lists(x: Any) -> Any:
     if isinstance(x, Sequence) and not isinstance(x, str | bytes):
         return [_nested_lists(item) for item in x]
     return x
+
+
+def _count(item: Any, items: list[Any]) -> int:
+    return sum(_same(item, other) for other in items)
 
 
 def _same(a: Any, b: Any) -> bool:

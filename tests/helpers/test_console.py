@@ -97,3 +97,9 @@ def test_color_needs_a_terminal_and_heeds_no_color(monkeypatch):
     assert console.color("[b]", "cyan", stream=Terminal()) == "[b]"
     with pytest.raises(ValueError, match="'cyna' is not a colour"):
         console.color("a", "cyna")
+
+
+@pytest.mark.parametrize("log", [console.debug, console.info, console.warn])
+def test_a_prefix_that_is_not_text_is_refused(log):
+    with pytest.raises(TypeError, match=r"prefix must be text.*None"):
+        log("hello", prefix=None)

@@ -67,3 +67,9 @@ def test_endless_list():
     assert list(items) == ["a", "b", "c"]
     with pytest.raises(IndexError):
         sequences.EndlessList()[0]
+
+
+def test_order_is_ignored_also_among_items_that_cannot_be_sorted():
+    assert sequences.equal([1, "a", 2j], [2j, "a", 1.0], sort=True)
+    assert not sequences.equal([1, "a", 1], ["a", 1, "a"], sort=True)
+    assert not sequences.equal([None, 1], [1, None], sort=True)

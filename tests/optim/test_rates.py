@@ -87,3 +87,11 @@ def test_bad_schedules():
         optim.warmup_stable_decay_lr(1, 0, 1, 10, warmup_steps=6, decay_steps=5)
     with pytest.raises(TypeError, match="warmup_steps must be an integer"):
         optim.cosine_lr(1, 0, 1, 10, warmup_steps=0.1)
+
+
+def test_a_list_of_optimizers_is_refused():
+    optimizers = [torch.optim.SGD(torch.nn.Linear(1, 1).parameters(), lr=0.1)]
+    with pytest.raises(TypeError, match="one torch optimizer, but is a list"):
+        optim.get_lr(optimizers)
+    with pytest.raises(TypeError, match="one torch optimizer, but is a list"):
+        optim.set_lr(optimizers, 0.5)

@@ -14,7 +14,7 @@ def get_lr(optimizer: Optimizer) -> float:
     >>> get_lr(torch.optim.SGD(torch.nn.Linear(2, 2).parameters(), lr=0.1))
     0.1
     """
-    return float(optimizer.param_groups[0]["lr"])
+    return float(_groups(optimizer)[0]["lr"])
 
 
 def set_lr(optimizer: Optimizer, lr: float, *, keep_ratios: bool = False) -> None:
@@ -30,7 +30,7 @@ def set_lr(optimizer: Optimizer, lr: float, *, keep_ratios: bool = False) -> Non
     [0.1, 0.2]
     """
     rate = real_number("lr", lr, 0)
-    groups = optimizer.param_groups
+    groups = _groups(optimizer)
     first = get_lr(optimizer)
     ratios = [_ratio(group, first) if keep_ratios else 1.0 for group in groups]
     for group, ratio in zip(groups, ratios, strict=True):
@@ -40,6 +40,14 @@ def set_lr(optimizer: Optimizer, lr: float, *, keep_ratios: bool = False) -> Non
             group["lr"].fill_(rate * ratio)  # a captured or compiled step reads this very tensor
         else:
             group["lr"] = rate * ratio
+
+
+def _groups(optimizer: Optimizer) -> list[dict[str, Any]]:
+    if not hasattr(optimizer, "param_groups"):  # not isinstance: many libraries wrap theirs
+        raise TypeError(
+            f"optimizer must be one torch optimizer, but is a {type(optimizer).__name__}."
+        )
+    return optimizer.param_groups
 
 
 def _ratio(group: dict[str, Any], first: float) -> float:
