@@ -105,3 +105,11 @@ def test_wrong_arguments(state, arguments, cause):
     with pytest.raises(ValueError, match=cause):
         export("out", **arguments)
     assert sorted(os.listdir()) == ["c.pt", "out"]
+
+
+@pytest.mark.parametrize("name", ["a.safetensor", "a.PT", "a.pth.tar", "a.h5"])
+def test_the_name_of_a_file_never_becomes_a_folder(name, tmp_path):
+    torch.save({"weight": torch.ones(1)}, tmp_path / "old.pt")
+    with pytest.raises(ValueError, match=r"give a \.safetensors file, or a folder"):
+        sr.checkpoint.export(tmp_path / "old.pt", tmp_path / name)
+    assert not (tmp_path / name).exists()

@@ -2,6 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from omegaconf import OmegaConf
@@ -36,6 +37,17 @@ def make(names):
         ("model_1.safetensors model_10.safetensors", "last", "model_10.safetensors"),
         ("step-00000001/manifest.json step-00000002/", "last", "step-00000001"),
         ("elastic.pt s1.pt", "last", "s1.pt"),
+        ("model_0004999.pth model_final.pth", "last", "model_final.pth"),
+        ("final_layer_1.pt layer_2.pt", "last", "layer_2.pt"),
+        ("step_500.pt step_1.5k.pt step_1k.pt", "last", "step_1.5k.pt"),
+        ("iter_500k.pt iter_1M.pt", 1_000_000, "iter_1M.pt"),
+        ("model.9.pt model.10.pt", "last", "model.10.pt"),
+        ("opt-125m.pt opt_125.pt", "last", "opt-125m.pt"),
+        ("s9.ckpt s10.ckpt", np.int64(9), "s9.ckpt"),
+        ("checkpoint_9.tar s10.ckpt", "checkpoint_9.tar", "checkpoint_9.tar"),
+        ("checkpoints/a.ckpt b.ckpt", "checkpoints/a.ckpt", "checkpoints/a.ckpt"),
+        ("checkpoint-5/model.safetensors checkpoint-6/", "checkpoint-5/", "checkpoint-5"),
+        ("version_1/model.pkl version_1/a.pt version_2/a.pt", "model.pkl", "version_1/model.pkl"),
         ("weights.pt notes.txt", "last", "weights.pt"),
         (
             "best-epoch=9-step=900.ckpt best-epoch=10-step=1000.ckpt s2000.ckpt",

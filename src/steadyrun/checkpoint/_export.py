@@ -26,7 +26,10 @@ from steadyrun.errors import CheckpointError, SaveError
 _SINGLE = "model.safetensors"
 _INDEX = _SINGLE + INDEX_SUFFIX
 _OUR_NAMES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
-_OTHER_FORMATS = (".bin", ".ckpt", ".gguf", ".json", ".npz", ".onnx", ".pkl", ".pt", ".pth")
+# Whoever gives such a name expects a file, and must not get a folder.
+_FILE_SUFFIX = re.compile(
+    r"\.(bin|ckpt|gguf|gz|h5|json|np[yz]|onnx|pkl|pth?|safetensors?|tar|zip)", re.IGNORECASE
+)
 _SHORT_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
 
 
@@ -57,7 +60,7 @@ def export(
     folder = path.parent if is_file else path
     if isinstance(shard_bytes, bool) or not isinstance(shard_bytes, int) or shard_bytes < 1:
         raise ValueError(f"shard_bytes is a positive integer, not {shard_bytes!r}")
-    if path.suffix in _OTHER_FORMATS or (path.is_dir() if is_file else path.is_file()):
+    if path.is_dir() if is_file else path.is_file() or _FILE_SUFFIX.fullmatch(path.suffix):
         raise ValueError(f"Cannot export to {path}: give a .safetensors file, or a folder.")
     if _series.has_manifest(folder):
         raise ValueError(f"Cannot export to {path}: it is inside a checkpoint.")

@@ -1,5 +1,6 @@
 """Find a checkpoint by its name, in a run or among other tools' files. This needs no torch."""
 
+import numbers
 import os
 import re
 from collections.abc import Iterator
@@ -57,6 +58,8 @@ def find_last_version(
 
 def checked_choice(which: object) -> str | int:
     """`which`, with a step as an int however it was spelled."""
+    if isinstance(which, numbers.Integral) and not isinstance(which, bool):
+        which = int(which)  # NumPy's, as from a table of metrics
     if isinstance(which, bool) or not isinstance(which, str | int):
         raise TypeError(f"Expected 'last', 'best', a step, a name or a glob, not {which!r}")
     if which == "" or (isinstance(which, int) and which < 0):
@@ -81,6 +84,8 @@ def locate(folder: Path, which: str | int) -> Path:
     entries = entries_in(folder)
     if matches := matching(entries, which):
         return latest(matches, which)
+    if named := _named(folder, which):
+        return named
     if which == "last" and is_checkpoint(folder):
         return folder
     if which == "last" and len(entries) == 1:
@@ -89,6 +94,19 @@ def locate(folder: Path, which: str | int) -> Path:
         names = listing([entry.path for entry in entries], folder)
         raise FileNotFoundError(f"No checkpoint in {folder} matches {which!r}. There are: {names}.")
     return locate(_only_home(folder, which), which)
+
+
+def _named(folder: Path, which: str | int) -> Path | None:
+    """What a name spells out in full: a file with any suffix, or a path inside `folder`."""
+    if isinstance(which, int) or which in ("last", "best"):
+        return None
+    name = Path(which)
+    if name.is_absolute() or not name.parts or ".." in name.parts:
+        return None
+    for path in (folder / name, folder / "checkpoints" / name):
+        if os.path.isfile(path) or (os.path.isdir(path) and is_checkpoint(path)):
+            return path
+    return None
 
 
 def _only_home(folder: Path, which: str | int) -> Path:
@@ -137,7 +155,8 @@ def _homes(folder: Path) -> Iterator[Path]:
 
 def _holds(home: Path, which: str | int) -> bool:
     if not is_series(home, which):
-        return bool(matching(entries_in(home), which)) or (which == "last" and is_checkpoint(home))
+        found = matching(entries_in(home), which) or _named(home, which)
+        return bool(found) or (which == "last" and is_checkpoint(home))
     try:
         return next(_series.candidates(home, which), None) is not None
     except FileNotFoundError:

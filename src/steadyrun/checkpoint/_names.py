@@ -15,11 +15,17 @@ from steadyrun.errors import CheckpointError
 _SUFFIX = re.compile(r"\.(ckpt|pt|pth|pth\.tar|pt\.tar|bin|safetensors)$", re.IGNORECASE)
 _NUMBERED_FOLDER = re.compile(r"(checkpoint|ckpt|global_step|step|epoch|iter)[-_=]?\d+")
 _OUR_FOLDER = re.compile(r"step-\d{8,}")
-_COMPANION = re.compile(r"\.|tmp|opt(im(izer)?)?[-_.\d]|scheduler|scaler|rng_state|training_args")
-_STEP = re.compile(r"(?<![a-z])(?:steps?|iter(?:ation)?s?|it|s)[-_=]?(\d+)")
+_COMPANION = re.compile(
+    # `opt-125m` and `opt-1.3b` are models.
+    r"\.|tmp|opt(?![-_][\d.]+[mb])(im(izer)?)?[-_.\d]|scheduler|scaler|rng_state|training_args"
+)
+_STEP = re.compile(
+    r"(?<![a-z])(?:steps?|iter(?:ation)?s?|it|s)[-_=]?(\d+(?:(?:\.\d+)?[km](?![a-z]))?)"
+)
+_MULTIPLES = {"k": 1000, "m": 1_000_000}
 _EPOCH = re.compile(r"(?<![a-z])(?:epochs?|ep|(?<!\d)e)[-_=]?(\d+)")
 _BARE_NUMBER = re.compile(
-    r"(?:^|(?<!\de)(?<!rank)(?<!seed)(?<!fold)[-_]|ckpt|checkpoint|model)(\d+)(?=$|[-_])"
+    r"(?:^|(?<!\de)(?<!rank)(?<!seed)(?<!fold)[-_]|(?:ckpt|checkpoint|model)\.?)(\d+)(?=$|[-_])"
 )
 _COPY = re.compile(r"-v(\d+)$")  # what Lightning adds when a name is taken
 _LISTED = 20
@@ -72,8 +78,13 @@ def _parse(path: Path) -> Entry:
     step, epoch, copy = _STEP.search(text), _EPOCH.search(text), _COPY.search(stem)
     if not step and not epoch:
         step = [None, *_BARE_NUMBER.finditer(text)][-1]
-    numbers = (int(match[1]) if match else -1 for match in (step, epoch, copy))
+    numbers = (_number(match[1]) if match else -1 for match in (step, epoch, copy))
     return Entry(path, stem, frozenset(re.findall("[a-z]+", text)), *numbers)
+
+
+def _number(text: str) -> int:
+    """As in `1500` or `1.5k`."""
+    return int(text) if text.isdecimal() else round(float(text[:-1]) * _MULTIPLES[text[-1]])
 
 
 def matching(entries: list[Entry], which: str | int) -> list[Entry]:
@@ -86,13 +97,19 @@ def matching(entries: list[Entry], which: str | int) -> list[Entry]:
         return (
             [entry for entry in entries if _COPY.sub("", entry.stem) == which]
             or [entry for entry in entries if words & entry.words]
-            or [entry for entry in entries if which == "last" and max(entry.step, entry.epoch) >= 0]
+            or (_final(entries) if which == "last" else [])
         )
     return [entry for entry in entries if which in (entry.path.name, entry.stem)] or [
         entry
         for entry in entries
         if fnmatch.fnmatchcase(entry.path.name, which) or fnmatch.fnmatchcase(entry.stem, which)
     ]
+
+
+def _final(entries: list[Entry]) -> list[Entry]:
+    """A `model_final` comes after every checkpoint that has a number."""
+    numbered = [entry for entry in entries if max(entry.step, entry.epoch) >= 0]
+    return [e for e in entries if "final" in e.words and e not in numbered] or numbered
 
 
 def latest(entries: list[Entry], which: str | int) -> Path:
