@@ -8,7 +8,7 @@ import json
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from steadyrun.paths._folders import ensure_dir
 from steadyrun.paths._path import Path, StrPath
@@ -95,7 +95,8 @@ def write_lines(path: StrPath, lines: Iterable[object]) -> None:
     """
     if isinstance(lines, str | bytes):
         raise TypeError(f"lines must be a list of lines, but is the single text {lines!r}.")
-    texts = [str(line.tolist() if hasattr(line, "detach") else line) for line in lines]
+    # A tensor prints as `tensor(3)`.
+    texts = [str(cast(Any, line).tolist() if hasattr(line, "detach") else line) for line in lines]
     for index, text in enumerate(texts):
         if "\n" in text or "\r" in text:
             raise ValueError(
