@@ -3,12 +3,13 @@
 import os
 import shutil
 import stat
+from types import SimpleNamespace
 
 import pytest
 
 from steadyrun import paths
 from steadyrun.checkpoint import _export, _series
-from steadyrun.run import _saver
+from steadyrun.run import _recovery, _saver
 from tests.faults import scenarios as s
 from tests.faults import trials
 from tests.faults.power import Disk
@@ -71,6 +72,10 @@ def its_parent_is_not_synced():
     _skip_sync(lambda path, _: path.endswith("checkpoints"))
 
 
+def a_resume_does_not_sync_what_it_finds():
+    _recovery.paths = SimpleNamespace(sync_dir=lambda folder: None)
+
+
 def old_checkpoints_go_before_the_commit():
     commit = _saver._writer.commit
 
@@ -84,21 +89,22 @@ def old_checkpoints_go_before_the_commit():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("sabotage", "fault"),
+    ("sabotage", "scenario", "fault"),
     [
-        (tensors_are_not_synced, "power_cut"),
-        (the_manifest_is_not_synced, "power_cut"),
-        (metrics_are_not_synced, "power_cut"),
-        (a_checkpoints_folder_is_not_synced, "power_cut"),
-        (its_parent_is_not_synced, "power_cut"),
-        (old_checkpoints_go_before_the_commit, "kill"),
-        (old_checkpoints_go_before_the_commit, "enospc"),
+        (tensors_are_not_synced, s.Save, "power_cut"),
+        (the_manifest_is_not_synced, s.Save, "power_cut"),
+        (metrics_are_not_synced, s.Prune, "power_cut"),
+        (a_checkpoints_folder_is_not_synced, s.Save, "power_cut"),
+        (its_parent_is_not_synced, s.Save, "power_cut"),
+        (a_resume_does_not_sync_what_it_finds, s.Save, "kill_then_power_cut"),
+        (old_checkpoints_go_before_the_commit, s.Save, "kill"),
+        (old_checkpoints_go_before_the_commit, s.Save, "enospc"),
     ],
 )
-def test_the_harness_bites(tmp_path, sabotage, fault):
-    _, failure = processes.start(trials.run, s.Save, fault, tmp_path, sabotage).result
+def test_the_harness_bites(tmp_path, sabotage, scenario, fault):
+    _, failure = processes.start(trials.run, scenario, fault, tmp_path, sabotage).result
     losses = ("none is intact", "was safe", "metrics.jsonl is missing or damaged")
-    assert any(loss in failure for loss in losses), failure
+    assert failure and any(loss in failure for loss in losses), failure
 
 
 def test_a_cut_loses_or_tears_all_that_was_not_synced_and_nothing_else(tmp_path):
