@@ -133,3 +133,19 @@ def test_missing_extras_say_what_to_install(cli, grid, monkeypatch):
     for command, package in (("plot", "matplotlib"), ("report", "plotly")):
         result = cli(command, grid)
         assert result.status == 1 and f"pip install {package}" in result.err
+
+
+@pytest.mark.parametrize("value", [1, 3e-4, -0.7])
+def test_a_constant_stays_level_when_smoothed(value):
+    assert set(_curves.smoothed({"lr": curve([value] * 200)}, 0.9)["lr"].values) == {value}
+
+
+@pytest.mark.parametrize("flags", [[], ["--over", "seed"]])
+def test_a_metric_with_no_positive_value_keeps_a_linear_axis(cli, monkeypatch, tmp_path, flags):
+    figures, render = [], _figures.render
+    monkeypatch.setattr(_figures, "render", lambda f, kind: figures.append(f) or render(f, kind))
+    run = train(train(tmp_path / "run", acc=(-2, 0), fail_at=7), acc=(-2, 0))  # with a resume
+    result = cli("plot", run, "--log", *flags)
+    assert result.err == "Warning: acc has no positive value, so its axis is linear.\n"
+    assert [axes.get_yscale() for axes in figures[0].axes] == ["linear", "log"]
+    assert figures[0].axes[1].get_ylim() == pytest.approx((0.1, 1), rel=0.15)

@@ -123,3 +123,13 @@ def test_markup_stays_text(page, marked_up):
 
 def test_a_run_without_metrics(page, tmp_path):
     assert page(train(tmp_path / "run", fail_at=1)).rows() == [["run", "failed", "0"]]
+
+
+def test_a_negative_constant_stays_visible_and_level(page, tmp_path):
+    run = train(tmp_path / "run", best=None)
+    (run / "metrics.jsonl").write_bytes(lines([{"step": s, "elbo": -3e-4} for s in range(200)]))
+    report = page(run)
+    report.all("#smooth")[0].send_keys("\ue010")  # End
+    report.all("#log")[0].click()
+    assert report.charts("chart.layout.yaxis.type") == ["linear"]
+    assert report.charts("[...new Set(chart.data[1].y)]") == [[-3e-4]]

@@ -74,8 +74,11 @@ def _average(curve: Curve, weight: float) -> Curve:
     finite = np.isfinite(curve.values)
     count = int(finite.sum())
     sums = itertools.accumulate(curve.values[finite].data, lambda total, v: weight * total + v)
+    means = np.fromiter(sums, float, count) / np.cumsum(weight ** np.arange(count))
     values = curve.values.copy()
-    values[finite] = np.fromiter(sums, float, count) / np.cumsum(weight ** np.arange(count))
+    # Rounding must not make a constant waver: its axis would blow that up to the full height.
+    low, high = values.min(initial=np.inf, where=finite), values.max(initial=-np.inf, where=finite)
+    values[finite] = means.clip(low, high)
     return Curve(curve.steps, values)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import itertools
 import math
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -73,7 +74,7 @@ def render(figure: Figure, format: str) -> bytes:
 
 
 def curves(runs: Sequence[Summary], metrics: Sequence[str], smooth: float, log: bool) -> Figure:
-    figure, panels = _curve_panels(metrics, log)
+    figure, panels = _curve_panels(metrics)
     legend, marks = [], set()
     for run, name, look in zip(runs, _select.names(runs), _looks(), strict=False):
         status = "" if run.status == "finished" else f" ({run.status})"
@@ -92,13 +93,15 @@ def curves(runs: Sequence[Summary], metrics: Sequence[str], smooth: float, log: 
                 first, top = curve.steps[bad.argmax()], axes.get_xaxis_transform()
                 axes.plot(first, 1, "x", color=look["color"], transform=top, clip_on=False)
                 marks.add("first NaN or inf")
+    if log:
+        _log_scales(panels)
     signs: dict[str, Any] = {"resumed": {"ls": ":"}, "first NaN or inf": {"ls": "", "marker": "x"}}
     _legend(figure, legend, [(mark, {"color": _GREY, **signs[mark]}) for mark in sorted(marks)])
     return figure
 
 
 def bands(groups: Sequence[Group], metrics: Sequence[str], smooth: float, log: bool) -> Figure:
-    figure, panels = _curve_panels(metrics, log)
+    figure, panels = _curve_panels(metrics)
     legend = []
     for group, look in zip(groups, _looks(), strict=False):
         runs = [point.run for point in group.counted]
@@ -109,6 +112,8 @@ def bands(groups: Sequence[Group], metrics: Sequence[str], smooth: float, log: b
             shade = {"color": look["color"], "alpha": 0.16, "linewidth": 0}
             panels[key].fill_between(steps, mean - std, mean + std, **shade)
             panels[key].plot(steps, mean, **look, **_dots(mean))
+    if log:
+        _log_scales(panels)
     _legend(figure, legend, [("± 1 standard deviation", {"color": _FAINT, "linewidth": 8})])
     return figure
 
@@ -180,7 +185,7 @@ def _grid(count: int, width: float, height: float) -> tuple[Figure, list[Axes]]:
     return figure, [figure.add_subplot(down, across, index + 1) for index in range(count)]
 
 
-def _curve_panels(metrics: Sequence[str], log: bool) -> tuple[Figure, dict[str, Axes]]:
+def _curve_panels(metrics: Sequence[str]) -> tuple[Figure, dict[str, Axes]]:
     figure, panels = _grid(len(metrics), *((6.4, 3.8) if len(metrics) == 1 else (4.6, 3.2)))
     for key, axes in zip(metrics, panels, strict=True):
         axes.set_title(_words.printable(key))
@@ -190,9 +195,16 @@ def _curve_panels(metrics: Sequence[str], log: bool) -> tuple[Figure, dict[str, 
             axes.sharex(panels[0])
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-        if log:
-            _log_scale(axes)
     return figure, dict(zip(metrics, panels, strict=True))
+
+
+def _log_scales(panels: dict[str, Axes]) -> None:
+    for key, axes in panels.items():
+        drawn = [line for line in axes.lines if line.get_transform() is axes.transData]
+        if any((np.asarray(line.get_ydata()) > 0).any() for line in drawn):
+            _log_scale(axes)
+        else:
+            warnings.warn(f"{key} has no positive value, so its axis is linear.", stacklevel=1)
 
 
 def _log_scale(axes: Axes) -> None:
@@ -204,6 +216,7 @@ def _log_scale(axes: Axes) -> None:
         return f"{value:g}" if roomy else ""
 
     axes.set_yscale("log", nonpositive="mask")
+    axes.autoscale(axis="y")  # marking a resume has settled the limits on the linear scale
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter(FuncFormatter(minor))
 

@@ -99,11 +99,12 @@ function refresh() {
 // The curves
 
 function smoothed(values, weight) {
-  let [sum, norm] = [0, 0];
+  let [mean, norm] = [0, 0];
   return values.map((value) => {
     if (value === null) return null;
-    [sum, norm] = [weight * sum + value, weight * norm + 1];
-    return sum / norm;
+    norm = weight * norm + 1;
+    mean = norm === 1 ? value : mean + (value - mean) / norm; // so that a constant stays level
+    return mean;
   });
 }
 
@@ -129,7 +130,7 @@ function traces(row, line, weight) {
   return made;
 }
 
-function layout(rows) {
+function layout(rows, log) {
   const color = (name) => getComputedStyle(document.body).getPropertyValue(name);
   const axis = { gridcolor: color("--line"), zeroline: false, automargin: true };
   const resume = (row) => (step) => ({
@@ -138,7 +139,7 @@ function layout(rows) {
   });
   return {
     xaxis: { ...axis, ...(state.range && { range: [...state.range] }) },
-    yaxis: { ...axis, type: $("#log").checked ? "log" : "linear", fixedrange: true, exponentformat: "e" },
+    yaxis: { ...axis, type: log ? "log" : "linear", fixedrange: true, exponentformat: "e" },
     shapes: rows.flatMap((row) => (row.resumes ?? []).map(resume(row))),
     margin: { l: 44, r: 8, t: 10, b: 28 },
     font: { family: "system-ui, sans-serif", size: 11, color: color("--grey") },
@@ -164,7 +165,9 @@ function drawCharts() {
       .flatMap((line) => traces(row, line, weight).map((trace) => [row, trace])));
     chart.owners = pairs.map(([row]) => row);
     const options = { displayModeBar: false, responsive: true, doubleClick: "autosize", showTips: false };
-    Plotly.react(chart.plot, pairs.map(([, trace]) => trace), layout(state.drawn), options);
+    const lines = pairs.map(([, trace]) => trace);
+    const log = $("#log").checked && lines.some((trace) => trace.y.some((value) => value > 0));
+    Plotly.react(chart.plot, lines, layout(state.drawn, log), options);
   }
 }
 
