@@ -230,3 +230,12 @@ def test_what_cannot_be_stored_is_named_and_nothing_is_written(tmp_path, value):
     with pytest.raises(StateError, match=r"^a\[0\].* which a checkpoint cannot hold"):
         sr.checkpoint.save(tmp_path / "c", {"a": [value]})
     assert not (tmp_path / "c").exists()
+
+
+def test_a_tilde_means_home_as_it_does_for_a_run(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    sr.checkpoint.save("~/c", {"x": 1})
+    assert sr.checkpoint.load("~/c") == sr.checkpoint.load(tmp_path / "c") == {"x": 1}
+    with sr.Run("~/run") as run:
+        run.log(x=1)
+    assert sr.read_metrics("~/run") == [{"step": 0, "x": 1}]

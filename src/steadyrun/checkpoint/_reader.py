@@ -32,7 +32,7 @@ def load(dir: str | os.PathLike[str]) -> Any:
     >>> sr.checkpoint.load("ckpt")
     {'step': 7, 'mask': tensor([ True, False])}
     """
-    folder = Path(dir)
+    folder = Path(dir).expanduser()
     if not folder.is_dir():
         raise FileNotFoundError(
             f"{folder} is not a checkpoint's folder. For another tool's file, use sr.load_weights."

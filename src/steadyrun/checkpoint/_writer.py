@@ -48,7 +48,7 @@ def save(dir: str | os.PathLike[str], state: Mapping[Any, Any]) -> None:
     snapshot = _snapshot.take(state)
     team = Team.form() if snapshot.sharded else Team()
     _snapshot.keep_own_share(snapshot, team)
-    commit(Path(dir), snapshot, {}, team, History())
+    commit(Path(dir).expanduser(), snapshot, {}, team, History())
     team.disband()
 
 

@@ -31,7 +31,7 @@ def read_metrics(dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
     >>> sr.read_metrics("run")
     [{'step': 1, 'loss': 1.0}, {'step': 2, 'loss': 0.5}]
     """
-    folder = Path(dir)
+    folder = Path(dir).expanduser()
     if not (folder / METRICS).exists() and not is_run(folder):
         raise FileNotFoundError(f"{folder} is not a run: it has no run.json and no {METRICS}.")
     return list(rows(folder / METRICS))
