@@ -61,6 +61,13 @@ def test_no_duplicate_step_after_a_failure_before_any_checkpoint(tmp_path):
     assert board(tmp_path) == history(tmp_path)
 
 
+def test_quick_attempts_get_files_whose_names_sort_by_time(tmp_path):
+    for _ in range(3):
+        with sr.Run(tmp_path, log_to="tensorboard") as run:
+            list(run.steps(steps=1))
+    assert len({path.name.split(".")[3] for path in (tmp_path / "tensorboard").iterdir()}) == 3
+
+
 def test_no_duplicate_step_after_rerunning_a_finished_run(tmp_path):
     for final in ({"test": 0.5, "acc": 0.25}, {"test": 0.5}, {"test": 0.75}):
         attempt(tmp_path, final=final)

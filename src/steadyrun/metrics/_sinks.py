@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,8 +11,7 @@ from typing import Any
 
 from steadyrun import console
 from steadyrun.errors import MissingExtraError
-from steadyrun.metrics import _tail
-from steadyrun.metrics._history import METRICS, Row
+from steadyrun.metrics._history import Row
 
 Sink = str | Callable[[Row], object]
 
@@ -32,9 +32,16 @@ def checked(log_to: Sink | Iterable[Sink]) -> list[Sink]:
     return sinks
 
 
+def _wait_for_a_later_name(folder: Path) -> None:
+    """TensorBoard reads its files by name, which within one second is not the order of writing."""
+    second = int(time.time())
+    if any(folder.glob(f"events.out.tfevents.{second}.*")):
+        time.sleep(max(second + 1 - time.time(), 0))
+
+
 class Sinks:
-    def __init__(self, sinks: list[Sink], run_dir: Path, step: int) -> None:
-        """`step` is where the run goes on from; TensorBoard drops what it has after it."""
+    def __init__(self, sinks: list[Sink], run_dir: Path, step: int, row: Row | None) -> None:
+        """The run goes on from `step` and its newest `row`; TensorBoard drops what came later."""
         self._functions = [sink for sink in sinks if callable(sink)]
         self._warned: set[int] = set()
         self._board: Any = None
@@ -43,9 +50,10 @@ class Sinks:
             with self._guard("tensorboard"):
                 from torch.utils.tensorboard import SummaryWriter
 
+                _wait_for_a_later_name(run_dir / "tensorboard")
                 # `step` itself is drawn anew, since the resume may have wound its row back.
                 self._board = SummaryWriter(run_dir / "tensorboard", purge_step=step)
-                if (row := _tail.last_row(run_dir / METRICS)) and row["step"] == step:
+                if row and row["step"] == step:
                     self._draw(row)
                     self._board.flush()
 

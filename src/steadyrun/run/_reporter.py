@@ -48,7 +48,7 @@ class Reporter:
                 f"Cannot go on with {path}: {error.strerror}. Mend the disk, and run the same "
                 "command again."
             ) from error
-        self._sinks = Sinks(self._options.log_to, self._run_dir, step)
+        self._sinks = Sinks(self._options.log_to, self._run_dir, step, self._journal.newest)
 
     def _salvage(self, path: Path, mark: Mark, step: int) -> Journal:
         damage = f"{path} is missing or damaged: it is not what it was at step {step}."
