@@ -130,3 +130,21 @@ def test_export(cli, run):
     flip(tensors(run, 8))
     result = cli("export", run, "x.safetensors", "--at", "best")
     assert result.status == 1 and "damaged" in result.err
+
+
+@pytest.mark.parametrize("call", [["show"], ["verify"], ["diff", "runs/a"]])
+def test_a_name_beside_a_run_points_to_it(cli, tmp_path, call):
+    train(tmp_path / "runs" / "a")
+    for name in ("runs", "runs/a/run.json", "runs/a/checkpoints"):
+        result = cli(*call, name)
+        assert result.status == 2 and result.err.endswith("own folder, such as runs/a.\n")
+    assert cli(*call, "runs/b") == (2, "", "Error: There is no folder runs/b.\n")
+
+
+def test_show_warns_of_lost_checkpoints(cli, run):
+    assert cli("show", run).err == ""
+    (_series.folder_for(run, 8) / "manifest.json").write_text("{")
+    assert "step-00000008 is damaged" in cli("show", run).err
+    shutil.rmtree(run / "checkpoints")
+    result = cli("show", run)
+    assert "None left" in result.out and "step-00000010 was complete, but" in result.err

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from steadyrun.cli import _runs
-from steadyrun.cli._output import Json, console, print_json, table, text, wrong_call
+from steadyrun.cli._output import Json, console, print_json, table, text, warn, wrong_call
 from steadyrun.cli._runs import Metrics
 from steadyrun.report import _words
 
@@ -48,6 +48,7 @@ def show(
         found = summarize(run.expanduser())
         _select.check_metrics([found], metric or ())
     checkpoints, last = _checkpoints.inspect(found.dir, rehash=False), found.last_values(metric)
+    damage = [each.problem for each in checkpoints] + [_checkpoints.record_problem(found.dir)]
     if as_json:
         details = {"attempts": found.attempts, "checkpoints": list(map(asdict, checkpoints))}
         print_json(_runs.describe(found) | details | {"metrics": last, "error": found.error})
@@ -65,6 +66,8 @@ def show(
             for part in [text(""), text(title, "bold blue"), *parts] if parts else ():
                 terminal.print(part)
     _runs.warn_of_damage([found])
+    for problem in filter(None, damage):
+        warn(problem)
 
 
 def _headline(run: Summary) -> Text:
@@ -129,7 +132,7 @@ def _earlier(count: int) -> list[Text]:
 
 def _checkpoint_table(run: Summary, checkpoints: list[Checkpoint]) -> list[RenderableType]:
     if not checkpoints:
-        return [text("None so far.", "dim")]
+        return [text("None so far." if run.checkpoint is None else "None left.", "dim")]
     rows = table("step", "size", "note", right=("step", "size"))
     for each in checkpoints[-_ROWS:]:
         is_best = run.best is not None and run.best["step"] == each.step

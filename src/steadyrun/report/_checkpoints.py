@@ -12,6 +12,7 @@ from steadyrun.errors import CheckpointError, FolderError
 from steadyrun.metrics._history import METRICS
 from steadyrun.metrics._journal import Journal
 from steadyrun.run import _record
+from steadyrun.run._summary import not_a_run
 
 
 @dataclass
@@ -37,12 +38,13 @@ def verify(folder: Path) -> tuple[list[Checkpoint], list[str]]:
         found, others = [_inspect(folder, None, rehash=True)], []
     elif _series.is_run(folder):
         found = inspect(folder, rehash=True)
-        others = [_record_problem(folder), _history_problem(folder, found)]
-    else:
+        others = [record_problem(folder), _history_problem(folder, found)]
+    elif folder.is_dir() and folder.parent.name == _series.CHECKPOINTS:
         raise FileNotFoundError(
-            f"{folder} is neither a run nor a complete checkpoint: it has no {_series.RECORD} "
-            f"and no {_manifest.MANIFEST}."
+            f"{folder} is not a complete checkpoint: it has no {_manifest.MANIFEST}."
         )
+    else:
+        raise not_a_run(folder)
     return found, [problem for problem in [*(c.problem for c in found), *others] if problem]
 
 
@@ -62,7 +64,8 @@ def _inspect(folder: Path, step: int | None, rehash: bool) -> Checkpoint:
     return Checkpoint(folder, step, status, size, bool(manifest.meta.get("kept")))
 
 
-def _record_problem(run_dir: Path) -> str | None:
+def record_problem(run_dir: Path) -> str | None:
+    """Whether run.json is damaged, or names a checkpoint that is gone."""
     try:
         step = _record.read(run_dir)["checkpoint"]
         if step is None or _series.has_manifest(newest := _series.folder_for(run_dir, step)):

@@ -156,6 +156,18 @@ def summarize(folder: Path) -> Summary:
     return run
 
 
+def not_a_run(folder: Path) -> FileNotFoundError:
+    """The error for a name that should have been a run's, with the run that was likely meant."""
+    if not folder.exists():
+        return FileNotFoundError(f"There is no folder {folder}.")
+    around = (parent for parent in folder.parents if is_run(parent))
+    within = (record.parent for record in sorted(folder.glob(f"*/{RECORD}")))
+    near = next(within, None) or next(around, None)
+    cause = f"it has no {RECORD}" if folder.is_dir() else "it is a file"
+    repair = f" Name a run's own folder, such as {near}." if near else ""
+    return FileNotFoundError(f"{folder} is not a run: {cause}.{repair}")
+
+
 def _current_record(folder: Path) -> Record:
     """run.json, put right if it says "running" of a process that is gone."""
     record = _read_record(folder)
@@ -178,7 +190,7 @@ def _read_record(folder: Path) -> Record:
             raise FolderError(
                 f"{folder / RECORD} is missing. Rerun the script, which rebuilds it."
             ) from None
-        raise FileNotFoundError(f"{folder} is not a run: it has no {RECORD}.") from None
+        raise not_a_run(folder) from None
     if record["status"] not in STATUSES:
         raise FolderError(f"{folder / RECORD} is damaged: its 'status' is wrong.")
     return record
