@@ -142,3 +142,10 @@ def test_settings_that_json_cannot_hold_hide_no_run(cli, tmp_path):
     }
     for call in (["ls", "runs"], ["summary", "runs"], ["diff", "runs/a", "runs/b"]):
         assert "b'hi'" in cli(*call).out
+
+
+def test_no_two_headings_are_the_same(cli, tmp_path):
+    for name in ("mse", "huber"):
+        train(tmp_path / "runs" / name, {"loss": name, "step": name}, best=None)
+    heading = cli("ls", "runs", "--metric", "loss").out.splitlines()[0]
+    assert " ".join(heading.split()) == "run status step progress metrics.loss age loss config.step"

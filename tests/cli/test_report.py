@@ -133,3 +133,11 @@ def test_a_negative_constant_stays_visible_and_level(page, tmp_path):
     report.all("#log")[0].click()
     assert report.charts("chart.layout.yaxis.type") == ["linear"]
     assert report.charts("[...new Set(chart.data[1].y)]") == [[-3e-4]]
+
+
+def test_columns_of_one_name_can_each_be_filtered(page, tmp_path):
+    for name in ("mse", "huber"):
+        train(tmp_path / "runs" / name, {"loss": name, "step": name})
+    report = page("runs")
+    report.all("#filter")[0].send_keys("step=10 metrics.loss<1 loss=mse config.step=mse")
+    assert [row[0] for row in report.rows()] == ["mse"]

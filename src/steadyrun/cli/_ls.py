@@ -97,6 +97,7 @@ def _csv_rows(runs: list[Summary], metrics: list[str], values: list[Any]) -> lis
 def _print_table(runs: list[Summary], root: Path, metrics: list[str], values: list[Any]) -> None:
     from steadyrun.report import _select
 
+    keys, metric_keys = _select.headings(_select.differing(runs), metrics)
     names = [run.dir.relative_to(root.expanduser()) for run in runs]
     columns = [
         ("run", [text(name if name.name else root, "bold") for name in names]),
@@ -104,13 +105,16 @@ def _print_table(runs: list[Summary], root: Path, metrics: list[str], values: li
         ("step", [text(_words.number(run.step)) for run in runs]),
         ("progress", [_bar(_select.progress(run), run.status) for run in runs]),
         *_best_column(runs),
-        *((key, [text(_words.number(last.get(key))) for last in values]) for key in metrics),
+        *(
+            (heading, [text(_words.number(last.get(key))) for last in values])
+            for key, heading in metric_keys.items()
+        ),
         ("age", [text(_age(run), "dim") for run in runs]),
     ]
     terminal, numeric = console(), tuple(heading for heading, _ in columns[2:])
     settings = [
-        (key, [_runs.setting_text(_select.settings(run), key) for run in runs])
-        for key in _select.differing(runs)
+        (heading, [_runs.setting_text(_select.settings(run), key) for run in runs])
+        for key, heading in keys.items()
     ]
     if sum(map(_width, columns + settings)) > terminal.width:
         columns[3] = ("progress", [bar[_BAR + 1 :] for bar in columns[3][1]])

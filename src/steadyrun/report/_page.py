@@ -76,8 +76,9 @@ def _runs_view(runs: Sequence[Summary], metrics: list[str], points: int) -> dict
         ]
         rows.append({"name": name, "cells": cells, "lines": lines, "resumes": _curves.resumes(run)})
     columns = [("run", "name"), ("status", "status"), ("step", "number")]
-    columns += [(key, "setting") for key in keys]
-    columns += [(key, "number") for key in [*[f"best {best}"] * bool(best), *metrics]]
+    settings, numbers = (each.values() for each in _select.headings(keys, metrics))
+    columns += [(heading, "setting") for heading in settings]
+    columns += [(heading, "number") for heading in [*[f"best {best}"] * bool(best), *numbers]]
     return {"label": "Runs", "noun": "runs", "columns": columns, "rows": rows}
 
 

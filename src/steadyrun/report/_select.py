@@ -16,7 +16,7 @@ from typing import Any
 from steadyrun.config._scalars import read_word
 from steadyrun.config._trees import mixed_order
 from steadyrun.report import _words
-from steadyrun.run._summary import DAMAGED, STATUSES, Summary, summarize_all
+from steadyrun.run._summary import DAMAGED, STATUSES, Summary, column_names, summarize_all
 
 SEED = "run.seed"
 ABSENT: Any = object()
@@ -87,6 +87,13 @@ def differing(runs: Sequence[Summary]) -> list[str]:
         for key, column in columns.items()
         if len(set(column)) > 1 and not all(_is_its_folder(run, key) for run in readable)
     ]
+
+
+def headings(keys: Sequence[str], metrics: Sequence[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """For a table's settings and metrics. Where names clash, they are what `--where` takes."""
+    fields = ["run", *_FIELDS]
+    named = column_names(keys, fields, "config")
+    return named, column_names(metrics, [*fields, *named.values()], "metrics")
 
 
 def identity(value: Any) -> str:

@@ -68,7 +68,8 @@ function findColumn(name) {
   const exact = columns.findIndex(([heading]) => heading.toLowerCase() === name);
   const ending = columns.findIndex(([heading, kind]) =>
     kind === "setting" && heading.toLowerCase().endsWith(`.${name}`));
-  return ending >= 0 && columns[exact]?.[1] !== "setting" ? ending : exact;
+  const renamed = exact >= 0 && columns[ending]?.[0] === `config.${name}`; // to leave `name` free
+  return ending >= 0 && !renamed && columns[exact]?.[1] !== "setting" ? ending : exact;
 }
 
 // A word is a test on a column, such as lr<0.01, or else text to find in any cell.
