@@ -110,3 +110,16 @@ def test_a_closed_pipe_is_quiet(grid, flags):
     ended = subprocess.run(command, stdout=write_end, stderr=subprocess.PIPE)
     os.close(write_end)
     assert ended.stderr == b""
+
+
+@pytest.mark.parametrize(
+    ("command", "repair"),
+    [
+        (["train.py", "name=a b"], "Try: steadyrun check -- python train.py 'name=a b'"),
+        (["env python train.py"], "Leave out the quotes: steadyrun check -- env python train.py"),
+        (["CUDA_VISIBLE_DEVICES=0", "python"], "Put CUDA_VISIBLE_DEVICES=0 before `steadyrun`."),
+    ],
+)
+def test_check_says_how_to_write_a_command_that_is_no_program(cli, command, repair):
+    error = f"Error: {command[0]!r} is not a program. {repair}\n"
+    assert cli("check", "--", *command) == (2, "", error)

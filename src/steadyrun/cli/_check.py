@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import shlex
 import shutil
 import signal
 from collections.abc import Iterator
@@ -80,8 +81,7 @@ def check(
     if os.name != "posix":
         fail("steadyrun check needs POSIX signals. On Windows, run it under WSL.")
     if shutil.which(command[0]) is None:
-        hint = f"python {command[0]}" if command[0].endswith(".py") else "python train.py"
-        fail(f"{command[0]} is not a program. Try: steadyrun check -- {hint}", WRONG_CALL)
+        fail(f"{command[0]!r} is not a program. {_repair(command)}", WRONG_CALL)
     seconds = _seconds("--time", time) if time else None if steps else _DEFAULT_SECONDS
     patience = _seconds("--timeout", timeout)
     settings = _check.Settings(steps, seconds, patience, scratch, loop, ignore or [])
@@ -94,6 +94,16 @@ def check(
         show(result)
     if result.verdict != "exact":
         raise typer.Exit(FAILURE)
+
+
+def _repair(command: list[str]) -> str:
+    first, *rest = command[0].split() or [""]
+    if "=" in first:
+        return f"Put {first} before `steadyrun`."
+    if rest and shutil.which(first):
+        return f"Leave out the quotes: steadyrun check -- {command[0]}"
+    meant = command if command[0].endswith(".py") else ["train.py"]
+    return f"Try: steadyrun check -- python {shlex.join(meant)}"
 
 
 def _seconds(flag: str, value: str) -> float:
