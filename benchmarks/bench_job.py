@@ -19,7 +19,7 @@ from benchmarks.harness import Result, against, interleave, scratch
 from examples import finetune_gpt2 as example
 
 EVERY = 3
-WARM_UP, STEPS = EVERY + 1, 4 * EVERY + 1  # three timed saves, after one that is not
+WARM_UP, STEPS = EVERY + 1, 3 * EVERY + 1  # two timed saves, after one that is not
 
 
 class Job:
