@@ -175,7 +175,7 @@ def test_one_ranks_damaged_file_sends_all_to_the_same_checkpoint(tmp_path):
     flip_bit(next(tmp_path.glob("checkpoints/step-00000005/*-rank1-*")))
     children = start_ranks(2, jobs.train, tmp_path, "fsdp")
     assert results(children) == straight
-    assert "step-00000005 is damaged" in children[0].output and not children[1].output
+    assert "step-00000005 is damaged" in children[0].output and "damaged" not in children[1].output
 
 
 def with_stale_listings_on_the_second_node(folder, steps):

@@ -1,5 +1,6 @@
 """Mishaps that users report of other tools, at the size at which they report them."""
 
+import gc
 import os
 import signal
 import time
@@ -149,3 +150,16 @@ def test_ranks_that_start_two_seconds_apart_share_a_folder_named_by_the_time(tmp
     (name, folder), (later, second_folder) = processes.run_ranks(2, start_late, tmp_path)
     assert name != later and [folder] == [second_folder] == list(tmp_path.iterdir())
     assert sr.config.load(folder / "config.yaml") == {"name": name}
+
+
+def two_runs_with_workers(root):
+    gc.disable()  # so that what the first run leaves is collected in the second one's worker
+    for name in "ab":
+        with sr.Run(root / name) as run:
+            loader = DataLoader(range(8), 2, num_workers=1, worker_init_fn=lambda _: gc.collect())
+            list(run.steps(loader, epochs=1))
+    return run.step
+
+
+def test_a_worker_inherits_no_dead_process_group_from_an_earlier_run(tmp_path):
+    assert processes.run_ranks(2, two_runs_with_workers, tmp_path) == [2, 2]

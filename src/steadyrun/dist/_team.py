@@ -47,11 +47,12 @@ class Team:
     @property
     def connected(self) -> bool:
         """False once the user has destroyed the process group."""
-        return self._group is None or dist.is_initialized()
+        return self.size == 1 or dist.is_initialized()
 
     def disband(self) -> None:
         if self._group is not None and self.connected:
             dist.destroy_process_group(self._group)
+        self._group = None  # left to the garbage collector, it would crash a later forked worker
 
     def exchange(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
