@@ -1,7 +1,8 @@
 """The training script that the launchers run. It works in the current folder.
 
 Its one argument says what happens on the first attempt: "slow" gives a test time to act on it,
-"kill" and "raise" end rank 1 at step 25, and "plain" does nothing.
+"kill" and "raise" end rank 1 at step 25, "stuck" never ends the saves after step 10, "limit" is
+slow and has a time limit, and "plain" does nothing.
 """
 
 import hashlib
@@ -15,12 +16,15 @@ import torch
 from torch import nn
 
 import steadyrun as sr
+from steadyrun.checkpoint import _manifest
+from steadyrun.run import _process
 
 STEPS = 200
 
 
 def train(mishap):
-    with sr.Run("run", save_every=10) as run:
+    limit = _process.age() + 15 if mishap == "limit" else None
+    with sr.Run("run", save_every=10, time_limit=limit) as run:
         layers = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1)
         model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
         opt = torch.optim.AdamW(model.parameters(), lr=1e-2)
@@ -44,7 +48,9 @@ def train(mishap):
 
 
 def suffer(mishap, step):
-    if mishap == "slow":
+    if mishap == "stuck" and step == 1:
+        _manifest.write = write_until_step_10
+    elif mishap in ("slow", "limit"):
         with open("slow_steps", "a") as file:
             print(step, file=file)
         time.sleep(0.4)
@@ -53,6 +59,13 @@ def suffer(mishap, step):
             os.kill(os.getpid(), signal.SIGKILL)
         if mishap == "raise":
             raise RuntimeError("rank 1 has a bad batch")
+
+
+def write_until_step_10(manifest, write=_manifest.write):
+    if manifest.meta["step"] > 10:
+        Path("stuck").touch()
+        time.sleep(600)
+    write(manifest)
 
 
 def is_training(folder):

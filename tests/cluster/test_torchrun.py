@@ -23,9 +23,9 @@ def torchrun(mishap, *options, on=(), env=None):
     return start(os.execv, argv[0], argv, env=env)
 
 
-def on_one_host(mishap, *options):
+def on_one_host(mishap, *options, env=None):
     place = "--master-addr=127.0.0.1", f"--master-port={free_port()}"
-    return torchrun(mishap, "--nproc-per-node=2", *place, *options)
+    return torchrun(mishap, "--nproc-per-node=2", *place, *options, env=env)
 
 
 def test_sigterm_saves_and_the_same_command_goes_on(tmp_path, uninterrupted):
@@ -36,6 +36,28 @@ def test_sigterm_saves_and_the_same_command_goes_on(tmp_path, uninterrupted):
     second = on_one_host("slow")
     assert second.wait() == 0, second.output
     assert job.first_steps(tmp_path) == [1, job.last_slow_step(tmp_path) + 1]
+    assert job.outcome(tmp_path) == uninterrupted
+
+
+def test_a_save_that_outlasts_the_grace_period_costs_only_itself(tmp_path, uninterrupted):
+    grace = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": 2}  # an older torchrun takes its 30 s
+    first = on_one_host("stuck", env=grace)
+    wait_until((tmp_path / "stuck").exists, explain=lambda: first.output)
+    first.signal(signal.SIGTERM)
+    assert first.wait() != 0 and "forcefully exiting" in first.output
+    assert job.saved_step(tmp_path) == 10
+    second = on_one_host("plain")
+    assert second.wait() == 0, second.output
+    assert job.first_steps(tmp_path) == [1, 11]
+    assert job.outcome(tmp_path) == uninterrupted
+
+
+def test_a_time_limit_stops_all_ranks_without_a_signal(tmp_path, uninterrupted):
+    first = on_one_host("limit")
+    assert first.wait() != 0 and "time limit" in first.output, first.output
+    assert job.saved_step(tmp_path) == job.last_slow_step(tmp_path) < job.STEPS
+    second = on_one_host("plain")
+    assert second.wait() == 0, second.output
     assert job.outcome(tmp_path) == uninterrupted
 
 
