@@ -1,6 +1,8 @@
 import dataclasses
 import subprocess
+import sys
 from collections import UserDict, deque
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -97,7 +99,10 @@ class BrokenEMA(ModelEma):
         raise RuntimeError
 
 
-def test_untracked_objects_are_found_by_the_scripts_own_names():
+def test_untracked_objects_are_found_by_the_scripts_own_names(monkeypatch, tmp_path):
+    large = ModuleType("large")
+    vars(large).update({f"x{i}": i for i in range(9999)}, __file__=str(tmp_path / "large.py"))
+    monkeypatch.setitem(sys.modules, "large", large)
     trainer = Trainer()
     found = _variables.untracked([trainer.model, trainer.schedule])
     kinds = {name: v.kind for name, v in found.items() if name.startswith("trainer")}

@@ -60,8 +60,11 @@ def untracked(tracked: list[Any]) -> dict[str, Variable]:
     held = _held_by(tracked)
     found: dict[str, Variable] = {}
     visited: dict[int, Any] = {}  # keeps them alive, so that no id is used twice
-    queue = deque(_roots())
+    own, elsewhere = _roots()
+    queue = deque(own)
     for _ in range(_MOST_VISITS):
+        if not queue:  # only now, since a large project's globals could use up all the visits
+            queue, elsewhere = deque(elsewhere), []
         if not queue:
             break
         name, value = queue.popleft()
@@ -78,15 +81,17 @@ def untracked(tracked: list[Any]) -> dict[str, Variable]:
     return found
 
 
-def _roots() -> Iterator[tuple[str, Any]]:
-    running = set()
+def _roots() -> tuple[list[tuple[str, Any]], list[tuple[str, Any]]]:
+    """The variables of the user's running code, and the globals of their other modules."""
+    running, own, elsewhere = set(), [], []
     for frame in callers(inspect.currentframe()):
         if _is_users(module := frame.f_globals.get("__name__")):
             running.add(module)
-            yield from _public(frame.f_locals) + _public(frame.f_globals)
+            own += _public(frame.f_locals) + _public(frame.f_globals)
     for name, other in list(sys.modules.items()):
         if name not in running and _is_users(name):
-            yield from _public(vars(other), f"{name}.")
+            elsewhere += _public(vars(other), f"{name}.")
+    return own, elsewhere
 
 
 def _public(names: Any, prefix: str = "") -> list[tuple[str, Any]]:
