@@ -15,7 +15,9 @@ from steadyrun.checkpoint._foreign._open import open_foreign
 from steadyrun.errors import CheckpointError, DamagedCheckpointError
 from tests.weights.test_formats import each_writer
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = pytest.mark.filterwarnings(  # both come from dcp.save
+    "ignore:torch.distributed is disabled", "ignore:TypedStorage is deprecated"
+)
 INDEX = Path("hf/model.safetensors.index.json")
 
 

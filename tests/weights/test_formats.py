@@ -29,7 +29,9 @@ from tests.weights.models import (
     tiny_llama,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = pytest.mark.filterwarnings(  # both come from dcp.save
+    "ignore:torch.distributed is disabled", "ignore:TypedStorage is deprecated"
+)
 
 WRITERS = {
     "zip": torch.save,
