@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+from collections import deque
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -30,6 +31,10 @@ class Team:
         self.rank = 0 if group is None else group.rank()
         self.size = 1 if group is None else group.size()
         self.is_leader = self.rank == 0
+        # Finished collectives stay alive a while, so that gloo's threads never free their tensors.
+        # That takes an interpreter lock, and before Python 3.12 a loader worker that forks just
+        # then hangs for ever. It is also why torch's own `all_gather_object` is not used.
+        self._recent: deque[object] = deque(maxlen=8)
 
     @classmethod
     def form(cls) -> Team:
@@ -52,31 +57,34 @@ class Team:
     def disband(self) -> None:
         if self._group is not None and self.connected:
             dist.destroy_process_group(self._group)
+        self._recent.clear()
         self._group = None  # left to the garbage collector, it would crash a later forked worker
 
     def exchange(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         if self._group is None:
             return [value]
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self._group)
-        return values
+        mine = self._padded(value)
+        received = [torch.empty_like(mine) for _ in range(self.size)]
+        self._wait(dist.all_gather(received, mine, self._group, async_op=True))
+        return [_unpack(data) for data in received]
 
     def collect(self, value: T) -> list[T]:
         """Every rank's value on the leader, and an empty list elsewhere."""
         if self._group is None:
             return [value]
-        values: list[Any] = [None] * self.size if self.is_leader else []
-        dist.gather_object(value, values or None, dst=0, group=self._group)
-        return values
+        mine = self._padded(value)
+        received = [torch.empty_like(mine) for _ in range(self.size * self.is_leader)]
+        self._wait(dist.gather(mine, received or None, 0, self._group, async_op=True))
+        return [_unpack(data) for data in received]
 
     def on_leader(self, work: Callable[[], T]) -> T:
         """Run `work` on the leader. All ranks get its result, or its error."""
         if self._group is None:
             return work()
-        outcome = [attempt(work) if self.is_leader else None]
-        dist.broadcast_object_list(outcome, src=0, group=self._group)
-        return unwrap(cast("list[T | Failure]", outcome))[0]
+        data = self._padded(attempt(work) if self.is_leader else None)
+        self._wait(dist.broadcast(data, 0, self._group, async_op=True))
+        return unwrap(cast("list[T | Failure]", [_unpack(data)]))[0]
 
     def on_all(self, work: Callable[[], T]) -> list[T]:
         """Run `work` on every rank. All ranks get all the results, or the first rank's error."""
@@ -92,10 +100,26 @@ class Team:
         work = dist.all_reduce(totals, group=self._group, async_op=True)
 
         def wait() -> list[float]:
-            work.wait()
+            self._wait(work)
             return totals.tolist()
 
         return wait
+
+    def _padded(self, value: object) -> torch.Tensor:
+        """`value` as bytes, as many on every rank. Unpickling ignores what follows its end."""
+        data = bytearray(pickle.dumps(value))
+        size = torch.tensor([len(data)], device="cpu")
+        self._wait(dist.all_reduce(size, dist.ReduceOp.MAX, self._group, async_op=True))
+        data += bytes(int(size) - len(data))
+        return torch.frombuffer(data, dtype=torch.uint8)
+
+    def _wait(self, work: Any) -> None:
+        work.wait()
+        self._recent.append(work)
+
+
+def _unpack(data: torch.Tensor) -> Any:
+    return pickle.loads(data.numpy().data)
 
 
 class Failure:
