@@ -60,12 +60,7 @@ def read_points(path: Path) -> list[Point]:
 
 
 def _read(path: Path) -> dict[Any, Any]:
-    try:
-        return _files.unmark(_files.parse(_files.read_text(path), path, _read_word))
-    except ConfigError:
-        raise
-    except ValueError:  # Python refuses to print an int of thousands of digits
-        raise _Mistake("a key is a huge number. Write it as quoted text.") from None
+    return _files.unmark(_files.parse(_files.read_text(path), path, _read_word))
 
 
 def _read_word(word: str) -> Any:
