@@ -1,8 +1,10 @@
 import json
 import os
 import runpy
+import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -20,17 +22,19 @@ TRAIN = [sys.executable, str(Path(__file__).with_name("train.py"))]
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     """An empty working folder. Afterwards no process of the script and no scratch may be left."""
-    for name in ("work", "temp"):
-        (tmp_path / name).mkdir()
+    (tmp_path / "work").mkdir()
+    temp = Path(tempfile.mkdtemp())  # short, since loader workers put their sockets in it
     monkeypatch.chdir(tmp_path / "work")
-    monkeypatch.setenv("TMPDIR", str(tmp_path / "temp"))
+    monkeypatch.setenv("TMPDIR", str(temp))
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     yield tmp_path / "work"
     left = survivors(tmp_path / "work")
     for process in left:
         process.kill()
+    scratch = [path for root in (tmp_path, temp) for path in root.rglob(".steadyrun-check-*")]
+    shutil.rmtree(temp)
     assert not left
-    assert not list(tmp_path.rglob(".steadyrun-check-*"))
+    assert not scratch
 
 
 def survivors(folder):
