@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 import steadyrun as sr
 from benchmarks.harness import Result, against, interleave, scratch
 
-STEPS, WARM_UP, BATCH = 1000, 100, 32
+STEPS, WARM_UP, BATCH = 300, 50, 32
 
 
 class Samples(Dataset):
@@ -113,6 +113,7 @@ def step_time(loop: Callable, dataset: Dataset) -> float:
 
 
 def measure() -> Iterator[Result]:
+    """Many short rounds, since a shared machine's speed drifts within seconds."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a step this small is no faster on more, only noisier
     data = torch.randn(STEPS * BATCH, 64), torch.randint(10, (STEPS * BATCH,))
@@ -125,9 +126,9 @@ def measure() -> Iterator[Result]:
         "Lightning's Trainer": trainer,
     }
     trials = {name: partial(step_time, loop, Samples(*data)) for name, loop in loops.items()}
-    yield from against(interleave(trials, 15), "bare loop", {"steadyrun": 1.07})
+    yield from against(interleave(trials, 30), "bare loop", {"steadyrun": 1.07})
 
     loops = {"bare loop": bare, "steadyrun, on a TensorDataset": ours}
     trials = {name: partial(step_time, loop, TensorDataset(*data)) for name, loop in loops.items()}
-    yield from against(interleave(trials, 15), "bare loop", {"steadyrun, on a TensorDataset": 1.07})
+    yield from against(interleave(trials, 30), "bare loop", {"steadyrun, on a TensorDataset": 1.07})
     torch.set_num_threads(threads)

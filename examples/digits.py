@@ -51,8 +51,8 @@ def main():
         world = sr.dist.get_world_size()
         model = nn.parallel.DistributedDataParallel(net) if world > 1 else net
 
-        groups = sr.optim.build_param_groups(model, cfg.optim.weight_decay)
-        opt = torch.optim.AdamW(groups, lr=cfg.optim.lr)
+        decay = cfg.optim.weight_decay  # not for biases and norm gains
+        opt = torch.optim.AdamW(sr.optim.build_param_groups(model, decay), lr=cfg.optim.lr)
         steps = sr.schedule.calculate_steps(cfg.epochs, len(train.dataset), world, cfg.batch_size)
         schedule = torch.optim.lr_scheduler.OneCycleLR(opt, cfg.optim.lr, total_steps=steps)
         run.track(model=model, opt=opt, schedule=schedule)
