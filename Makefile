@@ -4,7 +4,7 @@ PYTEST = .venv/bin/python -m pytest -q -n 2 --dist worksteal
 # The tests start many interpreters, and each would otherwise compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow soak lint bench
+.PHONY: demo test test-slow test-gpu soak lint bench
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/demo.py
@@ -14,6 +14,9 @@ test: .venv/.installed
 
 test-slow: .venv/.installed
 	$(PYTEST) -m slow
+
+test-gpu: .venv/.installed
+	$(PYTEST) -m gpu
 
 soak: .venv/.installed
 	.venv/bin/python -m tests.faults.soak

@@ -37,9 +37,14 @@ def _no_process_outlives_its_test():
         yield
 
 
+def pytest_configure(config):
+    if config.option.markexpr != "gpu":  # the other tests compare with what a CPU computes
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+            pytest.skip("needs a CUDA device, and `make test-gpu`")

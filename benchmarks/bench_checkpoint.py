@@ -30,7 +30,11 @@ def pauses() -> Iterator[Result]:
     state = states.state_dicts(objects)
     moments = [t for entry in state["opt"]["state"].values() for t in entry.values()]
     tensors = [*state["model"].values(), *moments]
-    warm = [tensor.clone() for tensor in tensors]
+    warm = [torch.zeros(tensor.shape, pin_memory=tensor.is_cuda) for tensor in tensors]
+
+    def copy() -> None:
+        for buffer, tensor in zip(warm, tensors, strict=True):
+            buffer.copy_(tensor, non_blocking=True)
 
     def async_save() -> float:
         with scratch() as folder:
@@ -41,7 +45,7 @@ def pauses() -> Iterator[Result]:
 
     with scratch() as folder, closing(states.saves(folder, objects)) as saves:
         trials = {
-            "one copy": lambda: seconds(lambda: list(map(torch.Tensor.copy_, warm, tensors))),
+            "one copy": partial(seconds, copy),
             "Pause: steadyrun": lambda: next(saves)[0],
             "Pause: `dcp.async_save`": async_save,
             "Pause: `torch.save`": partial(in_scratch, lambda f: torch.save(state, f / "c.pt")),
@@ -61,7 +65,7 @@ def durable_saves() -> Iterator[Result]:
     def raw(path: Path) -> None:
         with open(path, "wb") as stream:
             for tensor in state.values():
-                stream.write(tensor.numpy())
+                stream.write(tensor.cpu().numpy())
 
     saves = {
         "raw write and fsync": partial(synced, raw),
@@ -131,7 +135,7 @@ def memory() -> Iterator[Result]:
 
 
 def measure() -> Iterator[Result]:
-    warnings.filterwarnings("ignore", module="torch.distributed")  # about having no process group
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
     yield from pauses()
     yield from durable_saves()
     yield from loads()

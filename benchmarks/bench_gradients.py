@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from benchmarks.harness import Result, interleave, seconds
+from benchmarks.harness import ON_CPUS, Result, interleave, seconds
 from steadyrun import dist
 from tests.support.processes import reaping, run_ranks
 
@@ -36,7 +36,7 @@ def time_rank() -> dict[str, list[float]]:
 
 def measure() -> Iterator[Result]:
     with reaping():
-        samples, _ = run_ranks(2, time_rank, env={"GLOO_SOCKET_IFNAME": "lo"})
+        samples, _ = run_ranks(2, time_rank, env=ON_CPUS)
     yield Result(
         "average_gradients, 200 tensors on 2 ranks",
         samples["ours"],

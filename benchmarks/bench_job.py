@@ -5,7 +5,6 @@ of the warm-up to the end of the last step. Only steadyrun and DCP sync their fi
 """
 
 import itertools
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,18 +14,19 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import steadyrun as sr
-from benchmarks.harness import Result, against, interleave, scratch
+from benchmarks.harness import DEVICE, Result, against, clock, interleave, scratch
 from examples import finetune_gpt2 as example
 
-EVERY = 3
+EVERY = 3 if DEVICE == "cpu" else 50  # steps, which is a few seconds on either
 WARM_UP, STEPS = EVERY + 1, 3 * EVERY + 1  # two timed saves, after one that is not
 
 
 class Job:
     def __init__(self) -> None:
         self.cfg = sr.config.load(example.DEFAULTS)
-        self.model, self.opt = example.build_model(self.cfg, "cpu")
-        self.batches = list(itertools.islice(example.build_loader(self.cfg), self.cfg.accumulate))
+        self.model, self.opt = example.build_model(self.cfg, DEVICE)
+        batches = itertools.islice(example.build_loader(self.cfg), self.cfg.accumulate)
+        self.batches = [batch.to(DEVICE) for batch in batches]
 
     def state(self) -> dict:
         return {"model": self.model.state_dict(), "opt": self.opt.state_dict()}
@@ -35,8 +35,9 @@ class Job:
         ends = []
         for step in steps:
             example.train_step(self.cfg, self.model, self.opt, self.batches, step)
-            ends.append(time.perf_counter())
-        return (ends[-1] - ends[WARM_UP - 1]) / (STEPS - WARM_UP)
+            if step in (WARM_UP, STEPS):
+                ends.append(clock())
+        return (ends[1] - ends[0]) / (STEPS - WARM_UP)
 
 
 def saving_with(save: Callable[[int], object]) -> Iterator[int]:
@@ -76,14 +77,14 @@ def async_save(job: Job, folder: Path) -> float:
 def fabric(job: Job, folder: Path) -> float:
     from lightning.fabric import Fabric
 
-    save, state = Fabric(accelerator="cpu").save, {"model": job.model, "opt": job.opt}
+    save, state = Fabric(DEVICE, devices=1).save, {"model": job.model, "opt": job.opt}
     return job.time(saving_with(lambda step: save(folder / f"{step}.ckpt", state)))
 
 
 def accelerate(job: Job, folder: Path) -> float:
     from accelerate import Accelerator
 
-    accelerator = Accelerator(cpu=True)
+    accelerator = Accelerator()
     accelerator.prepare(job.model, job.opt)
     return job.time(saving_with(lambda step: accelerator.save_state(folder / str(step))))
 
@@ -96,7 +97,7 @@ def ignite(job: Job, folder: Path) -> float:
 
 
 def measure() -> Iterator[Result]:
-    warnings.filterwarnings("ignore", module="torch.distributed")  # about having no process group
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
     job = Job()
 
     def trial(tool: Callable[[Job, Path], float]) -> float:

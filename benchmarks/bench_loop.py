@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import steadyrun as sr
-from benchmarks.harness import Result, against, interleave, scratch
+from benchmarks.harness import DEVICE, Result, against, interleave, scratch
 
 STEPS, WARM_UP, BATCH = 300, 50, 32
 
@@ -33,14 +33,14 @@ class Job:
     """Times the steps from inside, so that no framework pays for its start-up."""
 
     def __init__(self, dataset: Dataset) -> None:
-        self.model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
+        self.model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)).to(DEVICE)
         self.opt = torch.optim.AdamW(self.model.parameters())
         self.loader = DataLoader(dataset, BATCH, shuffle=True)
         self.times: list[float] = []
 
     def loss(self, batch: list[torch.Tensor]) -> torch.Tensor:
         self.times.append(time.perf_counter())
-        return nn.functional.cross_entropy(self.model(batch[0]), batch[1])
+        return nn.functional.cross_entropy(self.model(batch[0].to(DEVICE)), batch[1].to(DEVICE))
 
     def step(self, batch: list[torch.Tensor], backward: Callable = torch.Tensor.backward):
         loss = self.loss(batch)
@@ -71,7 +71,7 @@ def ignite(job: Job, folder) -> None:
 def fabric(job: Job, folder) -> None:
     from lightning.fabric import Fabric, loggers
 
-    fabric = Fabric(accelerator="cpu", loggers=loggers.CSVLogger(folder))
+    fabric = Fabric(accelerator=DEVICE, devices=1, loggers=loggers.CSVLogger(folder))
     job.model, job.opt = fabric.setup(job.model, job.opt)
     for batch in fabric.setup_dataloaders(job.loader):
         fabric.log("loss", job.step(batch, fabric.backward))
@@ -80,7 +80,7 @@ def fabric(job: Job, folder) -> None:
 def accelerate(job: Job, folder) -> None:
     from accelerate import Accelerator
 
-    accelerator = Accelerator(cpu=True)
+    accelerator = Accelerator()
     job.model, job.opt, loader = accelerator.prepare(job.model, job.opt, job.loader)
     for batch in loader:
         accelerator.log({"loss": job.step(batch, accelerator.backward)})
@@ -100,8 +100,8 @@ def trainer(job: Job, folder) -> None:
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     quiet = {f"enable_{name}": False for name in ("progress_bar", "checkpointing", "model_summary")}
     logger = lightning.pytorch.loggers.CSVLogger(folder)
-    options = {"accelerator": "cpu", "max_epochs": 1, "logger": logger, "log_every_n_steps": 1}
-    lightning.Trainer(**options, **quiet).fit(Module(), job.loader)
+    options = {"devices": 1, "max_epochs": 1, "logger": logger, "log_every_n_steps": 1}
+    lightning.Trainer(accelerator=DEVICE, **options, **quiet).fit(Module(), job.loader)
 
 
 def step_time(loop: Callable, dataset: Dataset) -> float:

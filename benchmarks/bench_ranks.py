@@ -15,7 +15,16 @@ from torch.distributed.tensor import init_device_mesh
 
 import steadyrun as sr
 from benchmarks import states
-from benchmarks.harness import Result, against, interleave, reset_peak, resident, scratch, seconds
+from benchmarks.harness import (
+    ON_CPUS,
+    Result,
+    against,
+    interleave,
+    reset_peak,
+    resident,
+    scratch,
+    seconds,
+)
 from tests.support.processes import reaping, run_ranks
 
 STEPS, WARM_UP, SIZE = 200, 20, 1e9
@@ -82,7 +91,7 @@ def extra_memory(work: Callable, folder: Path) -> float:
 
 
 def measure() -> Iterator[Result]:
-    on_two = partial(run_ranks, 2, env={"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": 1})
+    on_two = partial(run_ranks, 2, env=ON_CPUS | {"OMP_NUM_THREADS": "1"})
     with scratch() as root, reaping():
         yield from against(on_two(on_one_core, step_times, root)[0], "bare DDP", {"DDP step": 1.05})
         found = on_two(on_one_core, save_times, root)[0]

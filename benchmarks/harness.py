@@ -8,7 +8,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from steadyrun.paths import ensure_dir
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ON_CPUS = {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}  # the variables for ranks
 
 
 @dataclass(frozen=True)
@@ -35,10 +40,17 @@ class Result:
         return self.target is not None and self.ratio > self.target
 
 
+def clock() -> float:
+    """The time, once the GPU has caught up."""
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
+    start = clock()
     work()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def interleave(trials: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:

@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 import steadyrun as sr
+from benchmarks.harness import DEVICE
 
 
 def model_of(size: float, tensors: int) -> nn.ParameterList:
     """A model of `size` bytes, with values that no disk can compress."""
-    values = torch.randn(int(size / 4 / tensors))
+    values = torch.randn(int(size / 4 / tensors), device=DEVICE)
     return nn.ParameterList(values + index for index in range(tensors))
 
 

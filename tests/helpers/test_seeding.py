@@ -86,14 +86,3 @@ def test_preserved_puts_the_generators_back_even_after_an_exception():
         seeding.reseed(seeding.derive("other"))
         raise KeyError
     assert (first, draws()) == expected
-
-
-@pytest.mark.gpu
-def test_the_devices_generator_is_reseeded_and_preserved():
-    device = torch.device("cuda", 0)
-    seeding.reseed(seeding.derive(1), device)
-    with seeding.preserved(device):
-        expected = torch.rand(4, device=device)
-    assert torch.equal(torch.rand(4, device=device), expected)
-    seeding.reseed(seeding.derive(1), device)
-    assert torch.equal(torch.rand(4, device=device), expected)

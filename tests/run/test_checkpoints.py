@@ -299,28 +299,6 @@ def test_a_write_through_data_and_rot_in_a_linked_file_are_both_noticed(tmp_path
     assert not sr.load_weights(tmp_path, at=4)["0.weight"].any()
 
 
-@pytest.mark.gpu
-def test_a_gpu_run_resumes_exactly(tmp_path):
-    def job(folder, hook):
-        with sr.Run(folder, save_every=1) as run:
-            model = torch.nn.Sequential(torch.nn.Linear(64, 512), torch.nn.Dropout()).to(run.device)
-            opt = torch.optim.AdamW(model.parameters())
-            run.track(model=model, opt=opt, total=(total := torch.zeros((), device=run.device)))
-            for _ in run.steps(steps=5):
-                loss = model(torch.randn(8, 64, device=run.device)).square().mean()
-                loss.backward()
-                opt.step()
-                opt.zero_grad()
-                run.log(total=total.add_(loss.detach()))
-                hook(run)
-            assert run.device.type == "cuda" and run._entered.saver._staging._pinned
-
-    job(tmp_path / "a", lambda run: None)
-    crash(job, tmp_path / "b", 3)
-    job(tmp_path / "b", lambda run: None)
-    assert outcome(tmp_path / "b") == outcome(tmp_path / "a")
-
-
 def test_when_the_best_cannot_be_saved_the_next_best_is(tmp_path, disk):
     def score(run):
         run._entered.saver.wait()

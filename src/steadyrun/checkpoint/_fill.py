@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ import torch
 from steadyrun.checkpoint._manifest import Entry, Piece, damaged, reading
 from steadyrun.checkpoint._memory import is_raw, local_part, raw_bytes
 from steadyrun.checkpoint._threads import in_threads
+
+_BUFFER_BYTES = 8 * 2**20  # for each thread, where bytes cannot be read straight into place
 
 
 class Transfer(NamedTuple):
@@ -51,25 +54,44 @@ def transfers(entry: Entry, destination: torch.Tensor) -> list[Transfer]:
 
 
 def fill(folder: Path, todo: list[Transfer]) -> None:
-    direct = defaultdict(list)
+    by_file = defaultdict(list)
     for transfer in todo:
-        if transfer.is_direct:
-            direct[transfer.piece.file].append((transfer.start, transfer.destination))
-            continue
-        # One at a time and on this thread: it needs a temporary, and perhaps the device's stream.
-        shape = [*transfer.destination.shape[:1], *transfer.piece.shape[1:]]
-        rows = torch.empty(shape, dtype=transfer.destination.dtype, device="cpu")
-        _read(folder, transfer.piece.file, [(transfer.start, rows)])
-        transfer.destination.copy_(rows[(slice(None), *transfer.source[1:])] if shape else rows)
-    in_threads(lambda name: _read(folder, name, direct[name]), list(direct))
+        by_file[transfer.piece.file].append(transfer)
+    devices = {transfer.destination.device for transfer in todo}
+    for device in devices:
+        if device.type == "cuda":  # the threads do not share the caller's stream
+            torch.cuda.synchronize(device)
+    if all(device.type in ("cpu", "cuda") for device in devices):
+        in_threads(lambda name: _fill_from(folder / name, by_file[name]), list(by_file))
+    else:  # other accelerators, such as MPS, are not safe to use from several threads
+        for name in by_file:
+            _fill_from(folder / name, by_file[name])
 
 
-def _read(folder: Path, name: str, reads: Iterable[tuple[int, torch.Tensor]]) -> None:
-    with reading(folder, name), open(folder / name, "rb", buffering=0) as stream:
-        for start, tensor in reads:
-            stream.seek(start)
+def _fill_from(path: Path, todo: list[Transfer]) -> None:
+    with reading(path.parent, path.name), open(path, "rb", buffering=0) as stream:
+
+        def read_into(tensor: torch.Tensor) -> None:
             rest = raw_bytes(tensor)
             while rest:
                 if not (count := stream.readinto(rest)):
-                    raise damaged(folder, f"{name} was cut short while it was being read")
+                    raise damaged(path.parent, f"{path.name} was cut short while it was being read")
                 rest = rest[count:]
+
+        for transfer in todo:
+            stream.seek(transfer.start)
+            if transfer.is_direct:
+                read_into(transfer.destination)
+            else:
+                _copy_by_rows(transfer, read_into)
+
+
+@torch.inference_mode()  # the caller's mode does not reach a thread, and this allows any tensor
+def _copy_by_rows(transfer: Transfer, read_into: Callable[[torch.Tensor], None]) -> None:
+    piece, source, destination = transfer
+    row_bytes = math.prod(piece.shape[1:]) * destination.element_size()
+    for part in torch.atleast_1d(destination).split(max(_BUFFER_BYTES // row_bytes, 1)):
+        shape = [len(part), *piece.shape[1:]]
+        rows = torch.empty(shape, dtype=part.dtype, device="cpu", pin_memory=part.is_cuda)
+        read_into(rows)
+        part.copy_(rows[(slice(None), *source[1:])])

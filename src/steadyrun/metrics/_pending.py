@@ -19,6 +19,7 @@ Values = dict[int, dict[str, list[Any]]]  # by step and key, as often as each wa
 class Pending:
     def __init__(self) -> None:
         self.values: Values = {}
+        self._under_way = _Shipment({})
 
     def add(self, step: int, values: Mapping[str, Any], *, replace: bool) -> None:
         checked = [(key, _checked(key, value)) for key, value in values.items()]
@@ -34,20 +35,41 @@ class Pending:
         """What was logged as `key` in `step`. This waits for the device."""
         return [float(value) for value in self.values.get(step, {}).get(key, ())]
 
-    def take(self) -> Values:
-        """All that is pending as plain numbers, in one transfer for each device and dtype."""
+    def take(self, *, wait: bool = True) -> Values:
+        """What is pending, as plain numbers.
+
+        Without `wait`, that only sets off for the host, and what set off last time is returned.
+        """
         values, self.values = self.values, {}
+        earlier, self._under_way = self._under_way, _Shipment(values)
+        return earlier.arrive() | (self.take(wait=False) if wait else {})
+
+
+class _Shipment:
+    """Values that move to the host in one transfer for each device and dtype."""
+
+    def __init__(self, values: Values) -> None:
+        self._values = values
         batches: dict[object, list[tuple[list[Any], int]]] = defaultdict(list)
         for row in values.values():
             for logged in row.values():
                 for index, value in enumerate(logged):
                     if isinstance(value, torch.Tensor):
                         batches[value.device, value.dtype].append((logged, index))
+        self._batches = []
         for places in batches.values():
-            moved = torch.stack([logged[index] for logged, index in places]).tolist()
-            for (logged, index), number in zip(places, moved, strict=True):
+            stacked = torch.stack([logged[index] for logged, index in places])
+            on_host = stacked.to("cpu", non_blocking=stacked.is_cuda)
+            copied = stacked.is_cuda and torch.cuda.current_stream(stacked.device).record_event()
+            self._batches.append((places, on_host, copied))
+
+    def arrive(self) -> Values:
+        for places, on_host, copied in self._batches:
+            if copied:
+                copied.synchronize()
+            for (logged, index), number in zip(places, on_host.tolist(), strict=True):
                 logged[index] = int(number) if isinstance(number, bool) else number
-        return values
+        return self._values
 
 
 def _checked(key: object, value: Any) -> Any:

@@ -191,7 +191,7 @@ class Loop:
             self._save(kept=agreed.keep)
             self._watchdog.feed()
         elif agreed.report:
-            self._report()
+            self._report(wait=attempt.device.type != "cuda")  # or the GPU's queue would run dry
         if agreed.stop:
             self._stop(agreed.stop)
         return at_limit or agreed.finish
@@ -220,8 +220,8 @@ class Loop:
         if now >= self._next_report:
             wishes.report, self._next_report = True, now + self._progress.interval
 
-    def _report(self) -> None:
-        rows = self._attempt.reporter.flush()
+    def _report(self, *, wait: bool) -> None:
+        rows = self._attempt.reporter.flush(wait=wait)
         if self._progress is not None:
             epoch = self._feed.epoch - (not self._feed.is_mid_epoch) if self._feed else None
             self._progress.show(self._attempt.step, epoch, rows)
@@ -234,7 +234,7 @@ class Loop:
 
     def _save(self, *, kept: bool) -> None:
         attempt = self._attempt
-        self._report()
+        self._report(wait=True)
         self._await_the_last_save()
         meta = {
             "step": attempt.step,

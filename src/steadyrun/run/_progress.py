@@ -50,7 +50,7 @@ class Progress:
         for row in rows:
             self._latest |= row
         now = time.monotonic()
-        if now - self._seen[0] >= self.interval / 2 and step > self._seen[1]:
+        if now - self._seen[0] > self.interval / 2 and step > self._seen[1]:
             rate = (step - self._seen[1]) / (now - self._seen[0])
             self._rate = 0.8 * self._rate + 0.2 * rate if self._rate else rate
             self._seen = (now, step)

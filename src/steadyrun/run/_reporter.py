@@ -65,9 +65,9 @@ class Reporter:
         if self._journal is not None:
             self._journal.add([])
 
-    def flush(self) -> list[Row]:
-        """On every rank. The leader gets the new rows."""
-        values = self.pending.take()
+    def flush(self, *, wait: bool = True) -> list[Row]:
+        """On every rank. The leader gets the new rows, or without `wait`, those of last time."""
+        values = self.pending.take(wait=wait)
         by_rank = self._team.collect(values) if self._team.connected else [values]
         if self._journal is None or self._sinks is None:
             return []

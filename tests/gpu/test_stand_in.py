@@ -1,4 +1,4 @@
-"""The copy off a GPU, with a stand-in that records what a real one would be asked to do."""
+"""The copies off a GPU, with a stand-in that records what a real one would be asked to do."""
 
 import contextlib
 from types import SimpleNamespace
@@ -8,6 +8,7 @@ import torch
 
 from steadyrun.checkpoint import _snapshot
 from steadyrun.checkpoint._staging import Staging
+from steadyrun.metrics._pending import Pending
 
 
 @pytest.fixture
@@ -32,7 +33,7 @@ def events(monkeypatch):
     return events
 
 
-def test_one_pinned_block_one_copy_a_tensor_and_one_wait_a_save(events):
+def on_gpu(events):
     class OnGpu(torch.Tensor):
         is_cuda = True
 
@@ -42,13 +43,31 @@ def test_one_pinned_block_one_copy_a_tensor_and_one_wait_a_save(events):
                 events.append((func.__name__, kwargs))
             return super().__torch_function__(func, types, args, kwargs)
 
+    return OnGpu
+
+
+def test_one_pinned_block_one_copy_a_tensor_and_one_wait_a_save(events):
     staging = Staging()
     for step in (1, 2):
         snapshot = _snapshot.take({name: torch.full((9,), step) for name in "abc"})
         for leaf in snapshot.leaves:
-            leaf.tensor = leaf.tensor.as_subclass(OnGpu)
+            leaf.tensor = leaf.tensor.as_subclass(on_gpu(events))
         assert staging.stage(snapshot)
         assert [leaf.tensor.sum() for leaf in snapshot.leaves] == 3 * [9 * step]
     staging.release()
     save = ["wait for the step", "enter", *3 * [("copy_", {"non_blocking": True})], "leave", "sync"]
     assert events == ["pin", *save, *save, "unpin"]
+
+
+def test_logged_values_set_off_in_one_copy_and_are_awaited_a_report_later(events, monkeypatch):
+    copied = SimpleNamespace(synchronize=lambda: events.append("sync"))
+    stream = SimpleNamespace(record_event=lambda: copied)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
+    pending, kind = Pending(), on_gpu(events)
+    for step in (1, 2):
+        pending.add(step, {"loss": torch.tensor(step).as_subclass(kind)}, replace=False)
+    assert pending.take(wait=False) == {}
+    assert events == [("to", {"non_blocking": True})]
+    pending.add(3, {"loss": 3}, replace=False)
+    assert pending.take() == {step: {"loss": [step]} for step in (1, 2, 3)}
+    assert events[1:] == ["sync"]
