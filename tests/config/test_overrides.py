@@ -89,6 +89,27 @@ def test_text_stays_text(text):
     assert load(DEFAULTS, [f"lang={text}"]).lang == text
 
 
+@pytest.mark.parametrize("text", ['"Q": "A"', "'a' #'b'", "'a'\n---\n#'"])
+def test_text_that_only_starts_and_ends_with_a_quote_stays_as_typed(text):
+    assert load(DEFAULTS, [f"lang={text}"]).lang == text
+
+
+@pytest.mark.parametrize(
+    "target",
+    ["data.alias", "data.langs[0]", "data.langs.0", ".near", "..data.lang", "..data.alias"],
+)
+def test_an_override_follows_chained_relative_and_indexed_references(target):
+    data = {"lang": "en", "alias": "${.lang}", "langs": ["en"]}
+    tree = {"data": data, "eval": {"near": "en", "lang": f"${{{target}}}"}}
+    assert load(tree).eval.lang == "en"
+    assert load(tree, ["eval.lang=no"]).eval.lang == "no"
+
+
+@pytest.mark.parametrize("reference", ["${a}", "${b}", "${missing}", "${...n}"])
+def test_an_override_mends_a_reference_that_leads_nowhere(reference):
+    assert load({"a": reference, "b": "${a}", "n": "text"}, ["a=1"]).b == 1
+
+
 def test_an_override_of_an_interpolation_follows_its_target():
     tree = {"lang": "en", "n": 1, "a": "${lang}", "b": "${n}", "c": "${lang}_${n}"}
     cfg = load(tree, ["a=no", "b=2", "c=3"])

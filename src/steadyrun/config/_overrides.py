@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 from steadyrun.config._hints import did_you_mean
@@ -20,6 +19,8 @@ Overrides = Iterable[str] | Mapping[Any, Any]
 
 # A sweep lists the arguments that it wrote here, one a line, so that they can stay plain.
 SWEPT_VARIABLE = "STEADYRUN_SWEPT"
+
+_REFERENCE = re.compile(r"\$\{(\.*)(\w[\w.\[\]-]*)\}")  # leading dots make it relative
 
 
 class UnknownKeyError(ConfigError):
@@ -188,12 +189,27 @@ class _Setting:
 
     def template(self) -> Any:
         """The value whose type the override follows: for `${other}`, that of `other`."""
-        value: Any = None if self.mode == "++" else self.parent[self.key]
-        if is_interpolation(value) and (target := re.fullmatch(r"\$\{(\w[\w.]*)\}", value)):
-            with suppress(ConfigError):
-                other = _Setting(self.tree, (), target[1], "")
-                return other.parent[other.key]
-        return value
+        if self.mode == "++":
+            return None
+        setting = self
+        for _ in range(MAX_DEPTH):  # references may form a cycle
+            if (target := setting._target()) is None:
+                break
+            setting = target
+        return setting.parent[setting.key]
+
+    def _target(self) -> _Setting | None:
+        """The setting that this one's value refers to, if it is a plain reference to one."""
+        value = self.parent[self.key]
+        if not is_interpolation(value) or not (reference := _REFERENCE.fullmatch(value)):
+            return None
+        levels_up, key = len(reference[1]), reference[2]
+        if levels_up > len(self.path):
+            return None
+        try:
+            return _Setting(self.tree, self.path[:-levels_up] if levels_up else (), key, "")
+        except ConfigError:
+            return None
 
     def assign(self, value: Any, current: Any, from_python: bool) -> None:
         there = self.parent[self.key]

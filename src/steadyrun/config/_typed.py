@@ -12,6 +12,7 @@ from steadyrun.errors import ConfigError
 
 SWITCHES = {**BOOLEANS, "1": True, "0": False}
 AMBIGUOUS = ("yes", "no", "on", "off")  # a switch to some settings, and text to others
+_QUOTED = re.compile(r""""([^"\\]|\\.)*"|'([^']|'')*'""", re.DOTALL)
 
 
 class Word(str):
@@ -38,7 +39,7 @@ def read_typed(text: str, current: Any, name: str) -> Any:
     word = text.strip()
     if isinstance(current, bool) and not word.startswith("!!"):
         return Word(word.strip("'\""))  # 'off' in quotes would otherwise be truthy text
-    if word.startswith("!!") or (len(word) > 1 and word[0] == word[-1] and word[0] in "'\""):
+    if word.startswith("!!") or _QUOTED.fullmatch(word):
         with suppress(ConfigError):
             return _parse(word, name)
     if is_text(current) or word in ("null", "None"):
