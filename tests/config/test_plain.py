@@ -94,3 +94,12 @@ def test_a_refused_save_leaves_the_old_file(write):
         save({}, path.with_suffix(".json"))
     assert list(path.parent.iterdir()) == [path]
     assert path.read_text() == "a: 1"
+
+
+@pytest.mark.parametrize("read", [load, read_file])
+def test_keys_that_save_had_to_tag_come_back_as_plain_text(tmp_path, read):
+    tree = {"a": {"_base_": 1, "b": [{"${x}": 2}]}}
+    save(tree, tmp_path / "a.yaml")
+    found = read(tmp_path / "a.yaml")
+    assert found == tree
+    assert {type(key) for key in (*found["a"], *found["a"]["b"][0])} == {str}

@@ -14,7 +14,7 @@ from steadyrun.config._hints import did_you_mean, pasting_hint
 from steadyrun.config._limits import MAX_BYTES, MAX_FILES, TOO_DEEP, expand
 from steadyrun.config._plain import plain
 from steadyrun.config._scalars import BASE_KEYS, Verbatim, read_word
-from steadyrun.config._trees import convert, merge
+from steadyrun.config._trees import merge
 from steadyrun.errors import ConfigError
 
 # UTF-32 comes first, as its mark starts with that of UTF-16.
@@ -33,9 +33,15 @@ def read_file(path: str | os.PathLike[str]) -> dict[Any, Any]:
 
 def unmark(tree: dict[Any, Any]) -> dict[Any, Any]:
     """`tree` with ordinary text in place of `Verbatim`."""
-    return {
-        str(k) if type(k) is Verbatim else k: convert(v, Verbatim, str) for k, v in tree.items()
-    }
+    return {_unmarked(key): _unmarked(value) for key, value in tree.items()}
+
+
+def _unmarked(value: Any) -> Any:
+    if isinstance(value, dict):
+        return unmark(value)
+    if isinstance(value, list):
+        return [_unmarked(item) for item in value]
+    return str(value) if isinstance(value, Verbatim) else value
 
 
 def read_text(path: Path) -> str:
