@@ -174,8 +174,7 @@ def test_help_lists_the_defaults(capsys):
 @given(values, values)
 def test_a_formatted_override_reads_back_exactly(value, current):
     assert repr(load({"a": None}, [format_override("a", value)]).a) == repr(value)
-    cfg = {"a": current}
-    assert repr(load(cfg, [format_override("a", value, cfg)]).a) == repr(value)
+    assert repr(load({"a": current}, [format_override("++a", value)]).a) == repr(value)
 
 
 @given(texts, st.dictionaries(texts, values, max_size=2))
@@ -189,9 +188,6 @@ def test_formatted_overrides_are_what_a_person_would_type():
         assert load({"a": None}, [format_override("a", text)]).a == text
     written = [format_override("a", value) for value in (0.1, "sgd", "no", None, [1, 2])]
     assert written == ["a=0.1", "a=sgd", "a='no'", "a=null", "a=[1, 2]"]
-    assert format_override("lang", 16, DEFAULTS) == "++lang=16"
-    with pytest.raises(UnknownKeyError):
-        format_override("lnag", 16, DEFAULTS)
 
 
 starts = st.sampled_from(

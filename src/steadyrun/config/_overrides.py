@@ -11,7 +11,7 @@ from steadyrun.config._hints import did_you_mean
 from steadyrun.config._limits import MAX_DEPTH, TOO_DEEP, expand
 from steadyrun.config._plain import plain
 from steadyrun.config._scalars import is_interpolation
-from steadyrun.config._trees import dotted, same
+from steadyrun.config._trees import dotted
 from steadyrun.config._typed import SWITCHES, Word, fit, read_swept, read_typed
 from steadyrun.errors import ConfigError
 
@@ -49,12 +49,8 @@ def as_words(overrides: Iterable[str]) -> list[str]:
     return words
 
 
-def format_override(key: str, value: Any, config: Mapping[Any, Any] | None = None) -> str:
-    """The override that sets `key` to `value`.
-
-    An override follows the type of what it replaces, so 16 becomes "16" on a text setting and
-    16.0 on a float. Given the `config`, the result starts with ++ where that would happen.
-    """
+def format_override(key: str, value: Any) -> str:
+    """The override that sets `key` to `value`, if that has the type of what it replaces."""
     from steadyrun.config._save import inline, mark
 
     value = mark(plain(value, (key,)))
@@ -63,18 +59,7 @@ def format_override(key: str, value: Any, config: Mapping[Any, Any] | None = Non
         text = f"!!map {text}"  # untagged, it would be merged into the old mapping
     elif text == value and not re.fullmatch(r"[\w./][\w./-]*", text):
         text = "'" + text.replace("'", "''") + "'"
-    override = f"{key}={text}"
-    if config is None:
-        return override
-    tree, forced = plain(config), f"++{override.lstrip('+')}"
-    try:
-        if same(apply_overrides(tree, [override]), apply_overrides(tree, [forced]), exact=True):
-            return override
-    except UnknownKeyError:
-        raise
-    except ConfigError:
-        pass
-    return forced
+    return f"{key}={text}"
 
 
 def _apply_next(tree: dict[Any, Any], words: list[str]) -> None:
