@@ -122,7 +122,21 @@ def test_a_decorated_function_may_recurse(clock, capsys):
     assert capsys.readouterr().out == "  down: 1.0000 s\ndown: 2.0000 s\n"
 
 
+def test_one_nameless_timer_tells_its_functions_apart(clock, capsys):
+    timer = Timer()
+    timer(abs)(1)
+    timer(len)([])
+    with timer:
+        pass
+    assert capsys.readouterr().out == "abs: 0.0000 s\nlen: 0.0000 s\nelapsed: 0.0000 s\n"
+
+
 def test_decorating_wrongly_is_refused():
+    async def stream():
+        yield
+
+    with pytest.raises(TypeError, match="before its body runs"):
+        Timer()(stream)
     with pytest.raises(TypeError, match=r"@Timer\(\)"):
         Timer(print)
     with pytest.raises(TypeError, match="before its body runs"):

@@ -15,6 +15,8 @@ from steadyrun import dist
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_DEFERRED = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+
 
 class _OpenTimers(threading.local):
     def __init__(self) -> None:
@@ -83,41 +85,47 @@ class Timer:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self._stop(self.name)
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        if any(is_deferred(function) for is_deferred in _DEFERRED):
+            raise TypeError(
+                f"A call of {function!r} returns before its body runs, so there is nothing to "
+                "time. Put `with Timer():` inside it."
+            )
+
+        @functools.wraps(function)
+        def timed_function(*args: P.args, **kwargs: P.kwargs) -> R:
+            self.__enter__()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self._stop(self.name or getattr(function, "__qualname__", ""))
+
+        return timed_function
+
+    def _stop(self, name: str) -> None:
         # Not always the innermost: generators and coroutines may close their timers in any order.
         index = max(i for i, (timer, _) in enumerate(_open.starts) if timer is self)
         _, start = _open.starts.pop(index)
         self._wait_for_device()
         self._last = seconds = time.perf_counter() - start
         if self.enabled:
-            self._report(seconds, depth=sum(timer.enabled for timer, _ in _open.starts[:index]))
-
-    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
-        if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
-            raise TypeError(
-                f"A call of {function!r} returns before its body runs, so there is nothing to "
-                "time. Put `with Timer():` inside it."
-            )
-        self.name = self.name or getattr(function, "__qualname__", "")
-
-        @functools.wraps(function)
-        def timed_function(*args: P.args, **kwargs: P.kwargs) -> R:
-            with self:
-                return function(*args, **kwargs)
-
-        return timed_function
+            depth = sum(timer.enabled for timer, _ in _open.starts[:index])
+            self._report(name, seconds, depth)
 
     def _wait_for_device(self) -> None:
         torch = sys.modules.get("torch")  # if it was never imported, no kernel is queued
         if self.enabled and self._sync and torch and torch.accelerator.is_available():
             torch.accelerator.synchronize()
 
-    def _report(self, seconds: float, depth: int) -> None:
-        key = self.name, threading.get_ident()
+    def _report(self, name: str, seconds: float, depth: int) -> None:
+        key = name, threading.get_ident()
         _totals[key] = _totals.get(key, 0.0) + seconds
         rank = dist.get_rank()
         if rank == 0 or not self._rank_zero_only:
             who = f"[rank {rank}] " if self._show_rank else ""
-            line = f"{who}{'  ' * depth}{self.name or 'elapsed'}: {seconds:.4f} s\n"
+            line = f"{who}{'  ' * depth}{name or 'elapsed'}: {seconds:.4f} s\n"
             print(line, end="", flush=True)  # one write, so that threads' lines do not mix
 
 
