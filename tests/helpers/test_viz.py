@@ -85,6 +85,13 @@ def test_bad_images_write_nothing(tmp_path, images, options, message):
     assert not list(tmp_path.iterdir())
 
 
+def test_the_default_device_does_not_matter(render):
+    clips = torch.rand(2, 5, 3, 6, 6)
+    expected = render(clips, mean=0.1, std=0.5, frames=2)
+    with torch.device("meta"):
+        assert np.array_equal(render(clips, mean=0.1, std=0.5, frames=2), expected)
+
+
 @pytest.mark.gpu
 def test_cuda_input(render):
     assert render(torch.ones(2, 2, device="cuda"), mean=0, std=1).tolist() == [[255, 255]] * 2

@@ -51,7 +51,7 @@ def save_grid(
     if data.ndim == 5:
         length = data.shape[1]
         columns = length if frames is None else min(length, whole_number("frames", frames, 1))
-        data = data[:, torch.linspace(0, length - 1, columns).round().long()]
+        data = data[:, torch.linspace(0, length - 1, columns, device=data.device).round().long()]
     elif frames is not None:
         raise ValueError("frames is for clips, which have five dimensions. Pass [clip] for one.")
     if mean is not None and std is not None:
@@ -110,7 +110,7 @@ def _tile(tiles: Tensor, columns: int) -> Tensor:
     count, height, width, channels = tiles.shape
     rows, columns = math.ceil(count / columns), min(count, columns)
     size = (rows * (height + _GAP) - _GAP, columns * (width + _GAP) - _GAP, channels)
-    sheet = torch.full(size, 255, dtype=torch.uint8)
+    sheet = tiles.new_full(size, 255)
     for index, tile in enumerate(tiles):
         top, left = index // columns * (height + _GAP), index % columns * (width + _GAP)
         sheet[top : top + height, left : left + width] = tile
