@@ -59,8 +59,9 @@ def equal(a: Any, b: Any, sort: bool = False) -> bool:
     if hasattr(a, "shape") and hasattr(b, "shape"):
         if tuple(a.shape) != tuple(b.shape):
             return False
-        if not sort:
-            return np.array_equal(_as_array(a), _as_array(b))
+        a, b = _as_array(a), _as_array(b)
+        if not (sort or a.dtype.hasobject or b.dtype.hasobject):
+            return np.array_equal(a, b)
     a, b = _nested_lists(a), _nested_lists(b)
     if sort and isinstance(a, list) and isinstance(b, list):
         try:
@@ -78,6 +79,8 @@ def _as_array(x: Any) -> NDArray[Any]:
 
 
 def _nested_lists(x: Any) -> Any:
+    if isinstance(x, np.ndarray) and x.dtype.hasobject:
+        return _nested_lists(x.tolist())  # its items may be arrays
     if hasattr(x, "tolist"):
         return x.tolist()
     if isinstance(x, Sequence) and not isinstance(x, str | bytes):

@@ -44,6 +44,8 @@ def test_runs_of_other_input():
         ([np.nan], [np.nan], False, False),
         (None, None, False, False),
         (None, [], False, False),
+        (np.array([None]), np.array([None]), False, False),
+        (np.array([np.ones(2), [1]], object), np.array([np.ones(2), [1]], object), True, True),
     ],
 )
 def test_equal(a, b, as_given, when_sorted):
