@@ -75,6 +75,16 @@ def test_a_bf16_model_is_averaged_in_float32(monkeypatch):
         assert_close(ema.state_dict()["weights"][name], torch.full(parameter.shape, 2 - 0.999**100))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("decay", [0.25, 0.75])
+def test_the_infinities_of_a_mask_do_not_become_nan(dtype, decay):
+    model = nn.ParameterDict({"mask": torch.tensor([0, -torch.inf], dtype=dtype)})
+    ema = EMA(model, decay)
+    model["mask"].data[0] = 1
+    ema.update()
+    assert ema.state_dict()["weights"]["mask"].tolist() == [1 - decay, -torch.inf]
+
+
 def test_a_checkpoint_taken_while_applied_resumes_exactly():
     straight = EMA(straight_model := net(), warmup=True)
     train(straight_model, straight, range(101))

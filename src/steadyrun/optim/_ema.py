@@ -67,7 +67,10 @@ class EMA:
             decay = min(decay, (2 + self.updates) / (11 + self.updates))
         # The fused kernels take tensors of one device and dtype.
         groups: dict[tuple[bool, torch.device, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
+        masks = []
         for slot, (kept, live) in zip(self._slots, self._pairs(), strict=True):
+            if slot.has_infinities:
+                masks.append((kept, live))
             ours, theirs = groups.setdefault((slot.averaged, live.device, live.dtype), ([], []))
             ours.append(kept)
             theirs.append(live)
@@ -76,6 +79,8 @@ class EMA:
                 _move_towards(ours, theirs, 1 - decay)
             else:
                 foreach_copy(ours, theirs)
+        for kept, live in masks:  # between two infinities, lerp gives NaN
+            kept.copy_(kept.where(kept.isfinite(), live))
         self.updates += 1
 
     @contextlib.contextmanager

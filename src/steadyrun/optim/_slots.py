@@ -19,6 +19,7 @@ class Slot:
     attribute: str
     averaged: bool
     kept: Tensor
+    has_infinities: bool  # in this rank's part, as in an attention mask
 
     def pair(self) -> tuple[Tensor, Tensor]:
         """This rank's part of our copy and of the live tensor, which may have been replaced."""
@@ -58,7 +59,8 @@ def find_slots(model: nn.Module) -> dict[str, Slot | None]:
         )
         dtype = torch.float32 if averaged and value.element_size() < 4 else value.dtype
         kept = value.detach().to(dtype, copy=True)
-        slots[id(value)] = Slot(clean(key), *homes[id(value)], averaged, kept)
+        has_infinities = averaged and bool(_local(kept).isinf().any())
+        slots[id(value)] = Slot(clean(key), *homes[id(value)], averaged, kept, has_infinities)
     return {clean(key): slots.get(id(value)) for key, value in state.items()}
 
 
