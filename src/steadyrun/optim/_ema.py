@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from steadyrun._numbers import real_number, whole_number
 from steadyrun._torch_private import foreach_copy, foreach_lerp
+from steadyrun.checkpoint._memory import is_sharded
 from steadyrun.checkpoint._wrappers import cleaner
 from steadyrun.errors import CheckpointError, UsageError
-from steadyrun.optim._slots import find_slots, is_sharded
+from steadyrun.optim._slots import find_slots
 
 _WIDENED_AT_ONCE = 2**24  # values; bounds the float32 scratch memory for a bf16 model
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from steadyrun.checkpoint._memory import is_sharded
 from steadyrun.checkpoint._wrappers import cleaner
 from steadyrun.errors import UsageError
 
@@ -62,10 +63,6 @@ def find_slots(model: nn.Module) -> dict[str, Slot | None]:
         has_infinities = averaged and bool(_local(kept).isinf().any())
         slots[id(value)] = Slot(clean(key), *homes[id(value)], averaged, kept, has_infinities)
     return {clean(key): slots.get(id(value)) for key, value in state.items()}
-
-
-def is_sharded(tensor: Tensor) -> bool:
-    return hasattr(tensor, "to_local")
 
 
 def _local(tensor: Any) -> Tensor:
