@@ -45,7 +45,7 @@ class FrequencyScheduler:
             inner = [range(step, step + 1) for step in listed if 0 < step < last]
         else:
             raise ValueError("Give either iters, or frequencies and steps, but not both.")
-        # Sorted, disjoint and not empty, so that a step can only be in the last to start by it.
+        # Sorted, disjoint and not empty, so that bisecting their starts finds a step's span.
         self._spans = [range(1), *inner, range(last, last + 1)] if last else [range(1)]
         self._starts = [span.start for span in self._spans]
         if isinstance(tags, str):
@@ -110,7 +110,10 @@ def _periodic_spans(
     if not isinstance(frequencies, Iterable):
         frequencies = [] if frequencies is None else [frequencies]
     periods = _whole_numbers("frequencies", frequencies, minimum=1)
-    bounds = [0][: len(periods)] if steps is None else _whole_numbers("steps", steps)
+    if steps is None:
+        bounds = [0] if periods else []
+    else:
+        bounds = _whole_numbers("steps", steps)
     if len(bounds) != len(periods):
         raise ValueError(
             f"Each frequency needs the step after which it starts, but frequencies is {periods} "

@@ -79,7 +79,7 @@ def _encoding(data: bytes) -> str:
     return "utf-8"
 
 
-def is_yaml(path: Path) -> bool:
+def is_read_as_yaml(path: Path) -> bool:
     return path.suffix.lower() not in (".json", ".toml")
 
 
@@ -90,7 +90,7 @@ def parse(text: str, path: Path, word: Callable[[str], Any] = read_word) -> dict
     """
     if not text.strip():
         return {}
-    if is_yaml(path):
+    if is_read_as_yaml(path):
         from steadyrun.config._yaml import parse_yaml
 
         tree = parse_yaml(text, str(path), word)

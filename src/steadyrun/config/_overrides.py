@@ -17,7 +17,8 @@ from steadyrun.errors import ConfigError
 
 Overrides = Iterable[str] | Mapping[Any, Any]
 
-# A sweep lists the arguments that it wrote here, one a line, so that they can stay plain.
+# A sweep lists its own arguments here, one a line. They keep the types that its file gave them,
+# with no ++ or tag, which a script that parses them itself would not understand.
 SWEPT_VARIABLE = "STEADYRUN_SWEPT"
 
 _REFERENCE = re.compile(r"\$\{(\.*)(\w[\w.\[\]-]*)\}")  # leading dots make it relative

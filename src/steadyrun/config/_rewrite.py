@@ -52,7 +52,7 @@ def rewrite(
     wanted = _not_inherited(after, before, own)
     bases = {key: own[key] for key in base_keys(own)}
     wanted |= {key: _rebased(value, source, target) for key, value in bases.items()}
-    # One edit at a time, as an edit to an anchor also changes its aliases, which are then mended.
+    # One edit at a time: editing an anchor also changes its aliases, which later edits put back.
     seen = set()
     try:
         while not same(own, wanted, exact=True) and text not in seen:

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from steadyrun.config._files import is_yaml
+from steadyrun.config._files import is_read_as_yaml
 from steadyrun.config._limits import MAX_BYTES, expand
 from steadyrun.config._plain import to_plain
 from steadyrun.config._scalars import Verbatim, is_special, read_word
@@ -47,7 +47,7 @@ def save(config: Any, path: str | os.PathLike[str]) -> None:
 
 
 def require_yaml(path: Path) -> None:
-    if not is_yaml(path):
+    if not is_read_as_yaml(path):
         raise ValueError(f"{path}: only YAML can be written. Use a name that ends in .yaml.")
 
 

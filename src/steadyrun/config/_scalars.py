@@ -9,7 +9,7 @@ BASE_KEYS = ("_base_", "_BASE_")
 REQUIRED = "???"
 BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
-# OmegaConf's forms, less base 60 and octal.
+# The numbers that OmegaConf reads, except base 60 and octal.
 _DECIMAL = re.compile(r"[-+]?[0-9][0-9_]*")
 _HEX_OR_BINARY = re.compile(r"[-+]?0(x_*[0-9a-fA-F][0-9a-fA-F_]*|b_*[01][01_]*)")
 _FLOAT = re.compile(
