@@ -9,11 +9,16 @@ from unittest import mock
 
 import typer
 
+import steadyrun
 from steadyrun import cli
-from tools.api_reference import public_names
+from steadyrun.timing._deadline import Deadline
+from tools.api_reference import PAGE, public_names
 
 SNAPSHOT = Path(__file__).with_name("surface.json")
-PROTOCOLS = {"__call__", "__contains__", "__enter__", "__exit__", "__getitem__", "__iter__"}
+PROTOCOLS = {
+    *("__add__", "__call__", "__contains__", "__enter__", "__exit__", "__format__"),
+    *("__getitem__", "__iter__", "__len__", "__sub__"),
+}
 VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
@@ -22,8 +27,9 @@ def promised():
 
 
 def current():
-    """Each name or flag, and its signature or a description that must stay as it is."""
-    found = dict(command_line())
+    """Each name, flag or variable, and its signature or a description that must stay as it is."""
+    found = dict(command_line()) | dict.fromkeys(variables(), "variable")
+    found["sr.timing.exit_after().cancel"] = spelled(Deadline.cancel, skip=1)
     for members in public_names().values():
         for name, member in members.items():
             found |= class_(name, member) if inspect.isclass(member) else {name: spelled(member)}
@@ -50,6 +56,17 @@ def class_(name, cls):
 def spelled(function, skip=0):
     parameters = list(inspect.signature(function).parameters.values())[skip:]
     return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def variables():
+    """The environment variables that the docs describe and the source spells out."""
+    documented = names_in(PAGE.parent.glob("*.md"), r"STEADYRUN_[A-Z_]+")
+    source = Path(steadyrun.__file__).parent.rglob("*.py")
+    return documented & names_in(source, r'"(STEADYRUN_[A-Z_]+)"')
+
+
+def names_in(files, pattern):
+    return {name for file in files for name in re.findall(pattern, file.read_text("utf-8"))}
 
 
 def command_line():

@@ -7,7 +7,7 @@ from tests.release import surface
 
 def test_nothing_that_was_promised_has_changed():
     promised = surface.promised()
-    assert {"sr.Run.steps", "sr.Run.dir", "steadyrun ls --json"} <= set(promised)
+    assert {"sr.Run.steps", "sr.Run.dir", "steadyrun ls --json", "STEADYRUN_DIR"} <= set(promised)
     assert list(surface.breaks(promised, surface.current())) == []
 
 
