@@ -110,10 +110,8 @@ def _periodic_spans(
     if not isinstance(frequencies, Iterable):
         frequencies = [] if frequencies is None else [frequencies]
     periods = _whole_numbers("frequencies", frequencies, minimum=1)
-    if steps is None:
-        bounds = [0] if periods else []
-    else:
-        bounds = _whole_numbers("steps", steps)
+    default = [0] if periods else []
+    bounds = default if steps is None else _whole_numbers("steps", steps)
     if len(bounds) != len(periods):
         raise ValueError(
             f"Each frequency needs the step after which it starts, but frequencies is {periods} "

@@ -12,7 +12,7 @@ from steadyrun.errors import ConfigError
 
 SWITCHES = {**BOOLEANS, "1": True, "0": False}
 AMBIGUOUS = ("yes", "no", "on", "off")  # a switch to some settings, and text to others
-_QUOTED = re.compile(r""""([^"\\]|\\.)*"|'([^']|'')*'""", re.DOTALL)
+_QUOTED = re.compile(r"'([^']|'')*'|" + r'"([^"\\]|\\.)*"', re.DOTALL)  # exactly one YAML string
 
 
 class Word(str):
