@@ -139,6 +139,8 @@ def test_an_unknown_key_suggests_the_nearest(overrides):
         (["layers.2.width=1"], "a list of 2"),
         (["+steps.x=1"], "holds no keys"),
         (["+a..b=1"], "empty part"),
+        (["+_base_=other.yaml"], "cannot include"),
+        ({"+_BASE_": "other.yaml"}, "cannot include"),
         (["langs=[a,"], "override of 'langs'"),
     ],
 )

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from steadyrun.config._files import base_keys
 from steadyrun.config._hints import did_you_mean
 from steadyrun.config._limits import MAX_DEPTH, TOO_DEEP, expand
 from steadyrun.config._plain import plain
@@ -37,6 +38,11 @@ def apply_overrides(tree: dict[Any, Any], overrides: Overrides) -> dict[Any, Any
         words = list(reversed(as_words(overrides)))
         while words:
             _apply_next(tree, words)
+    if keys := base_keys(tree):
+        raise ConfigError(
+            f"An override cannot include a file, since `{keys[0]}` is read before the overrides. "
+            f"Load a file that names both in its `{keys[0]}`."
+        )
     return expand(tree, "The overrides")
 
 
