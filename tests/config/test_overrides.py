@@ -89,6 +89,27 @@ def test_text_stays_text(text):
     assert load(DEFAULTS, [f"lang={text}"]).lang == text
 
 
+@pytest.mark.parametrize("text", ['"Q": "A"', "'a' #'b'", "'a'\n---\n#'"])
+def test_text_that_only_starts_and_ends_with_a_quote_stays_as_typed(text):
+    assert load(DEFAULTS, [f"lang={text}"]).lang == text
+
+
+@pytest.mark.parametrize(
+    "target",
+    ["data.alias", "data.langs[0]", "data.langs.0", ".near", "..data.lang", "..data.alias"],
+)
+def test_an_override_follows_chained_relative_and_indexed_references(target):
+    data = {"lang": "en", "alias": "${.lang}", "langs": ["en"]}
+    tree = {"data": data, "eval": {"near": "en", "lang": f"${{{target}}}"}}
+    assert load(tree).eval.lang == "en"
+    assert load(tree, ["eval.lang=no"]).eval.lang == "no"
+
+
+@pytest.mark.parametrize("reference", ["${a}", "${b}", "${missing}", "${...n}"])
+def test_an_override_mends_a_reference_that_leads_nowhere(reference):
+    assert load({"a": reference, "b": "${a}", "n": "text"}, ["a=1"]).b == 1
+
+
 def test_an_override_of_an_interpolation_follows_its_target():
     tree = {"lang": "en", "n": 1, "a": "${lang}", "b": "${n}", "c": "${lang}_${n}"}
     cfg = load(tree, ["a=no", "b=2", "c=3"])
@@ -118,6 +139,8 @@ def test_an_unknown_key_suggests_the_nearest(overrides):
         (["layers.2.width=1"], "a list of 2"),
         (["+steps.x=1"], "holds no keys"),
         (["+a..b=1"], "empty part"),
+        (["+_base_=other.yaml"], "cannot include"),
+        ({"+_BASE_": "other.yaml"}, "cannot include"),
         (["langs=[a,"], "override of 'langs'"),
     ],
 )
@@ -153,8 +176,7 @@ def test_help_lists_the_defaults(capsys):
 @given(values, values)
 def test_a_formatted_override_reads_back_exactly(value, current):
     assert repr(load({"a": None}, [format_override("a", value)]).a) == repr(value)
-    cfg = {"a": current}
-    assert repr(load(cfg, [format_override("a", value, cfg)]).a) == repr(value)
+    assert repr(load({"a": current}, [format_override("++a", value)]).a) == repr(value)
 
 
 @given(texts, st.dictionaries(texts, values, max_size=2))
@@ -168,9 +190,6 @@ def test_formatted_overrides_are_what_a_person_would_type():
         assert load({"a": None}, [format_override("a", text)]).a == text
     written = [format_override("a", value) for value in (0.1, "sgd", "no", None, [1, 2])]
     assert written == ["a=0.1", "a=sgd", "a='no'", "a=null", "a=[1, 2]"]
-    assert format_override("lang", 16, DEFAULTS) == "++lang=16"
-    with pytest.raises(UnknownKeyError):
-        format_override("lnag", 16, DEFAULTS)
 
 
 starts = st.sampled_from(

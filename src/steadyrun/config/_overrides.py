@@ -5,21 +5,24 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
+from steadyrun.config._files import base_keys
 from steadyrun.config._hints import did_you_mean
 from steadyrun.config._limits import MAX_DEPTH, TOO_DEEP, expand
 from steadyrun.config._plain import plain
 from steadyrun.config._scalars import is_interpolation
-from steadyrun.config._trees import dotted, same
+from steadyrun.config._trees import dotted
 from steadyrun.config._typed import SWITCHES, Word, fit, read_swept, read_typed
 from steadyrun.errors import ConfigError
 
 Overrides = Iterable[str] | Mapping[Any, Any]
 
-# A sweep lists the arguments that it wrote here, one a line, so that they can stay plain.
+# A sweep lists its own arguments here, one a line. They keep the types that its file gave them,
+# with no ++ or tag, which a script that parses them itself would not understand.
 SWEPT_VARIABLE = "STEADYRUN_SWEPT"
+
+_REFERENCE = re.compile(r"\$\{(\.*)(\w[\w.\[\]-]*)\}")  # leading dots make it relative
 
 
 class UnknownKeyError(ConfigError):
@@ -35,6 +38,11 @@ def apply_overrides(tree: dict[Any, Any], overrides: Overrides) -> dict[Any, Any
         words = list(reversed(as_words(overrides)))
         while words:
             _apply_next(tree, words)
+    if keys := base_keys(tree):
+        raise ConfigError(
+            f"An override cannot include a file, since `{keys[0]}` is read before the overrides. "
+            f"Load a file that names both in its `{keys[0]}`."
+        )
     return expand(tree, "The overrides")
 
 
@@ -48,12 +56,8 @@ def as_words(overrides: Iterable[str]) -> list[str]:
     return words
 
 
-def format_override(key: str, value: Any, config: Mapping[Any, Any] | None = None) -> str:
-    """The override that sets `key` to `value`.
-
-    An override follows the type of what it replaces, so 16 becomes "16" on a text setting and
-    16.0 on a float. Given the `config`, the result starts with ++ where that would happen.
-    """
+def format_override(key: str, value: Any) -> str:
+    """The override that sets `key` to `value`, if that has the type of what it replaces."""
     from steadyrun.config._save import inline, mark
 
     value = mark(plain(value, (key,)))
@@ -62,18 +66,7 @@ def format_override(key: str, value: Any, config: Mapping[Any, Any] | None = Non
         text = f"!!map {text}"  # untagged, it would be merged into the old mapping
     elif text == value and not re.fullmatch(r"[\w./][\w./-]*", text):
         text = "'" + text.replace("'", "''") + "'"
-    override = f"{key}={text}"
-    if config is None:
-        return override
-    tree, forced = plain(config), f"++{override.lstrip('+')}"
-    try:
-        if same(apply_overrides(tree, [override]), apply_overrides(tree, [forced]), exact=True):
-            return override
-    except UnknownKeyError:
-        raise
-    except ConfigError:
-        pass
-    return forced
+    return f"{key}={text}"
 
 
 def _apply_next(tree: dict[Any, Any], words: list[str]) -> None:
@@ -188,12 +181,27 @@ class _Setting:
 
     def template(self) -> Any:
         """The value whose type the override follows: for `${other}`, that of `other`."""
-        value: Any = None if self.mode == "++" else self.parent[self.key]
-        if is_interpolation(value) and (target := re.fullmatch(r"\$\{(\w[\w.]*)\}", value)):
-            with suppress(ConfigError):
-                other = _Setting(self.tree, (), target[1], "")
-                return other.parent[other.key]
-        return value
+        if self.mode == "++":
+            return None
+        setting = self
+        for _ in range(MAX_DEPTH):  # references may form a cycle
+            if (target := setting._target()) is None:
+                break
+            setting = target
+        return setting.parent[setting.key]
+
+    def _target(self) -> _Setting | None:
+        """The setting that this one's value refers to, if it is a plain reference to one."""
+        value = self.parent[self.key]
+        if not is_interpolation(value) or not (reference := _REFERENCE.fullmatch(value)):
+            return None
+        levels_up, key = len(reference[1]), reference[2]
+        if levels_up > len(self.path):
+            return None
+        try:
+            return _Setting(self.tree, self.path[:-levels_up] if levels_up else (), key, "")
+        except ConfigError:
+            return None
 
     def assign(self, value: Any, current: Any, from_python: bool) -> None:
         there = self.parent[self.key]

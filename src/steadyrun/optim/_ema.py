@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from steadyrun._numbers import real_number, whole_number
 from steadyrun._torch_private import foreach_copy, foreach_lerp
+from steadyrun.checkpoint._memory import is_sharded
 from steadyrun.checkpoint._wrappers import cleaner
 from steadyrun.errors import CheckpointError, UsageError
-from steadyrun.optim._slots import find_slots, is_sharded
+from steadyrun.optim._slots import find_slots
 
 _WIDENED_AT_ONCE = 2**24  # values; bounds the float32 scratch memory for a bf16 model
 
@@ -67,7 +68,10 @@ class EMA:
             decay = min(decay, (2 + self.updates) / (11 + self.updates))
         # The fused kernels take tensors of one device and dtype.
         groups: dict[tuple[bool, torch.device, torch.dtype], tuple[list[Tensor], list[Tensor]]] = {}
+        masks = []
         for slot, (kept, live) in zip(self._slots, self._pairs(), strict=True):
+            if slot.has_infinities:
+                masks.append((kept, live))
             ours, theirs = groups.setdefault((slot.averaged, live.device, live.dtype), ([], []))
             ours.append(kept)
             theirs.append(live)
@@ -76,6 +80,8 @@ class EMA:
                 _move_towards(ours, theirs, 1 - decay)
             else:
                 foreach_copy(ours, theirs)
+        for kept, live in masks:  # between two infinities, lerp gives NaN
+            kept.copy_(kept.where(kept.isfinite(), live))
         self.updates += 1
 
     @contextlib.contextmanager
