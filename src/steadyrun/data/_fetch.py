@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -55,22 +55,22 @@ class Fetcher:
             self._inner = _workers.rebuilt(loader, persistent=persistent, **batching)
 
     def fetch(
-        self, tasks: Iterable[tuple[Any, Label]], seed_for: Callable[[Label | None], int]
+        self, tasks: Iterable[tuple[Any, int, Label]], workers_seed: int
     ) -> Iterator[tuple[Any, Label]]:
-        """For each (indices, label), the batch and its label. `seed_for(None)` seeds workers."""
+        """For each (indices, seed, label), the batch and its label."""
         if self._inner is not None:
-            return self._through(self._inner, tasks, seed_for)
-        return ((self._read(indices, seed_for, label), label) for indices, label in tasks)
+            return self._through(self._inner, tasks, workers_seed)
+        return ((self._read(indices, seed), label) for indices, seed, label in tasks)
 
     def close(self) -> None:
         """Let persistent workers go now, and not whenever the garbage collector runs."""
         self._queue.items, self._inner = iter(()), None
 
-    def _read(self, indices: Any, seed_for: Callable[[Label], int], label: Label) -> Any:
+    def _read(self, indices: Any, seed: int) -> Any:
         if self._table is not None and set(map(type, indices)) == {int}:
             rows = torch.tensor(indices, device="cpu")
             return [column[rows] for column in self._table.tensors]
-        seeding.reseed(seed_for(label), self._device)
+        seeding.reseed(seed, self._device)
         dataset, collate = self._loader.dataset, self._loader.collate_fn
         if self._loader.batch_sampler is None:
             return collate(dataset[indices])
@@ -79,24 +79,21 @@ class Fetcher:
         return collate([dataset[index] for index in indices])
 
     def _through(
-        self,
-        inner: DataLoader[Any],
-        tasks: Iterable[tuple[Any, Label]],
-        seed_for: Callable[[Label | None], int],
+        self, inner: DataLoader[Any], tasks: Iterable[tuple[Any, int, Label]], workers_seed: int
     ) -> Iterator[tuple[Any, Label]]:
         labels: deque[Label] = deque()
 
         def requests() -> Iterator[Any]:
-            for indices, label in tasks:
+            for indices, seed, label in tasks:
                 labels.append(label)
                 if inner.num_workers:
-                    yield _Request(seed_for(label), indices)
+                    yield _Request(seed, indices)
                 else:
-                    seeding.reseed(seed_for(label), self._device)
+                    seeding.reseed(seed, self._device)
                     yield indices
 
         self._queue.items = requests()
-        for batch in _workers.start(inner, seed_for(None)):
+        for batch in _workers.start(inner, workers_seed):
             yield batch, labels.popleft()
 
 

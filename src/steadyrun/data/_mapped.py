@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from steadyrun import console, seeding
 from steadyrun.data._fetch import Fetcher
 from steadyrun.data._generators import Attached, Counters
-from steadyrun.data._order import Order, with_last
+from steadyrun.data._order import Order, in_bursts, with_last
 from steadyrun.data._source import Context, Cursor, epoch_setters, has_state, length_of, parts
 from steadyrun.errors import UsageError
 
@@ -85,17 +85,17 @@ class Mapped:
         self._check_order(head, stored["order"] if stored is not None and cursor.offset else None)
         items, self._stored = chain(head, items), None
 
-        tasks = (
-            (indices, (Cursor(offset), last))
-            for (indices, offset), last in with_last(self._order.rounds(items, cursor.offset))
-        )
-        seed, rank = self._context.seed, self._context.team.rank
-
-        def seed_for(label: tuple[Cursor, bool] | None) -> int:
-            offset = label[0].offset if label else 0
+        def seed_at(offset: int) -> int:
+            seed, rank = self._context.seed, self._context.team.rank
             return seeding.derive(seed, "fetch", self._index, epoch, offset, rank)
 
-        return self._fetcher.fetch(tasks, seed_for)
+        tasks: Iterator[tuple[Any, int, tuple[Cursor, bool]]] = (
+            (indices, seed_at(offset), (Cursor(offset), last))
+            for (indices, offset), last in with_last(self._order.rounds(items, cursor.offset))
+        )
+        if self._order.is_drawn_whole:  # so working ahead runs none of the user's code
+            tasks = in_bursts(tasks)
+        return self._fetcher.fetch(tasks, seed_at(0))
 
     def _draw(self, epoch: int, order_seed: int, setters: list[Any]) -> Iterator[Any]:
         # Alike on every rank, so that a sampler that shuffles and then takes its share is right.

@@ -31,6 +31,11 @@ def with_last(items: Iterable[T]) -> Iterator[tuple[T, bool]]:
         yield held.pop(), True
 
 
+def in_bursts(items: Iterator[T]) -> Iterator[T]:
+    """Work some items ahead. After a training step has emptied the caches, the first is dear."""
+    return chain.from_iterable(iter(lambda: list(islice(items, 32)), []))
+
+
 class Order:
     """A loader's sampler as one sequence of items for all ranks, cut into rounds.
 

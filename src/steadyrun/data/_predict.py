@@ -86,11 +86,11 @@ def _batches(loader: Any, team: Team) -> Iterator[tuple[Any, tuple[int, bool]]]:
     # Every rank calls fn equally often, since a sharded model's forward pass is a collective.
     padded = len(batches) + -len(batches) % team.size
     tasks = [
-        (batches[index % len(batches)], (index, index < len(batches)))
-        for index in range(team.rank, padded, team.size)
+        (batches[i % len(batches)], seeding.derive("read", i), (i, i < len(batches)))
+        for i in range(team.rank, padded, team.size)
     ]
     fetcher = Fetcher(loader, persistent=False, device=None)
-    return fetcher.fetch(tasks, lambda label: seeding.derive("read", label[0] if label else -1))
+    return fetcher.fetch(tasks, seeding.derive("read", -1))
 
 
 class _Travelling:

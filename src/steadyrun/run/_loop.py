@@ -10,6 +10,7 @@ from typing import Any
 
 from steadyrun import console, seeding
 from steadyrun.data._feed import Feed, Step
+from steadyrun.data._order import in_bursts
 from steadyrun.data._source import Context
 from steadyrun.errors import Stopped
 from steadyrun.run import _ddp
@@ -108,12 +109,13 @@ class Loop:
             steps = cleanup.enter_context(closing(self._source()))
             self._begin()
             over = self.is_last_step
+            seeds = in_bursts(
+                seeding.derive(seed, "step", n, team.rank) for n in count(first_step + 1)
+            )
             while not over and (step := next(steps, None)) is not None:
                 attempt.step += 1
                 self.current = step
-                seeding.reseed(
-                    seeding.derive(seed, "step", attempt.step, team.rank), attempt.device
-                )
+                seeding.reseed(next(seeds), attempt.device)
                 try:
                     yield step.payload
                 except GeneratorExit:
