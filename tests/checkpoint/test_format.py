@@ -172,6 +172,34 @@ def test_other_peoples_files_are_left_alone(tmp_path):
         sr.checkpoint.save(tmp_path, {})
 
 
+@pytest.mark.parametrize(
+    "text",
+    ['{"audio": "a.wav"}\n{"audio": "b.wav"}\n', '[{"file": "a"}]', '{"tensors": ["a"]}', "null"],
+)
+def test_another_tools_manifest_is_not_taken_for_a_damaged_one_of_ours(tmp_path, text):
+    (tmp_path / "manifest.json").write_text(text)
+    with pytest.raises(CheckpointError, match="steadyrun did not write"):
+        sr.checkpoint.save(tmp_path, {})
+    assert (tmp_path / "manifest.json").read_text() == text
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:7],
+        lambda data: bytes(len(data)),
+        lambda data: data.replace(b"steadyrun", b"steadyruN"),
+        lambda data: data.replace(b"format", b"formaT"),
+    ],
+)
+def test_a_checkpoint_with_a_damaged_manifest_is_replaced(tmp_path, damage):
+    sr.checkpoint.save(tmp_path, {"x": torch.ones(1)})
+    (tmp_path / "manifest.json").write_bytes(damage((tmp_path / "manifest.json").read_bytes()))
+    sr.checkpoint.save(tmp_path, {"new": 1})
+    assert sr.checkpoint.load(tmp_path) == {"new": 1}
+
+
 def rewrite(folder, change):
     document = json.loads((folder / "manifest.json").read_text())
     del document["steadyrun_hash"]

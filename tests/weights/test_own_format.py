@@ -27,6 +27,16 @@ def test_a_saved_dict_is_searched_like_any_other(net):
         sr.checkpoint.export("c", "c/w.safetensors")
 
 
+def test_another_tools_manifest_does_not_make_a_folder_ours(net):
+    sr.paths.write_json({"files": ["last.pt"]}, "theirs/manifest.json")
+    torch.save(net.state_dict(), "theirs/last.pt")
+    assert sr.checkpoint.find("theirs") == Path("theirs/last.pt")
+    assert_same(sr.load_weights("theirs"), net.state_dict())
+    sr.checkpoint.export("theirs/last.pt", "theirs")
+    Path("theirs/last.pt").unlink()
+    assert_same(sr.load_weights("theirs", Net()), net.state_dict())
+
+
 def test_tied_weights_stay_tied():
     sr.checkpoint.save("c", Tied().state_dict())
     weights = sr.load_weights("c")

@@ -62,7 +62,7 @@ def export(
         raise ValueError(f"shard_bytes is a positive integer, not {shard_bytes!r}")
     if path.is_dir() if is_file else path.is_file() or _FILE_SUFFIX.fullmatch(path.suffix):
         raise ValueError(f"Cannot export to {path}: give a .safetensors file, or a folder.")
-    if _series.has_manifest(folder):
+    if _series.is_our_checkpoint(folder):
         raise ValueError(f"Cannot export to {path}: it is inside a checkpoint.")
 
     def write(found: Source) -> None:

@@ -135,6 +135,18 @@ def interpreting(folder: Path) -> Iterator[None]:
         raise damaged(folder, f"{MANIFEST} is malformed ({type(e).__name__}: {e})") from e
 
 
+def is_foreign(folder: Path) -> bool:
+    """Whether `folder` has another tool's manifest.json, and not a damaged one of ours."""
+    try:
+        with open(folder / MANIFEST, "rb") as stream:
+            head = stream.read(2 * _BODY_START).rstrip(b"\0")
+    except OSError:
+        return False
+    # Either side of the hash is proof enough, and so is a file that ends before it.
+    is_ours = b'"steadyrun_hash"' in head or head[_BODY_START:].startswith(b'","format":')
+    return not is_ours and not OPENING.startswith(head)
+
+
 def read(folder: Path) -> Manifest:
     with reading(folder, MANIFEST):
         data = (folder / MANIFEST).read_bytes()

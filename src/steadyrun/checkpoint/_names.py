@@ -43,7 +43,7 @@ class Entry(NamedTuple):
 
 
 def is_checkpoint(path: Path) -> bool:
-    return path.is_file() or _series.has_manifest(path) or is_checkpoint_folder(path)
+    return path.is_file() or _series.is_our_checkpoint(path) or is_checkpoint_folder(path)
 
 
 def contents_of(folder: Path) -> list[Path]:

@@ -47,6 +47,11 @@ def has_manifest(folder: Path) -> bool:
     return (folder / MANIFEST).exists()
 
 
+def is_our_checkpoint(folder: Path) -> bool:
+    """For a folder that the user names, where a manifest.json may be another tool's."""
+    return has_manifest(folder) and not _manifest.is_foreign(folder)
+
+
 def folder_for(run_dir: Path, step: int) -> Path:
     return run_dir / CHECKPOINTS / f"step-{step:08d}"
 

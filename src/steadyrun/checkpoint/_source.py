@@ -119,7 +119,7 @@ def _refuse_loose_shards(folder: Path) -> None:
 
 
 def _open(path: Path, name: str | None) -> Source:
-    if _series.has_manifest(path):
+    if _series.is_our_checkpoint(path):
         return _ours(_manifest.read(path), name)
     try:
         return Source(path, *choose(*open_foreign(path, name), path))

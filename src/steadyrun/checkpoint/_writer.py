@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -101,19 +100,12 @@ def _prepare(folder: Path) -> int:
     # The folder's own entry is synced even if it is there: whoever made it may have been killed.
     for level in {folder, *missing}:
         paths.sync_dir(level.parent)
-    if (folder / MANIFEST).exists() and _is_foreign(folder / MANIFEST):
+    if _manifest.is_foreign(folder):
         raise CheckpointError(
             f"{folder} holds a {MANIFEST} that steadyrun did not write. Save to another folder."
         )
     found = (_OUR_FILE.fullmatch(path.name) for path in folder.iterdir())
     return 1 + max((int(match[1]) for match in found if match and match[1]), default=-1)
-
-
-def _is_foreign(manifest: Path) -> bool:
-    try:
-        return not {"steadyrun_hash", "tensors"} & set(json.loads(manifest.read_bytes()))
-    except (ValueError, TypeError):
-        return False
 
 
 def _choose_writers(offers: list[list[Content]]) -> dict[Content, int]:
