@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 
 from steadyrun.checkpoint import _verify
+from steadyrun.checkpoint._dtypes import WRITTEN_AS
 from steadyrun.checkpoint._manifest import File, Piece, digest
 from steadyrun.checkpoint._memory import raw_bytes
 from steadyrun.checkpoint._snapshot import Leaf
@@ -20,24 +21,6 @@ from steadyrun.checkpoint._threads import in_threads
 from steadyrun.errors import CheckpointError
 
 _FILE_BYTES = 64 * 2**20  # small enough that one file syncs while the next is written
-_DTYPES = {
-    torch.bool: "BOOL",
-    torch.uint8: "U8",
-    torch.uint16: "U16",
-    torch.uint32: "U32",
-    torch.uint64: "U64",
-    torch.int8: "I8",
-    torch.int16: "I16",
-    torch.int32: "I32",
-    torch.int64: "I64",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.bfloat16: "BF16",
-    torch.float16: "F16",
-    torch.float32: "F32",
-    torch.float64: "F64",
-    torch.complex64: "C64",
-}
 
 
 class Content(NamedTuple):
@@ -142,8 +125,8 @@ def _write_file(path: Path, leaves: list[Leaf], contents: dict[str, Content]) ->
     for leaf in leaves:
         tensor = leaf.tensor
         index[leaf.key] = {
-            "dtype": _DTYPES.get(tensor.dtype, "U8"),
-            "shape": list(tensor.shape) if tensor.dtype in _DTYPES else [tensor.nbytes],
+            "dtype": WRITTEN_AS.get(tensor.dtype, "U8"),
+            "shape": list(tensor.shape) if tensor.dtype in WRITTEN_AS else [tensor.nbytes],
             "data_offsets": [end, end + tensor.nbytes],
         }
         starts.append(end)

@@ -84,7 +84,7 @@ def locate(folder: Path, which: str | int) -> Path:
     entries = entries_in(folder)
     if matches := matching(entries, which):
         return latest(matches, which)
-    if named := _named(folder, which):
+    if named := _spelled_out(folder, which):
         return named
     if which == "last" and is_checkpoint(folder):
         return folder
@@ -96,7 +96,7 @@ def locate(folder: Path, which: str | int) -> Path:
     return locate(_only_home(folder, which), which)
 
 
-def _named(folder: Path, which: str | int) -> Path | None:
+def _spelled_out(folder: Path, which: str | int) -> Path | None:
     """What a name spells out in full: a file with any suffix, or a path inside `folder`."""
     if isinstance(which, int) or which in ("last", "best"):
         return None
@@ -155,7 +155,7 @@ def _homes(folder: Path) -> Iterator[Path]:
 
 def _holds(home: Path, which: str | int) -> bool:
     if not is_series(home, which):
-        found = matching(entries_in(home), which) or _named(home, which)
+        found = matching(entries_in(home), which) or _spelled_out(home, which)
         return bool(found) or (which == "last" and is_checkpoint(home))
     try:
         return next(_series.candidates(home, which), None) is not None

@@ -14,7 +14,6 @@ from steadyrun.errors import CheckpointError
 
 _SUFFIX = re.compile(r"\.(ckpt|pt|pth|pth\.tar|pt\.tar|bin|safetensors)$", re.IGNORECASE)
 _NUMBERED_FOLDER = re.compile(r"(checkpoint|ckpt|global_step|step|epoch|iter)[-_=]?\d+")
-_OUR_FOLDER = re.compile(r"step-\d{8,}")
 _COMPANION = re.compile(
     # `opt-125m` and `opt-1.3b` are models.
     r"\.|tmp|opt(?![-_][\d.]+[mb])(im(izer)?)?[-_.\d]|scheduler|scaler|rng_state|training_args"
@@ -64,7 +63,7 @@ def _is_entry(path: Path) -> bool:
         return False
     if not path.is_dir():
         return bool(_SUFFIX.search(path.name)) and path.is_file()
-    if _OUR_FOLDER.fullmatch(path.name):  # without a manifest it is debris
+    if _series.STEP_FOLDER.fullmatch(path.name):  # without a manifest it is debris
         return is_checkpoint(path)
     if _SUFFIX.search(path.name) or _NUMBERED_FOLDER.fullmatch(path.name):
         return True

@@ -20,7 +20,7 @@ from steadyrun.errors import DamagedCheckpointError
 
 CHECKPOINTS = "checkpoints"
 RECORD = "run.json"
-_STEP_FOLDER = re.compile(r"step-(\d{8,})", re.ASCII)
+STEP_FOLDER = re.compile(r"step-(\d{8,})", re.ASCII)
 
 # This process's newest save to each run, so that reading "best" right after it is not stale.
 saving: dict[Path, threading.Thread] = {}
@@ -59,7 +59,7 @@ def folder_for(run_dir: Path, step: int) -> Path:
 def folders(run_dir: Path) -> dict[int, Path]:
     """The checkpoint folders by step, newest first, complete or not."""
     try:
-        names = [_STEP_FOLDER.fullmatch(path.name) for path in (run_dir / CHECKPOINTS).iterdir()]
+        names = [STEP_FOLDER.fullmatch(path.name) for path in (run_dir / CHECKPOINTS).iterdir()]
     except (FileNotFoundError, NotADirectoryError):
         return {}
     steps = sorted((int(name[1]) for name in names if name), reverse=True)

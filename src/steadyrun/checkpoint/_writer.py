@@ -27,7 +27,7 @@ class _Report(NamedTuple):
     """What a rank has made durable."""
 
     tree: Json
-    shapes: dict[Content, list[int]]  # its shards and "same" leaves, with their whole shapes
+    shapes: dict[Content, list[int]]  # whole shapes, of the leaves that it alone was to write
     written: list[Written]
 
 

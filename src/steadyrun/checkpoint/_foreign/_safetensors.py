@@ -6,23 +6,10 @@ from typing import Any
 
 import torch
 
+from steadyrun.checkpoint._dtypes import READ_AS
 from steadyrun.checkpoint._foreign._files import Span, parsing
 from steadyrun.checkpoint._foreign._outline import Stored
 from steadyrun.errors import CheckpointError
-
-_DTYPES = {
-    "BF16": torch.bfloat16,
-    "BOOL": torch.bool,
-    "C64": torch.complex64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
-    "F8_E5M2": torch.float8_e5m2,
-    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
-    "F8_E8M0": torch.float8_e8m0fnu,
-    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
-    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
-}
 
 
 def read_safetensors(file: Span) -> dict[str, Stored]:
@@ -46,12 +33,12 @@ def dropped_ties(notes: dict[str, Any], tensors: dict[str, Stored]) -> dict[str,
 
 
 def _stored(key: str, entry: dict[str, Any], data: Span) -> Stored:
-    if entry["dtype"] not in _DTYPES:
+    if entry["dtype"] not in READ_AS:
         raise CheckpointError(
             f"{data.path}: {key!r} has the dtype {entry['dtype']!r}, which steadyrun cannot read. "
             "Try safetensors.torch.load_file."
         )
-    dtype, shape = _DTYPES[entry["dtype"]], tuple(torch.Size(entry["shape"]))
+    dtype, shape = READ_AS[entry["dtype"]], tuple(torch.Size(entry["shape"]))
     start, end = entry["data_offsets"]
     if min(shape, default=0) < 0 or end - start != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"{key!r} has {end - start} bytes for the shape {shape}")
