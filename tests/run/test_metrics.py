@@ -6,6 +6,7 @@ import math
 import os
 import pty
 import re
+import signal
 import sys
 import time
 from contextlib import suppress
@@ -16,12 +17,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import steadyrun as sr
+from steadyrun.checkpoint import _manifest
 from steadyrun.errors import FolderError
-from steadyrun.metrics import _journal
+from steadyrun.metrics import _history, _journal
 from steadyrun.run import _progress
-from tests.run.training import column, crash, kill_at, record, saved_steps, train
+from tests.run.training import At, Crash, column, crash, kill_at, record, saved_steps, train
 from tests.support import processes
-from tests.support.bits import bits, flip_bit, outcome
+from tests.support.bits import bits, contents, flip_bit, outcome
 
 
 def logged(folder, body, steps=1, **options):
@@ -71,6 +73,109 @@ def test_logging_outside_the_loop_updates_a_row_also_on_a_rerun(tmp_path):
     assert sr.read_metrics(tmp_path) == [*rows, {"step": 2, "loss": 2, "test": 4, "other": 5}]
     assert len((tmp_path / "metrics.jsonl").read_text().splitlines()) == 3
     assert record(tmp_path)["status"] == "finished"
+
+
+def scored(folder, *, steps=2, fail=False, quiet_end=False, **after):
+    with sr.Run(folder) as run:
+        for step in run.steps(steps=steps):
+            if step == 1 or not quiet_end:
+                run.log(loss=step)
+        run.log(after)
+        if fail:
+            raise Crash
+    return (folder / "metrics.jsonl").read_bytes()
+
+
+@pytest.mark.parametrize("quiet_end", [False, True])
+def test_values_from_after_the_loop_outlast_reruns_that_do_not_log_them(tmp_path, quiet_end):
+    first = scored(tmp_path, quiet_end=quiet_end, loss=7, test=3)
+    assert sr.read_metrics(tmp_path)[-1] == {"step": 2, "loss": 7, "test": 3}
+    assert scored(tmp_path) == first
+    assert scored(tmp_path, steps=3) == first + b'{"step": 3, "loss": 3}\n'
+
+
+@pytest.mark.parametrize("quiet_end", [False, True])
+def test_damage_to_values_from_after_the_loop_is_mended(tmp_path, quiet_end, capsys):
+    path, whole = tmp_path / "metrics.jsonl", scored(tmp_path, quiet_end=quiet_end, test=3)
+    for position in (whole.index(b"test"), -3, -2):  # the name, the value, the brace
+        flip_bit(path, position)
+        assert scored(tmp_path) == whole
+    assert capsys.readouterr().err.count("The row of step 2") == 2
+    os.truncate(path, whole.rindex(b"{"))
+    assert scored(tmp_path) == whole
+
+
+def test_what_an_interrupted_attempt_logs_on_its_way_out_is_dropped(tmp_path):
+    def job(folder, hook):
+        with sr.Run(folder) as run:
+            try:
+                for step in run.steps(steps=4):
+                    run.log(loss=step)
+                    hook(run)
+            finally:
+                run.log(reached=run.step)
+        return (folder / "metrics.jsonl").read_text()
+
+    with pytest.raises(sr.Stopped):
+        job(tmp_path / "b", At(2, signal.SIGTERM))
+    assert job(tmp_path / "b", lambda run: None) == job(tmp_path / "a", lambda run: None)
+
+
+def test_a_failure_after_the_loop_leaves_the_checkpoint_and_the_rerun_ends_alike(tmp_path):
+    scored(tmp_path / "b")
+    before = contents(tmp_path / "b/checkpoints")
+    with pytest.raises(Crash):
+        scored(tmp_path / "b", fail=True, test=3)
+    assert column(tmp_path / "b", "test") == [3]
+    assert contents(tmp_path / "b/checkpoints") == before
+    assert scored(tmp_path / "b", test=3) == scored(tmp_path / "a", test=3)
+
+
+def test_a_score_that_the_checkpoint_cannot_take_is_reported(tmp_path, monkeypatch, capsys):
+    def full(manifest):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    scored(tmp_path)
+    monkeypatch.setattr(_manifest, "write", full)
+    scored(tmp_path, test=3)
+    assert re.search("step-00000002.*No space left.*rerun drops", capsys.readouterr().err)
+    assert column(tmp_path, "test") == [3] and record(tmp_path)["status"] == "finished"
+
+
+ROW = b'{"step": 1, "loss": 0.5}\n'
+
+
+@pytest.mark.parametrize(
+    ("data", "line"),
+    [
+        (b"step,loss\n1,0.5\n", 1),
+        (b"not metrics", 1),
+        (b'{"step": 1\n', 1),
+        (ROW.replace(b"\n", b"\r") * 2, 1),
+        (ROW + b'{"step": 2\n{"step": 3\n', 2),
+        (ROW + b'{"step": 2}\x0b{"step": 3}\n', 2),
+        (ROW + ROW, 2),
+    ],
+)
+def test_what_no_kill_leaves_is_not_read_as_a_shorter_history(tmp_path, data, line):
+    (tmp_path / "metrics.jsonl").write_bytes(data)
+    with pytest.raises(FolderError, match=rf"Line {line} of .*metrics\.jsonl is damaged"):
+        sr.read_metrics(tmp_path)
+
+
+@pytest.mark.parametrize("data", [b"", b'{"st', ROW[:-3], b"\0" * 30])
+def test_a_torn_first_line_is_no_history_yet(tmp_path, data):
+    (tmp_path / "metrics.jsonl").write_bytes(data)
+    assert sr.read_metrics(tmp_path) == []
+
+
+def test_a_row_that_grows_under_a_reader_is_not_damage(tmp_path):
+    path = tmp_path / "metrics.jsonl"
+    path.write_bytes(ROW)
+    reading = _history.rows(path)
+    assert next(reading) == {"step": 1, "loss": 0.5}
+    path.write_bytes(ROW[:-2] + b', "test": 1}\n{"step": 2}\n')
+    assert list(reading) == []
 
 
 def test_steps_after_the_checkpoint_are_superseded(tmp_path):

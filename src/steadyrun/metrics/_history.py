@@ -15,6 +15,7 @@ from steadyrun.errors import FolderError
 METRICS = "metrics.jsonl"
 Row = dict[str, Any]
 
+_ROW_START = b'{"step": '
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _encode = json.JSONEncoder(allow_nan=False).encode
 
@@ -22,7 +23,8 @@ _encode = json.JSONEncoder(allow_nan=False).encode
 def read_metrics(dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
     """A run's metrics: a dict for each step that logged something, in order, each with `"step"`.
 
-    It takes no lock, and works while the run is writing.
+    It takes no lock, and works while the run is writing. A torn last line is skipped; any other
+    line that is not a row is a `FolderError`.
 
     >>> import steadyrun as sr
     >>> with sr.Run("run") as run:
@@ -38,25 +40,35 @@ def read_metrics(dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
 
 
 def rows(path: Path) -> Iterator[Row]:
-    """The file's rows, one at a time. Only its end may be torn."""
+    """The file's rows, one at a time. Only its last line may be torn."""
     try:
         stream = open(path, "rb")  # noqa: SIM115
     except FileNotFoundError:
         return
     with stream:
-        torn, step = 0, -1
+        # Only as far as it went at first: beyond that may lie the end of a rewritten row.
+        left, step = os.fstat(stream.fileno()).st_size, -1
         for number, line in enumerate(stream, 1):
+            if left <= 0:
+                return
+            left -= len(line)
             row = parse(line)
-            if row is None or row["step"] <= step:
-                torn = torn or (number if line.strip() else 0)
-            elif torn:
-                raise FolderError(
-                    f"Line {torn} of {path} is damaged. Restore the file from a copy, or delete "
-                    "that line."
-                )
-            else:
+            if row is not None and row["step"] > step:
                 step = row["step"]
                 yield row
+            elif line.strip() and (left > 0 or not _is_torn(line, alone=step < 0)):
+                raise FolderError(
+                    f"Line {number} of {path} is damaged. Restore the file from a copy, or delete "
+                    "that line."
+                )
+
+
+def _is_torn(last_line: bytes, *, alone: bool) -> bool:
+    """Whether a write that was cut short explains it. A power cut may leave zeros."""
+    if alone:  # with no row before it, only its start shows that this is a history at all
+        is_open = b"\n" not in last_line and b"\r" not in last_line
+        return is_open and _ROW_START.startswith(last_line[: len(_ROW_START)].rstrip(b"\0"))
+    return not last_line.endswith((b"}\n", b"}\r\n"))
 
 
 def parse(line: bytes) -> Row | None:

@@ -30,14 +30,12 @@ class Journal:
         *settled, newest = mark["tail"].encode().splitlines(keepends=True) or [b""]
         self._unwritten = b"".join(settled)
         self.newest = parse(newest)
-        following = self._read_up_to_mark(step)
+        found = self._read_up_to_mark(step)
         self.is_intact = self._hasher.hexdigest() == mark["hash"]
-        # What was logged after the loop came later than the last checkpoint, and is kept.
-        if following and following["step"] == step:
-            if not self.newest or self.newest["step"] != step:
-                self._unwritten, self.newest = self._tail(), following
-            elif following.keys() >= self.newest.keys():  # a row loses a name only by damage
-                self.newest |= {key: v for key, v in following.items() if key not in self.newest}
+        # The file's row for `step` has no hash, so the checkpoint's replaces it.
+        self.replaces_row = (
+            found is not None and found["step"] == step and repr(found) != repr(self.newest)
+        )
 
     @classmethod
     def salvage(cls, path: Path, mark: Mark, step: int) -> Journal:

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from steadyrun import console
+from steadyrun.checkpoint import _manifest, _series
 from steadyrun.dist._team import Team
-from steadyrun.errors import FolderError
+from steadyrun.errors import CheckpointError, FolderError
 from steadyrun.metrics import _pending
 from steadyrun.metrics._history import METRICS, Row
 from steadyrun.metrics._journal import EMPTY, Journal, Mark
@@ -26,6 +27,7 @@ class Reporter:
         self.best_was_logged = False
         self.is_open = False
         self._journal: Journal | None = None
+        self._saved_mark: Mark | None = None  # the one that the newest checkpoint holds
         self._sinks: Sinks | None = None
         self._keys: set[str] = set()
 
@@ -48,6 +50,14 @@ class Reporter:
                 f"Cannot go on with {path}: {error.strerror}. Mend the disk, and run the same "
                 "command again."
             ) from error
+        if self._journal.replaces_row:
+            console.warn(
+                "The row of step %d in %s is put back as the checkpoint has it. It was altered, or "
+                "logged to by an attempt that did not end well.",
+                step,
+                path,
+            )
+        self._saved_mark = mark
         self._sinks = Sinks(self._options.log_to, self._run_dir, step, self._journal.newest)
 
     def _salvage(self, path: Path, mark: Mark, step: int) -> Journal:
@@ -82,8 +92,9 @@ class Reporter:
 
     def meta(self) -> dict[str, Any]:
         """For a checkpoint, just after `flush`."""
+        self._saved_mark = None if self._journal is None else self._journal.mark()
         return {
-            "metrics": self._journal and self._journal.mark(),
+            "metrics": self._saved_mark,
             "best": self.best and self.best.state(),
             "best_logged": self.best.key if self.best and self.best_was_logged else None,
         }
@@ -93,10 +104,31 @@ class Reporter:
             self._journal.sync()
 
     def sync_or_warn(self) -> None:
+        """At a good end: make what was logged outside the loop as safe as the rest."""
         try:
             self.sync()
         except OSError as error:
             console.warn("Cannot sync %s: %s.", self._run_dir / METRICS, error.strerror)
+        else:
+            self._amend_checkpoint()
+
+    def _amend_checkpoint(self) -> None:
+        """Put a row that changed after its step's checkpoint under that manifest's hash."""
+        journal = self._journal
+        if journal is None or journal.newest is None or journal.mark() == self._saved_mark:
+            return
+        folder = _series.folder_for(self._run_dir, journal.newest["step"])
+        try:
+            if _series.has_manifest(folder):
+                manifest = _manifest.read(folder)
+                _manifest.write(replace(manifest, meta=manifest.meta | {"metrics": journal.mark()}))
+        except (OSError, CheckpointError) as error:
+            console.warn(
+                "Cannot add what was logged outside the loop to %s (%s). A rerun drops those "
+                "values, unless it logs them again.",
+                folder,
+                error,
+            )
 
     def check_best_was_logged(self) -> None:
         if self.best is not None and not self.best_was_logged:
