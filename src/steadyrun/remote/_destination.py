@@ -49,9 +49,11 @@ class Destination:
             missing = list(_hashes.faults(self._store.root, list(expected), expected))
         else:
             missing = self._of_wrong_size(expected) if is_known else list(expected)
-        held = self.manifests.get(step)
-        if held and not missing and (held.meta["kept"] or not manifest.meta["kept"]):
-            return False
+        if (held := self.manifests.get(step)) and not missing:
+            # After the loop, a run may mark its checkpoint as kept, or add metrics to it.
+            is_newly_kept = manifest.meta["kept"] and not held.meta["kept"]
+            if not is_newly_kept and held.meta["metrics"] == manifest.meta["metrics"]:
+                return False
 
         self.manifests.pop(step, None)
         local = self._gather(step, missing, expected)

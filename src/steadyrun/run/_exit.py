@@ -55,7 +55,7 @@ def _last_words(attempt: Attempt, resume: Resume | None) -> str | None:
                 rows[meta["step"]] = rows.pop(0)
             reporter.open(meta)
         reporter.flush()
-    reporter.sync_or_warn()
+    reporter.seal()
     return next((signal for _, signal in views if signal), None)
 
 

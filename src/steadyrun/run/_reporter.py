@@ -103,7 +103,7 @@ class Reporter:
         if self._journal is not None:
             self._journal.sync()
 
-    def sync_or_warn(self) -> None:
+    def seal(self) -> None:
         """At a good end: make what was logged outside the loop as safe as the rest."""
         try:
             self.sync()
