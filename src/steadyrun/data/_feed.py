@@ -4,31 +4,31 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from steadyrun import console
 from steadyrun.data._mapped import Mapped
-from steadyrun.data._source import Context, Cursor, Source, parts
+from steadyrun.data._source import Context, Cursor, Epoch, Source, parts
 from steadyrun.data._stream import Stream, iterates_as_torch_does
 from steadyrun.dist._team import Team
 from steadyrun.errors import ChangeError
 
 
-class Step(NamedTuple):
+@dataclass(slots=True)
+class Step:
     payload: Any
     epoch: int
     epoch_start: bool
     epoch_end: bool
 
 
-class _Batch(NamedTuple):
-    data: Any
-    cursors: list[Cursor]
-    last: bool
+# Some data, each loader's cursor after it, and whether it ends the epoch.
+_Batch = tuple[Any, list[Cursor], bool]
 
 
 class Feed:
@@ -100,14 +100,11 @@ class Feed:
     def steps(self, epochs: int | None) -> Generator[Step, None, None]:
         while epochs is None or self.epoch < epochs:
             epoch, first = self.epoch, not self.is_mid_epoch
-            batches = self._batches()
-            while group := list(islice(batches, self._accumulate or 1)):
-                self._cursors = group[-1].cursors
-                if last := group[-1].last:
+            for payload, self._cursors, last in self._batches():
+                if last:
                     self._end_epoch()
-                payload = [batch.data for batch in group] if self._accumulate else group[0].data
-                del group  # or a batch would stay in memory while the next is read
                 yield Step(payload, epoch, first, last)
+                del payload  # or it would stay in memory while the next is read
                 first = False
             if self.epoch == epoch:
                 if first:
@@ -131,21 +128,30 @@ class Feed:
     def _batches(self) -> Iterator[_Batch]:
         pairs = zip(self._sources, self._cursors, strict=True)
         epochs = [source.epoch(self.epoch, cursor, self._order_seed) for source, cursor in pairs]
-        batches = self._zip(epochs)
+        batches = _zipped(epochs) if self._zipped else _alone(epochs[0])
         if self._context.team.size > 1 and any(s.may_be_uneven for s in self._sources):
-            return _ending_together(batches, self._context.team)
-        return batches
+            batches = _ending_together(batches, self._context.team)
+        return _grouped(batches, self._accumulate) if self._accumulate else batches
 
-    def _zip(self, epochs: list[Iterator[tuple[Any, tuple[Cursor, bool]]]]) -> Iterator[_Batch]:
-        if not self._zipped:
-            yield from (_Batch(data, [cursor], last) for data, (cursor, last) in epochs[0])
+
+def _alone(epoch: Epoch) -> Iterator[_Batch]:
+    return ((data, [cursor], last) for data, (cursor, last) in epoch)
+
+
+def _zipped(epochs: list[Epoch]) -> Iterator[_Batch]:
+    for row in zip(*epochs, strict=False):
+        data, labels = zip(*row, strict=True)
+        cursors, lasts = zip(*labels, strict=True)
+        yield data, list(cursors), any(lasts)
+        if any(lasts):
             return
-        for row in zip(*epochs, strict=False):
-            data, labels = zip(*row, strict=True)
-            cursors, lasts = zip(*labels, strict=True)
-            yield _Batch(data, list(cursors), any(lasts))
-            if any(lasts):
-                return
+
+
+def _grouped(batches: Iterator[_Batch], size: int) -> Iterator[_Batch]:
+    while group := list(islice(batches, size)):
+        _, cursors, last = group[-1]
+        yield [data for data, _, _ in group], cursors, last
+        del group
 
 
 def _ending_together(batches: Iterator[_Batch], team: Team) -> Iterator[_Batch]:
@@ -157,7 +163,7 @@ def _ending_together(batches: Iterator[_Batch], team: Team) -> Iterator[_Batch]:
 
     def read_ahead() -> None:
         batch = next(batches, None)
-        ahead.append((batch, team.start_sum([batch is None, batch is None or batch.last])))
+        ahead.append((batch, team.start_sum([batch is None, batch is None or batch[2]])))
 
     read_ahead()
     while True:
@@ -173,7 +179,7 @@ def _ending_together(batches: Iterator[_Batch], team: Team) -> Iterator[_Batch]:
                 ending,
                 team.size,
             )
-        yield batch._replace(last=bool(ending))
+        yield batch[0], batch[1], bool(ending)
         if ending:
             return
 

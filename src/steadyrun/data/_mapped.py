@@ -14,7 +14,15 @@ from steadyrun import console, seeding
 from steadyrun.data._fetch import Fetcher
 from steadyrun.data._generators import Attached, Counters
 from steadyrun.data._order import Order, in_bursts, with_last
-from steadyrun.data._source import Context, Cursor, epoch_setters, has_state, length_of, parts
+from steadyrun.data._source import (
+    Context,
+    Cursor,
+    Epoch,
+    epoch_setters,
+    has_state,
+    length_of,
+    parts,
+)
 from steadyrun.errors import UsageError
 
 _COMPARED_ITEMS = 64
@@ -69,9 +77,7 @@ class Mapped:
         if state["first"] is not None:  # else it was saved before its first epoch
             self._stored, self._first = state, state["first"]
 
-    def epoch(
-        self, epoch: int, cursor: Cursor, order_seed: int
-    ) -> Iterator[tuple[Any, tuple[Cursor, bool]]]:
+    def epoch(self, epoch: int, cursor: Cursor, order_seed: int) -> Epoch:
         stored = self._stored
         if stored is not None:
             self._redraw_epochs_before(epoch, order_seed)

@@ -29,6 +29,10 @@ class Cursor(NamedTuple):
     stream: Any = None  # the stream's own state, if it is tracked
 
 
+# Batches, each with the cursor after it and whether it is the last.
+Epoch = Iterator[tuple[Any, tuple[Cursor, bool]]]
+
+
 class Source(Protocol):
     """One loader. `load` comes before the first `epoch`, and `state` only between steps."""
 
@@ -36,10 +40,8 @@ class Source(Protocol):
     layout: str  # an offset means the same only in the same layout
     may_be_uneven: bool  # ranks can have different numbers of batches
 
-    def epoch(
-        self, epoch: int, cursor: Cursor, order_seed: int
-    ) -> Iterator[tuple[Any, tuple[Cursor, bool]]]:
-        """The batches after `cursor`, each with the cursor after it and whether it is the last."""
+    def epoch(self, epoch: int, cursor: Cursor, order_seed: int) -> Epoch:
+        """The batches after `cursor`."""
 
     def batches_after(self, offset: int) -> int | None: ...
 

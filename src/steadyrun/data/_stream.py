@@ -13,7 +13,15 @@ from steadyrun import seeding
 from steadyrun.data import _workers
 from steadyrun.data._generators import Attached
 from steadyrun.data._order import with_last
-from steadyrun.data._source import Context, Cursor, epoch_setters, has_state, length_of, parts
+from steadyrun.data._source import (
+    Context,
+    Cursor,
+    Epoch,
+    epoch_setters,
+    has_state,
+    length_of,
+    parts,
+)
 from steadyrun.errors import ChangeError
 
 
@@ -61,9 +69,7 @@ class Stream:
     def load(self, state: Any) -> None:
         self._stored = state
 
-    def epoch(
-        self, epoch: int, cursor: Cursor, order_seed: int
-    ) -> Iterator[tuple[Any, tuple[Cursor, bool]]]:
+    def epoch(self, epoch: int, cursor: Cursor, order_seed: int) -> Epoch:
         stored, self._stored = self._stored, None
         own_state = cursor.stream if stored is not None and self._stateful is not None else None
         if own_state is not None and not cursor.offset:

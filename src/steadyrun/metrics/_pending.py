@@ -22,14 +22,15 @@ class Pending:
         self._under_way = _Shipment({})
 
     def add(self, step: int, values: Mapping[str, Any], *, replace: bool) -> None:
-        checked = [(key, _checked(key, value)) for key, value in values.items()]
-        if checked:
-            row = self.values.setdefault(step, {})
-            for key, value in checked:
+        new = {}
+        for key, value in values.items():
+            new[key] = [_checked(key, value)]
+        if new and (row := self.values.setdefault(step, new)) is not new:
+            for key, logged in new.items():
                 if replace or key not in row:
-                    row[key] = [value]
+                    row[key] = logged
                 else:
-                    row[key].append(value)
+                    row[key] += logged
 
     def now(self, step: int, key: str) -> list[float]:
         """What was logged as `key` in `step`. This waits for the device."""
@@ -75,6 +76,8 @@ class _Shipment:
 def _checked(key: object, value: Any) -> Any:
     if not isinstance(key, str) or key == "step":
         raise ValueError(f"run.log cannot take the key {key!r}: use text other than 'step'.")
+    if type(value) is torch.Tensor and not value.ndim and not value.dtype.is_complex:
+        return value.detach().clone()  # the caller may go on to change it in place
     if type(value) in (float, int):
         return value
     if isinstance(value, (torch.Tensor, np.ndarray, np.generic)):
@@ -88,7 +91,6 @@ def _checked(key: object, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             value = value.item()
         elif not value.is_complex():
-            # A copy, because the caller may go on to change the tensor in place.
             return whole(value).detach().clone()
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)

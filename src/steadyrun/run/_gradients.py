@@ -39,7 +39,7 @@ class Gradients:
             self._hooks.pop().remove()
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        witnesses = [_Witness(p) for group in optimizer.param_groups for p in group["params"][-1:]]
+        witnesses = [_Witness(g["params"][-1]) for g in optimizer.param_groups if g["params"]]
         self._applied[optimizer] = self._current_step(), witnesses
 
     def state(self, parameters: dict[str, torch.Tensor]) -> dict[str, Any]:
@@ -76,6 +76,8 @@ class Gradients:
 
 class _Witness:
     """Tells whether a parameter's gradient has changed since, without keeping its memory alive."""
+
+    __slots__ = ("_gradient", "_parameter", "_version")
 
     def __init__(self, parameter: torch.Tensor) -> None:
         self._parameter = parameter
