@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from steadyrun.check._trace import Trace
 from tests.check.conftest import TRAIN, call, check
 
 slow = pytest.mark.slow
@@ -79,6 +80,64 @@ def test_a_global_is_named_once_and_a_helper_modules_generator_with_its_module(f
         """
     (warning,) = forked(source=source)["warnings"]
     assert warning.startswith("Not restored by a resume: augment.rng, count. ")
+
+
+GROUPS = """
+    import sys, torch, steadyrun as sr
+    with sr.Run("run") as run:
+        model = torch.nn.Linear(1, 1)
+        groups = [{"params": [model.weight]}, {"params": [model.bias]}]
+        by_name = dict(zip("wb", groups))
+        first = groups[0]
+        opt = torch.optim.SGD(groups, lr=0.1)
+        run.track(model=model, opt=opt)
+        for step in run.steps():
+            (groups if "stale" in sys.argv else opt.param_groups)[0]["lr"] = 1 / step
+    """
+
+
+def test_the_groups_that_an_optimizer_was_built_from_are_named_only_if_they_matter(forked):
+    report = forked(source=GROUPS)
+    assert (report["verdict"], report["warnings"]) == ("exact", [])
+    report = forked("stale", source=GROUPS)
+    assert report["verdict"] == "inexact"
+    assert "`groups`" in report["causes"][0] and "param_groups" in report["causes"][0]
+
+
+@pytest.mark.parametrize(("key", "verdict"), [("gpu/mem_gb", "exact"), ("memory_loss", "inexact")])
+def test_peak_memory_repeats_when_left_alone_but_not_when_resumed(forked, key, verdict):
+    source = f"""
+        import itertools, steadyrun as sr
+        peak = itertools.count().__next__  # as torch.cuda.max_memory_allocated: since the start
+        with sr.Run("run") as run:
+            for step in run.steps():
+                run.log({{{key!r}: peak()}})
+        """
+    report = forked(source=source)
+    assert report["verdict"] == verdict
+    assert (f"{key} (time or memory)" in report["not_covered"]) == (verdict == "exact")
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict", "hinted"),
+    [
+        ("run.log(loss=time.time())", "nondeterministic", True),
+        ("run.log(loss=calls())", "inexact", True),
+        ("run.log(loss=rng.random())", "inexact", False),
+    ],
+)
+def test_on_a_gpu_its_kernels_are_suspected(forked, monkeypatch, fault, verdict, hinted):
+    monkeypatch.setattr(Trace, "is_on_gpu", True)
+    source = f"""
+        import itertools, random, time, steadyrun as sr
+        calls, rng = itertools.count().__next__, random.Random(0)
+        with sr.Run("run") as run:
+            for step in run.steps():
+                {fault}
+        """
+    report = forked(source=source)
+    assert report["verdict"] == verdict
+    assert ("deterministic=True" in " ".join(report["causes"])) == hinted
 
 
 @slow

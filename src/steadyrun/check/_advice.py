@@ -17,6 +17,10 @@ _COMPILED = (
     "torch.compile is in use. By default it compiles anew as shapes vary, so a resumed process "
     "may run other kernels. Pass dynamic=True or dynamic=False."
 )
+_KERNELS = (
+    "Many GPU kernels add in no fixed order, and cudnn.benchmark picks them anew in each process. "
+    "Call sr.seeding.set_seed(0, deterministic=True) first thing, at least for the check."
+)
 
 
 def listing(names: Iterable[str]) -> str:
@@ -49,6 +53,13 @@ def for_resume(
     restored = _compare.at_start(reference, resumed, "tracked", ignore)
     causes = [_for_bad_restore(restored[0])] if restored else []
     causes += for_losses(losses)
+    is_explained = any(loss.kind != "variable" for loss in losses)
+    if not is_explained and (stale := _untracked.stale_groups(resumed)):
+        return [
+            f"The script changes `{stale[0]}`, but a restore gives the optimizer new groups. "
+            "Write to its param_groups instead.",
+            *causes,
+        ]
     if first.kind == "batch":
         causes.append(
             "The dataset, sampler or collate_fn may remember earlier batches, as with a counter "
@@ -56,12 +67,17 @@ def for_resume(
             "each batch, also in workers. If a stream is tracked, its state may omit a shuffle "
             "buffer: leave it untracked, and it is replayed."
         )
-    elif reference.halts[0]["compiled"] and all(loss.kind == "variable" for loss in losses):
+    elif reference.halts[0]["compiled"] and not is_explained:
         causes.append(_COMPILED)
-    return causes or [
+    causes = causes or [
         "Something that earlier steps changed is not in the checkpoint, and the script's "
         "variables do not show what. Look for closures, class attributes, caches and files."
     ]
+    return causes if restored or is_explained else causes + _for_device(resumed, first)
+
+
+def _for_device(trace: Trace, first: Difference) -> list[str]:
+    return [_KERNELS] if trace.is_on_gpu and first.kind != "batch" else []
 
 
 def _for_bad_restore(seen: Difference) -> str:
@@ -79,38 +95,40 @@ def for_chance(
     before = _compare.at_start(reference, other, "tracked", ignore)
     before += _compare.at_start(reference, other, "untracked", ignore)
     unseeded = [d.name for d in before if _untracked.kind_of(other, d) == "generator"]
+    kernels = _for_device(other, differences[0])
     if unseeded:
         return [
             f"The generator `{name}` is not seeded. Give it a fixed seed, and track it; or draw "
             "from the global generators, which the run seeds."
             for name in list(dict.fromkeys(unseeded))[:_MOST_CAUSES]
-        ]
+        ] + kernels
+    return [*kernels, _where_to_look(before, differences)]
+
+
+def _where_to_look(before: list[Difference], differences: list[Difference]) -> str:
+    """`before` is what differed ahead of the first step."""
     if all(difference.kind == "metric" for difference in differences):
         flag = shlex.join(["--ignore", differences[0].name])
-        return [
+        return (
             "Only metrics differ in that step. Look for unseeded data or generators in what "
             f"computes them. If one measures time or memory, pass {flag}."
-        ]
+        )
     # A lone number that differs is most likely a timer.
     if early := [d.name for d in before if d.kind == "tracked" or d.expected is None]:
-        return [
+        return (
             f"Already different before the first step: {listing(early)}. The run seeds the global "
             "generators on entry, so build models and data inside `with sr.Run(...)`. Seed any "
             "other generator, and sort what comes from a set or a folder's listing."
-        ]
+        )
     if differences[0].kind == "batch":
-        return [
+        return (
             "The data is not the same twice. Look in the dataset, sampler and collate_fn for an "
             "unseeded generator, as from np.random.default_rng(), or an order from a set."
-        ]
-    causes = [
+        )
+    return (
         "Look for a generator made without a seed, as by np.random.default_rng(), or for a "
         "choice that depends on the clock, on threads or on the order of a set."
-    ]
-    if other.start[0]["device"] != "cpu":
-        kernels = "Many GPU kernels add in no fixed order. Call sr.seeding.set_seed(0, "
-        causes.insert(0, kernels + "deterministic=True) first thing, at least for the check.")
-    return causes
+    )
 
 
 def for_failure(error: ScriptError, loop: int, *, resumed: bool) -> tuple[str, list[str]]:

@@ -21,6 +21,11 @@ _MEASURES_THE_MACHINE = re.compile(
     r"(?<![a-z])((wall|run)?time|secs?|seconds|ms|per_s|elapsed|duration|eta|throughput|speed|fps"
     r"|mfu|tflops|mem|memory)(?![a-z])|/s$"
 )
+# A GPU's memory figures repeat when left alone, and differ only after a resume, which resets the
+# peak and the allocator's cache. Such a name must end in the memory or its unit: not `memory_loss`.
+_MEASURES_MEMORY = re.compile(
+    r"(?<![a-z])(mem|memory|vram)([\W_]*(alloc|allocated|reserved|used|peak|max|[kmg]i?b|bytes))*\W*$"
+)
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,7 @@ class _Experiment:
         self._start, self._reference, self._settings = start, reference, settings
         self._fresh: list[Trace] = []  # other starts from the beginning
         self._resumed: list[Trace] = []
-        self._excused: list[str] = []
+        self._excused: set[str] = set()  # metrics of time or memory
         self._covered = _plan.covered(reference)
         # A loop that ended by itself is given the chance to go on, which would be a difference.
         self._end = reference.last + self._covered.whole_loop
@@ -80,8 +85,8 @@ class _Experiment:
         ends = [step for step in reference.steps if reference.ends_epoch(step)]
         kills = _plan.kills(reference.origin + 1, reference.last, ends)
         if not kills:
-            summary = f"The loop took {len(reference.steps)} step(s), and a check needs at least 2."
-            return Result("failed", summary)
+            taken = "one step" if reference.steps else "no step"
+            return Result("failed", f"The loop took {taken}, and a check needs at least 2.")
 
         limits = [{"save_at": kill.checkpoint, "halt_at": kill.killed_after} for kill in kills]
         limits.append({"halt_at": self._end})
@@ -99,14 +104,19 @@ class _Experiment:
             if trace.origin != kill.checkpoint:
                 return self._started_over(trace, kill.checkpoint)
             self._resumed.append(trace)
+            self._excuse(trace, _MEASURES_MEMORY)
             if result := self._by_resuming(trace):
                 return result
         return self._when_all_agrees()
 
     def _add_fresh(self, trace: Trace) -> None:
         self._fresh.append(trace)
-        unsteady = _compare.ever(self._reference, self._fresh, "metric")
-        self._excused = sorted(filter(lambda n: _MEASURES_THE_MACHINE.search(n.lower()), unsteady))
+        self._excuse(trace, _MEASURES_THE_MACHINE, _MEASURES_MEMORY)
+
+    def _excuse(self, trace: Trace, *patterns: re.Pattern[str]) -> None:
+        for name in _compare.ever(self._reference, [trace], "metric"):
+            if any(pattern.search(name.lower()) for pattern in patterns):
+                self._excused.add(name)
 
     def _by_chance(self) -> Result | None:
         trace = self._fresh[-1]
@@ -175,7 +185,7 @@ class _Experiment:
         if self._settings.ignore:
             result.not_covered.append(f"{', '.join(self._settings.ignore)} (ignored)")
         if self._excused:
-            result.not_covered.append(f"{_advice.listing(self._excused)} (time or memory)")
+            result.not_covered.append(f"{_advice.listing(sorted(self._excused))} (time or memory)")
         if differences:
             first = result.difference = differences[0]
             others = (d.name for d in differences if d.step == first.step and d.name != first.name)

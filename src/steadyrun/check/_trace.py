@@ -47,6 +47,10 @@ class Trace:
         return 0 in self.start and len(self.halts) == self.start[0]["ranks"]
 
     @property
+    def is_on_gpu(self) -> bool:
+        return bool(self.start[0]["device"] != "cpu")
+
+    @property
     def origin(self) -> int:
         """The step that it went on from."""
         return int(self.start[0]["step"])

@@ -120,6 +120,8 @@ def _held_by(tracked: list[Any]) -> set[int]:
     for obj in tracked:
         if isinstance(obj, torch.nn.Module):
             held.update(map(id, chain(obj.modules(), obj.parameters(), obj.buffers())))
+        elif isinstance(obj, torch.optim.Optimizer):
+            held.update(map(id, obj.param_groups))
         elif isinstance(obj, LRScheduler):  # a SequentialLR saves its parts
             lists = [value for value in vars(obj).values() if isinstance(value, (list, tuple))]
             held |= _held_by([part for part in chain(*lists) if isinstance(part, LRScheduler)])
@@ -136,6 +138,10 @@ def _kind(value: Any) -> str | None:
 
 def _describe(value: Any, held: set[int]) -> Variable | None:
     kind = _kind(value)
+    if groups := _parameter_groups(value):
+        # Restoring an optimizer gives it new groups, and leaves the script with the old ones.
+        stale = [group | {"params": None} for group in groups if id(group) not in held]
+        return Variable("groups", {"": digest(stale, glance=True)}) if stale else None
     if kind is None:
         is_data = issubclass(type(value), _DATA)
         return Variable("variable", {"": digest(value, glance=True)}) if is_data else None
@@ -151,6 +157,21 @@ def _describe(value: Any, held: set[int]) -> Variable | None:
         state = dict(value.state_dict())
         state.pop("_step_count", None)  # counts calls, also of a scheduler that is told the step
     return Variable(kind, by_key(state, glance=True)) if state else None
+
+
+def _parameter_groups(value: Any) -> list[dict[str, Any]]:
+    """The groups, if `value` is one of an optimizer's, or a list or dict of nothing else."""
+    if _is_group(value):
+        return [value]
+    if type(value) not in (dict, list, tuple):
+        return []
+    items = value.values() if type(value) is dict else value
+    return list(items) if all(map(_is_group, items)) else []
+
+
+def _is_group(value: Any) -> bool:
+    parameters = value.get("params") if type(value) is dict else None
+    return type(parameters) is list and all(isinstance(p, torch.Tensor) for p in parameters[:1])
 
 
 def _members(name: str, value: Any) -> list[tuple[str, Any]]:
