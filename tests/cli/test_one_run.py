@@ -32,6 +32,14 @@ def test_show_tells_the_whole_story(cli, tmp_path):
     assert "out of memory" not in cli("show", train(run, {"lr": 0.2})).out
 
 
+def test_show_names_a_forks_parent(cli, run, tmp_path):
+    fork = train(tmp_path / "fork", {"optim": {"lr": 0.1}}, fork_from=_series.folder_for(run, 8))
+    parent = "../run/checkpoints/step-00000008"
+    assert f"forked from {parent}" in cli("show", fork).out
+    assert [cli("show", r, "--json").json["forked_from"] for r in (fork, run)] == [parent, None]
+    assert "forked" not in cli("show", run).out
+
+
 def test_show_a_run_that_has_nothing_yet(cli, tmp_path):
     result = cli("show", train(tmp_path / "run", fail_at=1))
     assert result.status == 0 and "None so far" in result.out
@@ -92,7 +100,7 @@ def test_verify_names_the_damage_and_changes_nothing(cli, run, damage, named):
     damage(run)
     before = snapshot(run)
     result = cli("verify", run, "--json")
-    [problem] = result.json["damage"]
+    [problem] = result.json["problems"]
     assert (result.status, result.json["ok"]) == (1, False) and named in problem
     assert problem in cli("verify", run).out
     assert snapshot(run) == before
@@ -101,6 +109,8 @@ def test_verify_names_the_damage_and_changes_nothing(cli, run, damage, named):
 def test_verify_one_checkpoint(cli, run):
     flip(tensors(run, 8))
     assert [cli("verify", _series.folder_for(run, step)).status for step in (8, 10)] == [1, 0]
+    moved = shutil.move(_series.folder_for(run, 10), "moved")
+    assert cli("verify", moved, "--json").json["checkpoints"][0]["step"] == 10
 
 
 def test_debris_and_pruning_are_not_damage(cli, run, monkeypatch):
@@ -125,11 +135,26 @@ def test_export(cli, run):
     expected = sr.load_weights(run, at="best")["weight"].bfloat16()
     assert torch.equal(load_file("m.safetensors")["weight"], expected)
     assert cli("export", run, "release", "--json").json["target"] == "release"
-    for flags in (["--at", "3"], ["--at", "newest"], ["--dtype", "int3"]):
+    for flags in (["--at", "3"], ["--at", "newest"], ["--dtype", "int3"], ["--prefix", "head"]):
         assert cli("export", run, "x.safetensors", *flags).status == 2
     flip(tensors(run, 8))
     result = cli("export", run, "x.safetensors", "--at", "best")
     assert result.status == 1 and "damaged" in result.err
+
+
+def test_export_takes_a_wrong_choice_of_weights_for_a_wrong_call(cli, run):
+    torch.save({"weight": torch.tensor([1e9])}, "one.pt")
+    torch.save({name: {"weight": torch.randn(2)} for name in ("actor", "critic")}, "two.pt")
+    for call, repair in [
+        ([run, "--name", "ema"], "Pass --name one of 'model'."),
+        (["two.pt"], "Pass --name one of 'actor', 'critic'."),
+        (["one.pt", "--name", "ema"], "leave out --name."),
+        (["one.pt", "--dtype", "float16"], "Export with --dtype 'bfloat16', or none."),
+    ]:
+        result = cli("export", *call, "x.safetensors")
+        assert result.status == 2 and repair in result.err
+    torch.save({"epoch": 3}, "name=none.pt")
+    assert cli("export", "name=none.pt", "x.safetensors").status == 1
 
 
 @pytest.mark.parametrize("call", [["show"], ["verify"], ["diff", "runs/a"]])

@@ -245,10 +245,10 @@ def test_other_files_are_updated_unless_the_copys_are_newer(run, via, copy):
     moved("pull", f"{via}{run}", copy)
     (run / "grows.txt").write_text("two")
     (copy / "edited.txt").write_text("mine")
-    notes = moved("pull", f"{via}{run}", copy)["notes"]
+    warnings = moved("pull", f"{via}{run}", copy)["warnings"]
     assert [(copy / name).read_text() for name in ("grows.txt", "edited.txt")] == ["two", "mine"]
     assert not os.path.lexists(copy / "link") and not (copy / ".hidden").exists()
-    assert "edited.txt" in notes[0] and "link" in notes[1]
+    assert "edited.txt" in warnings[0] and "link" in warnings[1]
 
 
 def test_names_are_plain_text(run, far, tmp_path, monkeypatch):

@@ -38,7 +38,7 @@ def move(command: str, source: str, dest: str, at: str | None, as_json: bool) ->
         with _Display() as display:
             outcome = transfer(*stores, at, display)
 
-    for message in (*outcome.notes, *outcome.problems):
+    for message in (*outcome.warnings, *outcome.problems):
         _output.warn(message)
     if as_json:
         _output.print_json({"source": source, "dest": dest, "bytes": display.moved} | vars(outcome))

@@ -67,8 +67,9 @@ def describe(run: Summary) -> dict[str, Any]:
     from datetime import datetime, timezone
 
     updated = run.updated and datetime.fromtimestamp(run.updated, timezone.utc)
-    names = ("dir", "status", "step", "total_steps", "checkpoint", "seed", "best", "config")
+    names = ("dir", "status", "step", "total_steps", "checkpoint", "seed", "forked_from", "best")
     return {name: getattr(run, name) for name in names} | {
+        "config": run.config,
         "updated": updated.isoformat(timespec="seconds") if updated else None,
         "problem": run.problem,
     }

@@ -76,7 +76,10 @@ def _headline(run: Summary) -> Text:
         facts.append(f"best {best['key']} {_words.number(best['value'])} at step {best['step']:,}")
     facts.append(f"updated {_words.span(time.time() - (run.updated or 0))} ago")
     status = _runs.status_text(run.status)
-    return text("") + text(run.dir, "bold") + "  " + status + "\n" + text(" · ".join(facts))
+    headline = text("") + text(run.dir, "bold") + "  " + status + "\n" + text(" · ".join(facts))
+    if run.forked_from:
+        headline.append("\n").append(text(f"forked from {run.forked_from}", "dim"))
+    return headline
 
 
 def _config(run: Summary) -> list[RenderableType]:

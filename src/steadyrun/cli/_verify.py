@@ -29,7 +29,8 @@ def verify(
     with wrong_call():
         checkpoints, problems = _checkpoints.verify(run.expanduser())
     if as_json:
-        print_json({"dir": run, "ok": not problems, "checkpoints": checkpoints, "damage": problems})
+        verdict = {"dir": run, "ok": not problems}
+        print_json(verdict | {"checkpoints": checkpoints, "problems": problems})
     else:
         lines = []
         for each in checkpoints:

@@ -27,7 +27,7 @@ class Outcome:
     present: list[int] = field(default_factory=list)  # asked for, and there already
     checkpoint: int | None = None  # the one that the copy resumes from
     problems: list[str] = field(default_factory=list)  # damage at the source
-    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)  # files that were left out
 
 
 class _Overtaken(Exception):
@@ -92,7 +92,7 @@ def _try(source: Store, dest: Store, at: str | None, progress: Progress, scratch
         return outcome  # without a checkpoint, a copy would look like a run that has just begun
     copy.write_record()
     copy.tidy()
-    outcome.notes = copy.add_others() if at is None else []
+    outcome.warnings = copy.add_others() if at is None else []
     outcome.checkpoint = newest = max(copy.manifests, default=None)
     if newest in theirs.manifests and not theirs.has_history_of(newest):
         outcome.problems.append(

@@ -59,6 +59,7 @@ def _inspect(folder: Path, step: int | None, rehash: bool) -> Checkpoint:
         if not _series.has_manifest(folder):
             return Checkpoint(folder, step, "incomplete")
         return Checkpoint(folder, step, "damaged", problem=str(error))
+    step = manifest.meta.get("step") if step is None else step
     size += sum(file.size for file in manifest.files.values())
     status = "intact" if rehash else "complete"
     return Checkpoint(folder, step, status, size, bool(manifest.meta.get("kept")))

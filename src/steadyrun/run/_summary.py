@@ -31,6 +31,7 @@ class Summary:
     total_steps: int | None = None
     checkpoint: int | None = None
     seed: int | None = None
+    forked_from: str | None = None  # a checkpoint, by its path from `dir` at the time
     best: dict[str, Any] | None = None  # mode, key, value and step
     updated: float | None = None  # when it last wrote, in seconds since the epoch
     error: dict[str, Any] | None = None  # if it failed: type, message, traceback and rank
@@ -134,12 +135,13 @@ def summarize(folder: Path) -> Summary:
     run = Summary(
         folder,
         record["status"],
-        record["step"],
-        record["total_steps"],
-        record["checkpoint"],
-        record["seed"],
-        _best(record["best"]),
-        max(_modified(folder / name) for name in (RECORD, METRICS)),
+        step=record["step"],
+        total_steps=record["total_steps"],
+        checkpoint=record["checkpoint"],
+        seed=record["seed"],
+        forked_from=record.get("forked_from"),
+        best=_best(record["best"]),
+        updated=max(_modified(folder / name) for name in (RECORD, METRICS)),
         attempts=record["attempts"],
     )
     if run.status == "failed":
