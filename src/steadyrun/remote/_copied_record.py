@@ -4,24 +4,18 @@ from __future__ import annotations
 
 from steadyrun.checkpoint._manifest import Manifest
 from steadyrun.remote._view import View
-from steadyrun.run import _record
+from steadyrun.run import _liveness
 from steadyrun.run._record import Record
 
 
 def as_copied(record: Record, source: View, held: dict[int, Manifest]) -> Record:
     """`held` are the checkpoints that the copy has."""
     copied = dict(record)
-    ending: dict[str, object]
     if record["status"] == "running":  # and no process is running in the copy
         if source.is_live:
-            ending = {"status": "stopped", "reason": "copied while running"}
-        elif error := _record.first_error(source.local):
-            ending = {"status": "failed", "error": error}
+            copied = _liveness.ended(record, "stopped", reason="copied while running")
         else:
-            ending = {"status": "killed"}
-        attempts = record["attempts"]
-        copied["attempts"] = [*attempts[:-1], *(last | ending for last in attempts[-1:])]
-        copied["status"] = ending["status"]
+            copied = _liveness.after_death(record, source.local)
     newest = max(held, default=None)
     if newest is not None and newest != record["checkpoint"]:
         copied |= {"checkpoint": newest, "step": newest, "best": held[newest].meta["best"]}

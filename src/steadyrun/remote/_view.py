@@ -7,7 +7,6 @@ import re
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import xxhash
 
@@ -17,8 +16,8 @@ from steadyrun.checkpoint._series import CHECKPOINTS, RECORD
 from steadyrun.errors import CheckpointError, DamagedCheckpointError, FolderError, SteadyrunError
 from steadyrun.metrics._history import METRICS, Row, parse
 from steadyrun.remote._store import Stat, Store, unwatched
-from steadyrun.run import _process, _record
-from steadyrun.run._lock import LOCK, SILENCE
+from steadyrun.run import _liveness, _record
+from steadyrun.run._lock import LOCK
 from steadyrun.run._record import CONFIG, FIRST_ERROR, LOG, Record
 
 TEXTS = (METRICS, CONFIG, LOG)
@@ -67,7 +66,7 @@ class View:
                 self.record = _record.read(self.local)
             except FolderError as error:
                 raise FolderError(self.placed(error)) from None
-        self.is_live = self._is_live()
+        self.is_live = self.record is not None and _liveness.is_live(self.record, self._silence)
         self._sound_steps = self._check_history()
 
     def placed(self, error: SteadyrunError, local: Path | None = None) -> str:
@@ -135,13 +134,8 @@ class View:
                 raise ValueError("its metrics have no hash")
         return manifest
 
-    def _is_live(self) -> bool:
-        if self.record is None or self.record["status"] != "running":
-            return False
-        attempt: dict[str, Any] = next(reversed(self.record["attempts"]), {})
-        alive = _process.is_alive(attempt) if type(attempt.get("pid")) is int else None
-        heartbeat = self.files.get(LOCK, Stat(0, 0)).modified
-        return self.store.now() - heartbeat < SILENCE if alive is None else alive
+    def _silence(self) -> float:
+        return self.store.now() - self.files.get(LOCK, Stat(0, 0)).modified
 
     def _refuse_links(self) -> None:
         """What lies behind a link is not on the list, so it would be missed or overwritten."""

@@ -14,8 +14,8 @@ from steadyrun.checkpoint._series import CHECKPOINTS, RECORD, is_run
 from steadyrun.errors import ConfigError, FolderError
 from steadyrun.metrics import _tail
 from steadyrun.metrics._history import METRICS
-from steadyrun.run import _process, _record
-from steadyrun.run._lock import LOCK, SILENCE
+from steadyrun.run import _liveness, _record
+from steadyrun.run._lock import LOCK
 from steadyrun.run._record import CONFIG, Record
 
 STATUSES = ("running", "finished", "stopped", "failed", "killed")
@@ -172,15 +172,16 @@ def not_a_run(folder: Path) -> FileNotFoundError:
 
 def _current_record(folder: Path) -> Record:
     """run.json, put right if it says "running" of a process that is gone."""
+
+    def silence() -> float:
+        return time.time() - _modified(folder / LOCK)
+
     record = _read_record(folder)
     # A process that has ended since the first read has written its last word by the second.
-    while record["status"] == "running" and not _is_live(folder, record):
+    while record["status"] == "running" and not _liveness.is_live(record, silence):
         record, earlier = _read_record(folder), record
         if repr(record) == repr(earlier):
-            error = _record.first_error(folder)
-            record["status"] = "failed" if error else "killed"
-            for attempt in record["attempts"][-1:]:
-                attempt |= {"status": record["status"], **({"error": error} if error else {})}
+            return _liveness.after_death(record, folder)
     return record
 
 
@@ -196,12 +197,6 @@ def _read_record(folder: Path) -> Record:
     if record["status"] not in STATUSES:
         raise FolderError(f"{folder / RECORD} is damaged: its 'status' is wrong.")
     return record
-
-
-def _is_live(folder: Path, record: Record) -> bool:
-    attempt = record["attempts"][-1] if record["attempts"] else {}
-    alive = _process.is_alive(attempt) if type(attempt.get("pid")) is int else None
-    return time.time() - _modified(folder / LOCK) < SILENCE if alive is None else alive
 
 
 def _modified(path: Path) -> float:
