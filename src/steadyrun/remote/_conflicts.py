@@ -43,8 +43,8 @@ def refuse(source: View, record: Record, dest: View, *, locked: bool) -> None:
             f"{dest.address} is in use by a run that is still running. Wait for that to end, stop "
             "it, or copy to another folder."
         )
-    ours = dest.record["attempts"] if dest.record else []
-    if cause := _own_checkpoint(source, record, dest) or _own_rows(source, record, dest, ours):
+    at_dest = dest.record["attempts"] if dest.record else []
+    if cause := _own_checkpoint(source, record, dest) or _own_rows(source, record, dest, at_dest):
         raise FolderError(
             f"{dest.address} has gone further than {source.address}, or another way: {cause}. "
             "Copy in the other direction, or to another folder."
@@ -74,22 +74,22 @@ def _own_checkpoint(source: View, record: Record, dest: View) -> str | None:
         if step in dest.manifests and step in source.manifests:
             if not _same_state(dest.manifests[step], source.manifests[step]):
                 return f"their checkpoints at step {step} differ"
-        elif step > reach or not _was_sources(step, record, dest.record):
+        elif step > reach or not _came_from_source(step, record, dest.record):
             return f"it has a checkpoint of its own at step {step}"
         if dest.has_history_of(step) and step not in continued:
             return f"their metrics up to step {step} differ, or the source's are damaged"
     return None
 
 
-def _was_sources(step: int, theirs: Record, ours: Record | None) -> bool:
+def _came_from_source(step: int, at_source: Record, at_dest: Record | None) -> bool:
     """Whether a checkpoint that cannot be compared, as it is pruned, say, came from the source."""
-    if ours is None:
+    if at_dest is None:
         return True
-    maker = _maker(step, ours["attempts"])
-    if maker >= _shared(ours["attempts"], theirs["attempts"]):
+    maker = _maker(step, at_dest["attempts"])
+    if maker >= _shared(at_dest["attempts"], at_source["attempts"]):
         return False
     # One that run.json does not know of came by a transfer that was interrupted.
-    return step > (ours["checkpoint"] or 0) or maker == _maker(step, theirs["attempts"])
+    return step > (at_dest["checkpoint"] or 0) or maker == _maker(step, at_source["attempts"])
 
 
 def _maker(step: int, attempts: Attempts) -> int:
@@ -98,24 +98,24 @@ def _maker(step: int, attempts: Attempts) -> int:
     return max((i for i, start in starts if type(start) is int and start < step), default=-1)
 
 
-def _shared(ours: Attempts, theirs: Attempts) -> int:
+def _shared(at_dest: Attempts, at_source: Attempts) -> int:
     """How many attempts came before the two records parted."""
-    for index, (one, other) in enumerate(zip(ours, theirs, strict=False)):
+    for index, (one, other) in enumerate(zip(at_dest, at_source, strict=False)):
         keys = ["started", "host", "pid"]
         if one.get("ended") and other.get("ended"):
             keys += ["ended", "from_step", "to_step"]
         if any(one.get(key) != other.get(key) for key in keys):
             return index
-    return min(len(ours), len(theirs))
+    return min(len(at_dest), len(at_source))
 
 
-def _own_rows(source: View, record: Record, dest: View, ours: Attempts) -> str | None:
+def _own_rows(source: View, record: Record, dest: View, at_dest: Attempts) -> str | None:
     """What came after the last checkpoint, such as a test score that is logged after the loop."""
-    theirs = record["attempts"]
-    if _shared(ours, theirs) == len(ours):
-        if not ours or len(theirs) > len(ours) or source.is_live:
+    at_source = record["attempts"]
+    if _shared(at_dest, at_source) == len(at_dest):
+        if not at_dest or len(at_source) > len(at_dest) or source.is_live:
             return None  # the source has resumed or is running, so its last rows are the true ones
-        if ours[-1].get("ended") and not theirs[-1].get("ended"):
+        if at_dest[-1].get("ended") and not at_source[-1].get("ended"):
             return "it has ended since the source was copied from it"
     newest = next(iter(dest.manifests), None)
     if newest is not None and not dest.has_history_of(newest):

@@ -189,16 +189,16 @@ class Destination:
             self._store.delete(debris)
 
     def _put_texts(self) -> list[str]:
-        theirs, ours = self._source.local, self._view.local
+        new, old = self._source.local, self._view.local
         changed = [
             name
             for name in TEXTS
-            if (theirs / name).exists()
-            if not (ours / name).exists() or not filecmp.cmp(theirs / name, ours / name, False)
+            if (new / name).exists()
+            if not (old / name).exists() or not filecmp.cmp(new / name, old / name, False)
         ]
-        self._store.put(changed, theirs, unwatched)
+        self._store.put(changed, new, unwatched)
         for name in changed:
-            shutil.copyfile(theirs / name, ours / name)
+            shutil.copyfile(new / name, old / name)
         return changed
 
     def _put(self, name: str, content: bytes) -> None:

@@ -54,8 +54,8 @@ def _keep_trying(source: Store, dest: Store, at: str | None, progress: Progress)
         if isinstance(dest, FolderStore):
             # A rehearsal, so that a transfer which is refused leaves not even a lock file.
             with tempfile.TemporaryDirectory() as scratch, suppress(_Overtaken):
-                _, theirs, record = _look(source, dest, Path(scratch), locked=False)
-                _choose(theirs, record, at)
+                _, at_source, record = _look(source, dest, Path(scratch), locked=False)
+                _choose(at_source, record, at)
             cleanup.enter_context(dest.claimed())
         for _ in range(_TRIES):
             with tempfile.TemporaryDirectory() as scratch:
@@ -70,15 +70,15 @@ def _keep_trying(source: Store, dest: Store, at: str | None, progress: Progress)
 
 
 def _try(source: Store, dest: Store, at: str | None, progress: Progress, scratch: Path) -> Outcome:
-    ours, theirs, record = _look(source, dest, scratch, locked=isinstance(dest, FolderStore))
-    copy, outcome = Destination(ours, theirs, record, progress), Outcome()
-    steps = _choose(theirs, record, at)
+    at_dest, at_source, record = _look(source, dest, scratch, locked=isinstance(dest, FolderStore))
+    copy, outcome = Destination(at_dest, at_source, record, progress), Outcome()
+    steps = _choose(at_source, record, at)
     if record["checkpoint"] is not None and not steps:
         raise _Overtaken
     for step in steps:  # the newest first: it is worth the most, and is pruned last
         try:
-            if step in theirs.damage:
-                raise DamagedCheckpointError(theirs.damage[step])
+            if step in at_source.damage:
+                raise DamagedCheckpointError(at_source.damage[step])
             (outcome.copied if copy.add_checkpoint(step) else outcome.present).insert(0, step)
         except DamagedCheckpointError as error:
             if not _was_pruned(source, step):
@@ -94,7 +94,7 @@ def _try(source: Store, dest: Store, at: str | None, progress: Progress, scratch
     copy.tidy()
     outcome.warnings = copy.add_others() if at is None else []
     outcome.checkpoint = newest = max(copy.manifests, default=None)
-    if newest in theirs.manifests and not theirs.has_history_of(newest):
+    if newest in at_source.manifests and not at_source.has_history_of(newest):
         outcome.problems.append(
             f"{METRICS} in {source.address} is missing or damaged: it is not what it was at step "
             f"{newest}. Like its source, the copy resumes only with allow_change=['run.metrics']."
@@ -103,27 +103,27 @@ def _try(source: Store, dest: Store, at: str | None, progress: Progress, scratch
 
 
 def _look(source: Store, dest: Store, scratch: Path, *, locked: bool) -> tuple[View, View, Record]:
-    ours = View(dest, scratch)  # first, so that it cannot seem to be ahead of its source
-    theirs = View(source, scratch)
+    at_dest = View(dest, scratch)  # first, so that it cannot seem to be ahead of its source
+    at_source = View(source, scratch)
     # run.json is read a moment after the list is made, and the process is asked for after that.
     for _ in range(_TRIES):
-        record = _record_of(theirs)
-        recorded, newest = record["checkpoint"], max([0, *theirs.manifests, *theirs.damage])
+        record = _record_of(at_source)
+        recorded, newest = record["checkpoint"], max([0, *at_source.manifests, *at_source.damage])
         lacks_one = recorded is not None and recorded > newest
-        if not lacks_one and (record["status"] != "running" or theirs.is_live):
+        if not lacks_one and (record["status"] != "running" or at_source.is_live):
             break
-        earlier, theirs = theirs, View(source, scratch)
-        if theirs.read(RECORD) == earlier.read(RECORD):
-            if lacks_one and recorded not in theirs.manifests:
-                theirs.damage.setdefault(
+        earlier, at_source = at_source, View(source, scratch)
+        if at_source.read(RECORD) == earlier.read(RECORD):
+            if lacks_one and recorded not in at_source.manifests:
+                at_source.damage.setdefault(
                     recorded,
                     f"Checkpoint {source.address.rstrip('/')}/{folder_of(recorded)} is damaged: "
                     f"{MANIFEST} is missing.",
                 )
             break
-    record = _record_of(theirs)
-    _conflicts.refuse(theirs, record, ours, locked=locked)
-    return ours, theirs, record
+    record = _record_of(at_source)
+    _conflicts.refuse(at_source, record, at_dest, locked=locked)
+    return at_dest, at_source, record
 
 
 def _record_of(source: View) -> Record:
