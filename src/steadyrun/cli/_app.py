@@ -16,21 +16,12 @@ import steadyrun
 from steadyrun.cli._output import FAILURE, WRONG_CALL, fail
 from steadyrun.errors import ConfigError, SteadyrunError
 
-# Each command is the function of its name in its module. In the order of `--help`.
-_COMMANDS = {
-    "check": "_check",
-    "sweep": "_sweep",
-    "ls": "_ls",
-    "show": "_show",
-    "diff": "_diff",
-    "summary": "_summary",
-    "plot": "_plot",
-    "report": "_report",
-    "verify": "_verify",
-    "export": "_export",
-    "pull": "_pull",
-    "push": "_push",
-}
+# The command NAME is the function of that name in the module `_NAME`. In the order of `--help`.
+_COMMANDS = (
+    *("check", "sweep"),
+    *("ls", "show", "diff", "summary", "plot", "report", "verify"),
+    *("export", "pull", "push"),
+)
 # In `steadyrun check python train.py --lr 1`, the flags after `python` are not ours.
 _TAKE_A_COMMAND_LINE = {"check"}
 
@@ -48,7 +39,7 @@ def main(args: Sequence[str] | None = None) -> None:
     )
     app.callback()(_steadyrun)
     for name in names:
-        function = getattr(importlib.import_module(f"steadyrun.cli.{_COMMANDS[name]}"), name)
+        function = getattr(importlib.import_module(f"steadyrun.cli._{name}"), name)
         settings = {"allow_interspersed_args": name not in _TAKE_A_COMMAND_LINE}
         app.command(name, context_settings=settings)(_without_traceback(function))
     app(words, prog_name="steadyrun")

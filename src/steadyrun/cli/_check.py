@@ -61,7 +61,7 @@ def check(
     timeout: Annotated[
         str, typer.Option(metavar="DURATION", help="Give up when no step ends for this long.")
     ] = "5m",
-    json: Json = False,
+    as_json: Json = False,
 ) -> None:
     """Prove that a script resumes exactly, or find where it does not.
 
@@ -86,9 +86,9 @@ def check(
     patience = _seconds("--timeout", timeout)
     settings = _check.Settings(steps, seconds, patience, scratch, loop, ignore or [])
 
-    with _unwinding_on_signals(), Progress(quiet=json) as progress:
+    with _unwinding_on_signals(), Progress(quiet=as_json) as progress:
         result = _check.check(command, settings, progress)
-    if json:
+    if as_json:
         print_json(dataclasses.asdict(result))
     else:
         show(result)

@@ -56,7 +56,7 @@ def _results(sides: dict[str, Any]) -> list[Text]:
     if isinstance(sides.get("a"), str):
         return [_runs.status_text(status) for status in sides.values()]
     cells = [text(_words.number(sides[s])) if s in sides else text("-", "dim") for s in "ab"]
-    if len(sides) == 2 and abs(sides["a"]) < 1e300 and abs(sides["b"]) < 1e300:
+    if len(sides) == 2 and all(abs(value) < _words.LIMIT for value in sides.values()):
         change = sides["b"] - sides["a"]
         cells.append(text("+" * (change > 0) + _words.number(change, 3), "dim"))
     return cells

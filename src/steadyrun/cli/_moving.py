@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from steadyrun.cli import _output
+from steadyrun.report import _words
 
 At = Annotated[
     str | None,
@@ -54,8 +55,7 @@ def move(command: str, source: str, dest: str, at: str | None, as_json: bool) ->
 def _summary(dest: str, copied: list[int], checkpoint: int | None) -> str:
     if checkpoint is None:
         return f"Copied the run to {dest}. It has no checkpoint yet."
-    count = f"{len(copied)} checkpoint{'s' * (len(copied) != 1)}"
-    news = f"Copied {count}" if copied else "No new checkpoint"
+    news = f"Copied {_words.counted(len(copied), 'checkpoint')}" if copied else "No new checkpoint"
     return f"{news}. {dest} resumes from step {checkpoint:,}."
 
 
@@ -89,7 +89,7 @@ class _Display:
     def begin(self, what: str, size: int) -> None:
         self._bars.add_task(what, total=size, visible=size > 0)
         if self._plain:
-            self._say(f"Copying {what} ({_size(size)} to move)")
+            self._say(f"Copying {what} ({_words.size(size)} to move)")
         else:
             self._bars.start()  # only now: it would draw over ssh's question for a password
 
@@ -99,14 +99,8 @@ class _Display:
             self.moved += count
             self._bars.advance(task.id, count)
             if self._plain and time.monotonic() - self._said >= _SECONDS_A_LINE:
-                self._say(f"  {_size(task.completed)} of {_size(task.total or 0)}")
+                self._say(f"  {_words.size(task.completed)} of {_words.size(task.total or 0)}")
 
     def _say(self, line: str) -> None:
         self._said = time.monotonic()
         self._console.print(line)
-
-
-def _size(count: float) -> str:
-    from rich.filesize import decimal
-
-    return decimal(int(count))

@@ -38,7 +38,7 @@ def sweep(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="List the points, and start nothing.")
     ] = False,
-    json: Json = False,
+    as_json: Json = False,
 ) -> None:
     """Run a script for each point of a grid. The same command goes on after any interruption.
 
@@ -70,15 +70,15 @@ def sweep(
         if dry_run:
             if slurm:
                 _arrays.find_queued(plan)
-            return display.listing(plan, json)
+            return display.listing(plan, as_json)
         if slurm:
-            return display.submission(plan, _arrays.submit(plan, options, jobs), json)
+            return display.submission(plan, _arrays.submit(plan, options, jobs), as_json)
         plan.require_program()
 
     runner = LocalRunner(plan, jobs or 1)
     with display.progress(runner) as on_tick:
         runner.run(on_tick)
-    display.outcome(runner, json)
+    display.outcome(runner, as_json)
     statuses = set(plan.counts())
     if runner.misspelt:
         fail(f"{file}: {runner.misspelt.note.error} No more points were started.", WRONG_CALL)

@@ -17,6 +17,7 @@ from rich.text import Text
 from steadyrun.cli._output import STATUS_STYLES, console, print_json, table, text
 from steadyrun.metrics import _tail
 from steadyrun.metrics._history import METRICS
+from steadyrun.report._words import counted
 from steadyrun.sweep import _state
 from steadyrun.sweep._arrays import Array
 from steadyrun.sweep._local import LocalRunner
@@ -169,7 +170,7 @@ def _tally(counts: dict[str, int]) -> Text:
 
 
 def _points(count: int) -> str:
-    return f"{count:,} point{'s' * (count != 1)}"
+    return counted(count, "point")
 
 
 def _quoted(argument: str) -> str:

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from steadyrun.errors import FolderError
 from steadyrun.metrics._history import METRICS, rows
+from steadyrun.report._words import LIMIT
 from steadyrun.run._summary import Summary
 
 Floats = NDArray[np.float64]
-LIMIT = 1e300  # beyond this, the range of an axis would overflow; such a value counts as infinite
 
 
 class Curve(NamedTuple):

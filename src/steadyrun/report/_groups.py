@@ -126,7 +126,7 @@ def _point(run: Summary, by: Measure | None) -> Point:
         value = _best(run, by)
     if run.problem is not None:
         return Point(run, value, DAMAGED)
-    if not all(abs(v) < 1e300 for v in [*watched, value or 0]):
+    if not all(abs(v) < _words.LIMIT for v in [*watched, value or 0]):
         return Point(run, value, "diverged")
     if run.status != "finished":
         return Point(run, value, run.status)

@@ -136,4 +136,4 @@ def _setting(settings: dict[str, Any], key: str) -> Cell:
 
 
 def _rank(value: Any) -> float | None:
-    return float(value) if type(value) in (int, float) and abs(value) < _curves.LIMIT else None
+    return float(value) if type(value) in (int, float) and abs(value) < _words.LIMIT else None

@@ -12,6 +12,7 @@ from typing import Any
 from steadyrun.config._hints import did_you_mean
 from steadyrun.config._scalars import read_word
 
+LIMIT = 1e300  # a larger value counts as infinite: a difference or an axis would overflow
 UNSET = "(not set)"
 COLORS = (
     *("#3b6fd4", "#e8792b", "#2a9d6f", "#d6455d", "#8a5fd0"),
