@@ -57,6 +57,10 @@ class CheckpointError(SteadyrunError, ValueError):
     """A checkpoint cannot be read, or does not fit the model."""
 
 
+class ChoiceError(CheckpointError):
+    """The source is sound, and another `name`, `prefix`, `at` or `dtype` would work. Not public."""
+
+
 class DamagedCheckpointError(CheckpointError):
     """A checkpoint's files are missing, cut short or altered."""
 

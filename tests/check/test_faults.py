@@ -83,7 +83,7 @@ def test_a_global_is_named_once_and_a_helper_modules_generator_with_its_module(f
 
 
 GROUPS = """
-    import sys, torch, steadyrun as sr
+    import torch, steadyrun as sr
     with sr.Run("run") as run:
         model = torch.nn.Linear(1, 1)
         groups = [{"params": [model.weight]}, {"params": [model.bias]}]
@@ -92,16 +92,13 @@ GROUPS = """
         opt = torch.optim.SGD(groups, lr=0.1)
         run.track(model=model, opt=opt)
         for step in run.steps():
-            (groups if "stale" in sys.argv else opt.param_groups)[0]["lr"] = 1 / step
+            groups[0]["lr"] = 1 / step
     """
 
 
-def test_the_groups_that_an_optimizer_was_built_from_are_named_only_if_they_matter(forked):
+def test_the_groups_that_an_optimizer_was_built_from_stay_its_own(forked):
     report = forked(source=GROUPS)
     assert (report["verdict"], report["warnings"]) == ("exact", [])
-    report = forked("stale", source=GROUPS)
-    assert report["verdict"] == "inexact"
-    assert "`groups`" in report["causes"][0] and "param_groups" in report["causes"][0]
 
 
 @pytest.mark.parametrize(("key", "verdict"), [("gpu/mem_gb", "exact"), ("memory_loss", "inexact")])

@@ -109,7 +109,6 @@ def test_untracked_objects_are_found_by_the_scripts_own_names(monkeypatch, tmp_p
     assert kinds == {
         "trainer.optimizers": "variable",
         "trainer.optimizers['main']": "optimizer",
-        "trainer.parts": "variable",
         "trainer.teacher": "module",
         "trainer.average": "EMA",
         "trainer.count": "variable",

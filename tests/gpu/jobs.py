@@ -90,6 +90,33 @@ def train(folder, model="conv", *, half=None, adamw=None, loader=None, hook=None
     return device.type
 
 
+def replay(folder, hook=lambda run: None):
+    """The whole step is one CUDA graph, which is captured before the restore."""
+    with sr.Run(folder, save_every=1) as run:
+        model = nn.Sequential(nn.Linear(8, 64), nn.Dropout(), nn.Linear(64, 1)).to(run.device)
+        x, lr = torch.ones(4, 8, device=run.device), torch.tensor(0.1, device=run.device)
+        opt = torch.optim.AdamW(model.parameters(), lr, capturable=True)
+
+        def step():
+            opt.zero_grad()
+            (loss := model(x).square().mean()).backward()
+            opt.step()
+            return loss.detach()
+
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            step()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            loss = step()
+        run.track(model=model, opt=opt)
+        for _ in run.steps(steps=STEPS):
+            x.normal_()
+            lr.mul_(0.9)
+            graph.replay()
+            run.log(loss=loss)
+            hook(run)
+
+
 def stumble(folder, *args, **options):
     """Resume from every step."""
     for step in range(2, STEPS + 1):

@@ -10,7 +10,7 @@ import torch
 
 import steadyrun as sr
 from tests.gpu import jobs
-from tests.run.training import At, kill_at
+from tests.run.training import At, kill_at, stumble
 from tests.support.bits import outcome
 from tests.support.processes import results, start, start_ranks
 
@@ -40,6 +40,12 @@ def test_from_every_step(tmp_path, way):
     both = [start(jobs.train, tmp_path / "a", **WAYS[way])]
     both += [start(jobs.stumble, tmp_path / "b", **WAYS[way])]
     assert results(both) == ["cuda", "cuda"]
+    assert_alike(tmp_path)
+
+
+def test_a_step_that_is_one_cuda_graph(tmp_path):
+    both = [start(jobs.replay, tmp_path / "a"), start(stumble, jobs.replay, tmp_path / "b")]
+    results(both)
     assert_alike(tmp_path)
 
 

@@ -443,3 +443,48 @@ def test_moments_follow_their_parameters_in_another_order(tmp_path):
 
     job(tmp_path / "b", 2, 1)
     assert job(tmp_path / "b", 4, -1) == job(tmp_path / "a", 4, 1)
+
+
+@pytest.mark.parametrize("rate", [float, torch.tensor])
+def test_what_a_script_holds_of_its_optimizer_outlives_a_resume(tmp_path, rate):
+    def job(folder, hook=lambda run: None):
+        with sr.Run(folder, save_every=1) as run:
+            model, lr = nn.Linear(2, 2), rate(0.1)
+            groups = [{"params": [model.weight]}, {"params": [model.bias]}]
+            opt = torch.optim.AdamW(groups, lr=lr)
+            model(torch.ones(2)).sum().backward()
+            opt.step()  # a warm-up, as before capturing a CUDA graph
+            moment, gradient = opt.state[model.bias]["exp_avg"], model.bias.grad
+            run.track(model=model, opt=opt)
+            for step in run.steps(steps=5):
+                groups[0]["eps"] = 0.1 * step
+                if rate is not float:
+                    lr *= 0.5
+                opt.zero_grad(set_to_none=False)
+                model(torch.rand(2)).square().sum().backward()
+                opt.step()
+                run.log(moment=moment.sum(), gradient=gradient.sum())
+                hook(run)
+
+    job(tmp_path / "a")
+    stumble(job, tmp_path / "b")
+    assert outcome(tmp_path / "b") == outcome(tmp_path / "a")
+
+
+def test_the_gradients_of_a_trial_pass_count_only_in_the_first_step(tmp_path):
+    def job(folder, hook=lambda run: None):
+        with sr.Run(folder, save_every=1) as run:
+            model = nn.Linear(2, 2)
+            opt = torch.optim.SGD(model.parameters(), lr=0.1)
+            model(torch.ones(2)).sum().backward()
+            run.track(model=model, opt=opt)
+            for _ in run.steps(steps=3):
+                model(torch.rand(2)).sum().backward()
+                opt.step()
+                opt.zero_grad()
+                run.log(bias=model.bias.sum())
+                hook(run)
+
+    job(tmp_path / "a")
+    stumble(job, tmp_path / "b")
+    assert outcome(tmp_path / "b") == outcome(tmp_path / "a")

@@ -54,12 +54,6 @@ def for_resume(
     causes = [_for_bad_restore(restored[0])] if restored else []
     causes += for_losses(losses)
     is_explained = any(loss.kind != "variable" for loss in losses)
-    if not is_explained and (stale := _untracked.stale_groups(resumed)):
-        return [
-            f"The script changes `{stale[0]}`, but a restore gives the optimizer new groups. "
-            "Write to its param_groups instead.",
-            *causes,
-        ]
     if first.kind == "batch":
         causes.append(
             "The dataset, sampler or collate_fn may remember earlier batches, as with a counter "

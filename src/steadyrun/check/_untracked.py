@@ -48,7 +48,7 @@ def losses(
             cleared |= names - still
             if any(_compare.between(expected, moment, _compare.STEP_PARTS, ignore)):
                 break  # from here on, all differs or agrees by chance
-    kept = [loss for name, loss in found.items() if name not in cleared and loss.kind != "groups"]
+    kept = [loss for name, loss in found.items() if name not in cleared]
     return sorted(kept, key=lambda loss: _LIKELIEST_FIRST.index(loss.kind))
 
 
@@ -64,16 +64,3 @@ def idle(reference: Trace, ignore: Sequence[str]) -> dict[str, str]:
             for moment in reference.steps.values()
         )
     }
-
-
-def stale_groups(resumed: Trace) -> list[str]:
-    """The parameter groups that the script writes to, though its optimizer has others by now."""
-    start = resumed.start[0]
-    return [
-        name
-        for name, first in start["untracked"].items()
-        if start["kinds"]["untracked"][name] == "groups"
-        if any(
-            moment[0]["untracked"].get(name, first) != first for moment in resumed.steps.values()
-        )
-    ]

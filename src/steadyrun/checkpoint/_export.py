@@ -21,7 +21,7 @@ from steadyrun.checkpoint import _series, _writer
 from steadyrun.checkpoint._foreign._layout import INDEX_SUFFIX
 from steadyrun.checkpoint._foreign._outline import Stored
 from steadyrun.checkpoint._source import Source, checked_prefix, use_source
-from steadyrun.errors import CheckpointError, SaveError
+from steadyrun.errors import CheckpointError, ChoiceError, SaveError
 
 _SINGLE = "model.safetensors"
 _INDEX = _SINGLE + INDEX_SUFFIX
@@ -166,7 +166,7 @@ def _read(key: str, stored: Stored, floats: torch.dtype | None) -> torch.Tensor:
     if dtype != tensor.dtype and torch.finfo(dtype).max < torch.finfo(tensor.dtype).max:
         wide = tensor if tensor.itemsize > 1 else tensor.float()
         if (wide.isfinite() & ~converted.to(wide.dtype).isfinite()).any():
-            raise CheckpointError(
+            raise ChoiceError(
                 f"{key} has values too large for {dtype}. Export with dtype='bfloat16', or none."
             )
     return converted

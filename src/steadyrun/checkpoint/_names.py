@@ -10,7 +10,7 @@ from typing import NamedTuple
 from steadyrun.checkpoint import _series
 from steadyrun.checkpoint._foreign._best import recorded_best
 from steadyrun.checkpoint._foreign._layout import SHARD, is_checkpoint_folder, is_ema
-from steadyrun.errors import CheckpointError
+from steadyrun.errors import ChoiceError
 
 _SUFFIX = re.compile(r"\.(ckpt|pt|pth|pth\.tar|pt\.tar|bin|safetensors)$", re.IGNORECASE)
 _NUMBERED_FOLDER = re.compile(r"(checkpoint|ckpt|global_step|step|epoch|iter)[-_=]?\d+")
@@ -122,7 +122,7 @@ def latest(entries: list[Entry], which: str | int) -> Path:
     leaders = [entry.path for entry in entries if rank(entry) == top]
     if len(leaders) > 1:
         folder = Path(os.path.commonpath(leaders))
-        raise CheckpointError(
+        raise ChoiceError(
             f"In {folder}, {which!r} could be any of {listing(leaders, folder)}. Give its name."
         )
     return leaders[0]

@@ -16,7 +16,7 @@ from steadyrun.checkpoint._foreign._outline import outline_of
 from steadyrun.checkpoint._names import is_checkpoint
 from steadyrun.checkpoint._reader import Reader
 from steadyrun.checkpoint._strip import clean_keys
-from steadyrun.errors import CheckpointError, DamagedCheckpointError
+from steadyrun.errors import CheckpointError, ChoiceError, DamagedCheckpointError
 
 T = TypeVar("T")
 _NO_HINTS = Hints()
@@ -44,7 +44,7 @@ class Source:
             weights = _overlaid(weights, self._clean(self.averages, wanted), hints)
         if not (chosen := under(prefix, weights)):
             starts = ", ".join(dict.fromkeys(repr(key.split(".")[0]) for key in weights))
-            raise CheckpointError(
+            raise ChoiceError(
                 f"No key in {self.path} starts with {prefix!r}. They start with: {starts}."
             )
         return self._clean(chosen, set(keys)) if prefix else chosen
@@ -142,7 +142,7 @@ def _ours(manifest: _manifest.Manifest, name: str | None) -> Source:
     if len(matches) != 1:
         names = ", ".join(map(repr, modules + averaged))
         problem = "holds several models" if matches else f"has no weights called {name!r}"
-        raise CheckpointError(f"{path} {problem}. Pass name= one of {names}.")
+        raise ChoiceError(f"{path} {problem}. Pass name= one of {names}.")
 
     place = (matches[0], "weights") if matches[0] in averaged else (matches[0],)
     with _manifest.interpreting(path):

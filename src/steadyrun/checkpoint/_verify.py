@@ -12,7 +12,7 @@ import xxhash
 from steadyrun.checkpoint._manifest import File, Manifest, Piece, damaged, reading
 from steadyrun.checkpoint._threads import in_threads
 
-_CHUNK = 256 * 1024  # small enough to be hashed straight from the processor's cache
+_CHUNK = 2**20  # small enough to be hashed straight from the processor's cache
 
 
 class Span(NamedTuple):
@@ -56,7 +56,7 @@ def check_hash(path: Path, span: Span, found: str) -> None:
 
 def verify_file(path: Path, size: int, file_spans: Iterable[Span]) -> None:
     # Read, not mapped: a bad sector is then an error, and not a SIGBUS on every rerun.
-    buffer = memoryview(bytearray(_CHUNK))
+    buffer = memoryview(bytearray(min(size, _CHUNK)))
     with reading(path.parent, path.name), open(path, "rb", buffering=0) as stream:
         check_size(path, size)
         for span in file_spans:

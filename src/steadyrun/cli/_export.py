@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from steadyrun.cli._output import WRONG_CALL, Json, console, fail, print_json, text, wrong_call
-from steadyrun.errors import CheckpointError
-
-# The errors of a sound source, which another --name, --prefix, --at or --dtype would avoid.
-_WRONG_CHOICE = re.compile(r"(Pass|leave out) name=|They start with:|Give its name|with dtype=")
+from steadyrun.errors import ChoiceError
 
 
 def export(
@@ -42,9 +38,7 @@ def export(
     try:
         with wrong_call():
             path = checkpoint.export(source, target, at=at, name=name, dtype=dtype, prefix=prefix)
-    except CheckpointError as error:
-        if not _WRONG_CHOICE.search(str(error)):
-            raise
+    except ChoiceError as error:
         fail(str(error).replace(" name=", " --name").replace(" dtype=", " --dtype "), WRONG_CALL)
     if as_json:
         print_json({"source": source, "target": path})

@@ -100,7 +100,8 @@ class Feed:
     def steps(self, epochs: int | None) -> Generator[Step, None, None]:
         while epochs is None or self.epoch < epochs:
             epoch, first = self.epoch, not self.is_mid_epoch
-            for payload, self._cursors, last in self._batches():
+            for payload, cursors, last in self._batches():
+                self._cursors = cursors
                 if last:
                     self._end_epoch()
                 yield Step(payload, epoch, first, last)

@@ -65,13 +65,17 @@ class Gradients:
             parameter = parameters.get(str(place[1])) if len(place) == 2 else None
             return None if parameter is None else shaped_for(parameter, stored)
 
-        for name, gradient in reader.read(entry, into=into).items():
-            if (parameter := parameters.get(name)) is None or not parameter.requires_grad:
+        gradients = reader.read(entry, into=into)
+        for name, parameter in parameters.items():
+            if (gradient := gradients.get(name)) is None or not parameter.requires_grad:
+                parameter.grad = None  # a trial pass before the loop may have left one
                 continue
-            is_zero = isinstance(gradient, str)
-            parameter.grad = (
-                torch.zeros_like(parameter) if is_zero else gradient.to(parameter.device)
-            )
+            if isinstance(gradient, str):
+                gradient = torch.zeros_like(parameter)
+            if parameter.grad is None or parameter.grad.is_sparse or gradient.is_sparse:
+                parameter.grad = gradient.to(parameter.device)
+            else:  # a CUDA graph may write to this one
+                parameter.grad.detach().copy_(gradient)
 
 
 class _Witness:

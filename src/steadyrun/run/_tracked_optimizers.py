@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.optim import Optimizer
@@ -11,7 +12,7 @@ from torch.optim import Optimizer
 from steadyrun.checkpoint._memory import is_lazy
 from steadyrun.checkpoint._reader import Into
 from steadyrun.checkpoint._values import Place
-from steadyrun.run._tracked import Tracked, shaped_for
+from steadyrun.run._tracked import Tracked, find, mismatch, shaped_for
 
 
 class TrackedOptimizer(Tracked):
@@ -67,26 +68,35 @@ class TrackedOptimizer(Tracked):
             raise self.misfit(problems)
 
     def destinations(self, notes: Any) -> Into:
-        """A fresh optimizer has no state to show a layout, so its parameters do."""
+        """State that is there already is filled in place, since a CUDA graph may have captured it.
+
+        A fresh optimizer has none to show a layout, so its parameters do.
+        """
+        held = [value for state in self.obj.state.values() for value in state.values()]
+        owners = Counter(map(_address, [*held, *self.parameters()]))
 
         def into(place: Place, stored: torch.Tensor) -> torch.Tensor | None:
             index = place[2] if place[1:2] == ("state",) and len(place) > 2 else None
-            if isinstance(index, int) and index < len(self._stored_order):
-                return shaped_for(self._stored_order[index], stored)
-            return None
+            if not isinstance(index, int) or index >= len(self._stored_order):
+                return None
+            parameter = self._stored_order[index]
+            live = find(self.obj.state.get(parameter), place[3:])
+            if _address(live) and owners[_address(live)] == 1 and not mismatch((), stored, live):
+                return cast("torch.Tensor", live)
+            return shaped_for(parameter, stored)
 
         return into
 
     def set(self, stored: Any, notes: Any) -> None:
         if type(self.obj).state_dict is not Optimizer.state_dict:
-            self.obj.load_state_dict(stored)
+            self._load(stored)
             return
         index = {id(parameter): i for i, parameter in enumerate(self._stored_order)}
         for group, live in zip(stored["param_groups"], self.obj.param_groups, strict=True):
             group["params"] = [index[id(parameter)] for parameter in live["params"]]
             if "param_names" in live:
                 group["param_names"] = live["param_names"]
-        self.obj.load_state_dict(stored)
+        self._load(stored)
         # torch casts all state to its parameter's dtype, which rounds fp32 moments of bf16 weights.
         for i, parameter in enumerate(self._stored_order):
             for key, value in stored["state"].get(i, {}).items():
@@ -95,3 +105,32 @@ class TrackedOptimizer(Tracked):
                     self.obj.state[parameter][key] = value
                 elif isinstance(loaded, torch.Tensor) and loaded.dtype != value.dtype:
                     self.obj.state[parameter][key] = value.to(loaded.device)
+
+    def _load(self, stored: Any) -> None:
+        """torch would replace the groups, though the script may go on to write to the old ones."""
+        groups = self.obj.param_groups
+        self.obj.load_state_dict(stored)
+        loaded = self.obj.param_groups
+        if len(loaded) != len(groups):
+            return
+        pairs = [(old, dict(new)) for old, new in zip(groups, loaded, strict=True)]
+        rates = [(old, new) for old, new in pairs if _are_alike(old.get("lr"), new.get("lr"))]
+        for old, new in rates:
+            old["lr"].detach().copy_(new["lr"])
+        for old, new in rates:
+            if torch.equal(old["lr"].cpu(), new["lr"].cpu()):  # groups may have shared one at first
+                new["lr"] = old["lr"]
+        for old, new in pairs:
+            old.clear()
+            old.update(new)
+        loaded[:] = groups
+
+
+def _address(value: Any) -> int | None:
+    """Of a plain tensor's storage."""
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    return value.untyped_storage().data_ptr() if is_plain else None
+
+
+def _are_alike(a: Any, b: Any) -> bool:
+    return torch.is_tensor(a) and torch.is_tensor(b) and not mismatch((), a, b)

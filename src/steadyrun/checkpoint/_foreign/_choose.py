@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from steadyrun.checkpoint._foreign._layout import is_ema
 from steadyrun.checkpoint._foreign._outline import Stored, children, is_tensor
-from steadyrun.errors import CheckpointError
+from steadyrun.errors import CheckpointError, ChoiceError
 
 _DEPTH = 6
 _USUAL = re.compile(r"(model|module|net|network|params|weights)?_?(state(_?dict)?)?")
@@ -71,7 +71,7 @@ def choose(outline: Any, name: str | None, origin: Path) -> Choice:
     if not matches:
         names = ", ".join(repr(entry.name) for entry in found if entry.place)
         repair = f"Pass name= one of {names}" if names else "It holds one model: leave out name="
-        raise CheckpointError(f"{origin} has no weights called {name!r}. {repair}.")
+        raise ChoiceError(f"{origin} has no weights called {name!r}. {repair}.")
     match = _only(matches, origin)
     if not match.is_averaged:
         return Choice(match.value)
@@ -135,7 +135,7 @@ def _models(found: Iterable[_Found]) -> list[_Found]:
 def _only(found: list[_Found], origin: Path) -> _Found:
     if any(entry.value != found[0].value for entry in found):
         names = ", ".join(repr(entry.name) for entry in found)
-        raise CheckpointError(f"{origin} holds several models. Pass name= one of {names}.")
+        raise ChoiceError(f"{origin} holds several models. Pass name= one of {names}.")
     return found[0]
 
 

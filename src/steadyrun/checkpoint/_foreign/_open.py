@@ -11,7 +11,7 @@ from steadyrun.checkpoint._foreign._layout import DCP_METADATA, is_ema, models_i
 from steadyrun.checkpoint._foreign._outline import children
 from steadyrun.checkpoint._foreign._safetensors import dropped_ties, read_safetensors
 from steadyrun.checkpoint._foreign._torch_file import read_legacy, read_zip
-from steadyrun.errors import CheckpointError, DamagedCheckpointError
+from steadyrun.errors import CheckpointError, ChoiceError, DamagedCheckpointError
 
 _ARCHIVES = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf")
 
@@ -30,7 +30,7 @@ def open_foreign(path: Path, name: str | None) -> tuple[Any, str | None]:
     use_averaged = name == "ema" and bool(averaged)
     choices = averaged if use_averaged else [key for key in models if key not in averaged]
     if len(choices or averaged) > 1:
-        raise CheckpointError(
+        raise ChoiceError(
             f"{path} holds several models. Pass name= one of {', '.join(map(repr, models))}."
         )
     return open_foreign(models[(choices or averaged)[0]], None if use_averaged else name)

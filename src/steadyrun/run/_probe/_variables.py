@@ -138,10 +138,8 @@ def _kind(value: Any) -> str | None:
 
 def _describe(value: Any, held: set[int]) -> Variable | None:
     kind = _kind(value)
-    if groups := _parameter_groups(value):
-        # Restoring an optimizer gives it new groups, and leaves the script with the old ones.
-        stale = [group | {"params": None} for group in groups if id(group) not in held]
-        return Variable("groups", {"": digest(stale, glance=True)}) if stale else None
+    if _has_only(held, value):  # such as the groups that an optimizer was built from
+        return None
     if kind is None:
         is_data = issubclass(type(value), _DATA)
         return Variable("variable", {"": digest(value, glance=True)}) if is_data else None
@@ -159,19 +157,10 @@ def _describe(value: Any, held: set[int]) -> Variable | None:
     return Variable(kind, by_key(state, glance=True)) if state else None
 
 
-def _parameter_groups(value: Any) -> list[dict[str, Any]]:
-    """The groups, if `value` is one of an optimizer's, or a list or dict of nothing else."""
-    if _is_group(value):
-        return [value]
-    if type(value) not in (dict, list, tuple):
-        return []
-    items = value.values() if type(value) is dict else value
-    return list(items) if all(map(_is_group, items)) else []
-
-
-def _is_group(value: Any) -> bool:
-    parameters = value.get("params") if type(value) is dict else None
-    return type(parameters) is list and all(isinstance(p, torch.Tensor) for p in parameters[:1])
+def _has_only(held: set[int], value: Any) -> bool:
+    if type(value) not in (dict, list, tuple) or not value:
+        return False
+    return all(id(item) in held for item in (value.values() if type(value) is dict else value))
 
 
 def _members(name: str, value: Any) -> list[tuple[str, Any]]:
