@@ -12,8 +12,10 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import steadyrun as sr
 from benchmarks.harness import DEVICE, Result, against, interleave, scratch
+from steadyrun import seeding
 
-STEPS, WARM_UP, BATCH = 300, 50, 32
+STEPS, WARM_UP, BATCH = 551, 50, 32  # the timed steps include one writing of the metrics
+ROUNDS = 30 if DEVICE == "cpu" else 9
 
 
 class Samples(Dataset):
@@ -60,6 +62,16 @@ def ours(job: Job, folder) -> None:
         run.track(model=job.model, opt=job.opt)
         for batch in run.steps(job.loader):
             run.log(loss=job.step(batch))
+
+
+def seeded(job: Job, folder) -> None:
+    """The least that an exact, logged step must do, with nothing tracked, saved or written."""
+    loader, losses = job.loader, []
+    for step, indices in enumerate(loader.batch_sampler):
+        seeding.reseed(step)
+        batch = loader.collate_fn([loader.dataset[index] for index in indices])
+        seeding.reseed(step)
+        losses.append(job.step(batch).detach().clone())
 
 
 def ignite(job: Job, folder) -> None:
@@ -120,15 +132,18 @@ def measure() -> Iterator[Result]:
     loops = {
         "bare loop": bare,
         "steadyrun": ours,
+        "bare, but seeded and keeping the loss": seeded,
         "Ignite, no logging": ignite,
         "Fabric": fabric,
         "Accelerate, no tracker": accelerate,
         "Lightning's Trainer": trainer,
     }
     trials = {name: partial(step_time, loop, Samples(*data)) for name, loop in loops.items()}
-    yield from against(interleave(trials, 30), "bare loop", {"steadyrun": 1.07})
+    yield from against(interleave(trials, ROUNDS), "bare loop", {"steadyrun": 1.07})
 
     loops = {"bare loop": bare, "steadyrun, on a TensorDataset": ours}
     trials = {name: partial(step_time, loop, TensorDataset(*data)) for name, loop in loops.items()}
-    yield from against(interleave(trials, 30), "bare loop", {"steadyrun, on a TensorDataset": 1.07})
+    yield from against(
+        interleave(trials, ROUNDS), "bare loop", {"steadyrun, on a TensorDataset": 1.07}
+    )
     torch.set_num_threads(threads)

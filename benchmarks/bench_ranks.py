@@ -27,19 +27,18 @@ from benchmarks.harness import (
 )
 from tests.support.processes import reaping, run_ranks
 
-STEPS, WARM_UP, SIZE = 200, 20, 1e9
+STEPS, WARM_UP, SIZE = 23, 2, 1e9
 
 
 def step_times(root: Path) -> dict[str, list[float]]:
     sr.dist.init()
     layers = [nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10)]
     model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
-    opt, x = torch.optim.AdamW(model.parameters()), torch.randn(1024, 256)
-    folders = (root / str(trial) for trial in itertools.count())
+    opt, x = torch.optim.AdamW(model.parameters()), torch.randn(512, 256)
 
     def timed(steps: Iterator[int], log: Callable) -> float:
         times = []
-        for _ in steps:
+        for _ in itertools.islice(steps, STEPS):
             times.append(time.perf_counter())
             loss = (model(x) - x[:, :10]).square().mean()
             loss.backward()
@@ -48,12 +47,26 @@ def step_times(root: Path) -> dict[str, list[float]]:
             log(loss=loss)
         return (times[-1] - times[WARM_UP]) / (STEPS - 1 - WARM_UP)
 
-    def ours() -> float:
-        with sr.Run(next(folders)) as run:
-            run.track(model=model, opt=opt)
-            return timed(run.steps(steps=STEPS), run.log)
+    def with_an_all_reduce() -> Iterator[int]:
+        """The least that agreeing over gloo at each step can cost."""
+        for step in itertools.count():
+            work = torch.distributed.all_reduce(torch.zeros(1), group=side, async_op=True)
+            yield step
+            work.wait()
 
-    return interleave({"bare DDP": lambda: timed(iter(range(STEPS)), dict), "DDP step": ours}, 11)
+    side = torch.distributed.new_group()
+    with sr.Run(root / "steps") as run:
+        run.track(model=model, opt=opt)
+        steps = run.steps()
+        trials = {
+            "bare DDP": partial(timed, itertools.count(), dict),
+            "DDP step": partial(timed, steps, run.log),
+            "bare DDP and one async all-reduce": partial(timed, with_an_all_reduce(), dict),
+        }
+        samples = interleave(trials, 100)  # many short rounds, since the machine's speed drifts
+        run.finish()
+        list(steps)
+    return samples
 
 
 def sharded_model() -> nn.Module:

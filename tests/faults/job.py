@@ -6,7 +6,7 @@ import steadyrun as sr
 from tests.run.training import noise, shuffled
 
 
-def train(folder, steps, loader=shuffled, *, hook=None, **options):
+def train(folder, steps, loader=shuffled, *, hook=None, score=None, **options):
     """SGD with momentum, by hand. Returns the step that it went on from."""
     with sr.Run(folder, {"lr": 0.01}, **{"save_every": 1, **options}) as run:
         model = torch.nn.Linear(3, 1)
@@ -24,4 +24,6 @@ def train(folder, steps, loader=shuffled, *, hook=None, **options):
             run.log(loss=loss, age=run.step)
             if hook:
                 hook(run)
+        if score is not None:
+            run.log(score=score)
     return first

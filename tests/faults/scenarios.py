@@ -103,6 +103,17 @@ class Resume(FirstStart):
         self.act()
 
 
+class Score(FirstStart):
+    """A value that is logged after the loop goes into the last manifest."""
+
+    def __init__(self, root):
+        super().__init__(root)
+        self.options = {"score": 0.5}
+
+    def prepare(self):
+        train(self.run, self.steps)
+
+
 class Fallback(FirstStart):
     steps, done = 2, 2
 

@@ -110,7 +110,7 @@ class Soak:
 
     def _one_run(self, ranks, most_signals):
         place, limit = self.root / "job", self.figures["signals"] + most_signals
-        place.mkdir()
+        (place / "tmp").mkdir(parents=True)
         while self._attempt(place, ranks, disturbed=self.figures["signals"] < limit):
             pass
         run = place / "run"
@@ -119,13 +119,16 @@ class Soak:
         assert set(saved) == {best["step"], *saved[-2:]}  # a stop moves the last but one
         assert len(os.listdir(run / "checkpoints")) == len(saved)
         assert not list(run.rglob("*.tmp"))
+        # A kill can come in the instant between making a folder and marking it.
+        empty = [path for path in (place / "tmp").glob("pymp-*") if not os.listdir(path)]
+        assert sorted((place / "tmp").iterdir()) == sorted(empty)
+        self.figures["empty folders of killed workers"] += len(empty)
         found = outcome(run), best, sorted(os.listdir(run))
         assert found == self._expected.setdefault(ranks, found), (found, self._expected[ranks])
         shutil.rmtree(place)
 
     def _attempt(self, place, ranks, disturbed):
         """Start the job and see it end. Returns whether it has to be started again."""
-        (place / "tmp").mkdir()
         for name in ("steps", "pids"):
             (place / name).write_text("")
         number = self.random.choice((SIGKILL, SIGTERM, SIGINT)) if disturbed else None
@@ -198,7 +201,6 @@ class Soak:
         processes.wait_until(lambda: not _survivors(children), 20, interval=0.03)
         pids = [*_numbers(place / "pids"), *(child.pid for child in children)]
         shared = [path for pid in pids for path in Path("/dev/shm").glob(f"torch_{pid}_*")]
-        temporary = list((place / "tmp").iterdir())
         reached = max(_numbers(place / "steps"), default=self.steps)
         if sent is None:
             assert codes == {0}
@@ -208,16 +210,11 @@ class Soak:
             assert saved_steps(place / "run")[-1] == reached
             self.figures["orderly stops that lost no step"] += 1
         else:
-            # A killed worker cannot delete the socket that `multiprocessing` made for it, nor a
-            # segment that torch had just opened.
-            sockets = [path for path in temporary if path.name.startswith("pymp-")]
-            self.figures["socket folders of killed workers"] += len(sockets)
+            # A killed worker cannot delete a segment that torch had just opened.
             self.figures["shared segments of killed workers"] += len(shared)
-            temporary = [path for path in temporary if path not in sockets]
             while shared:
                 shared.pop().unlink()
-        assert not shared and not temporary, (shared, temporary)
-        shutil.rmtree(place / "tmp")
+        assert not shared, shared
 
 
 def main():

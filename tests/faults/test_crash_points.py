@@ -15,7 +15,7 @@ from tests.faults import trials
 from tests.faults.power import Disk
 from tests.support import processes
 
-RUNS = [s.FirstStart, s.Save, s.Prune, s.Resume, s.Fallback, s.Fork]
+RUNS = [s.FirstStart, s.Save, s.Prune, s.Resume, s.Score, s.Fallback, s.Fork]
 OTHERS = [s.Export, s.ExportOverShards, s.ExportShardsOverOneFile, s.ExportShardsOverShards]
 OTHERS += [s.Replace]
 CASES = [

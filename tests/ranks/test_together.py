@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import steadyrun as sr
+from steadyrun.dist import _team
 from steadyrun.run import _saver
 from tests.ranks import jobs
 from tests.run.training import At, NoisyStream, column, record, saved_steps
@@ -33,8 +34,9 @@ def loop(folder, body, steps=8, config=None, **options):
     return run.step
 
 
-def signalled(root):
+def signalled(root, most_direct_ranks):
     """One rank is signalled, in many runs, while the ranks drift against each other."""
+    _team._MOST_DIRECT_RANKS = most_direct_ranks
     reached = []
     for trial in range(12):
 
@@ -49,8 +51,9 @@ def signalled(root):
     return reached
 
 
-def test_a_signal_to_one_rank_stops_all_at_one_step(tmp_path):
-    first, *others = run_ranks(3, signalled, tmp_path)
+@pytest.mark.parametrize("most_direct_ranks", [3, 2], ids=["a small job", "as in a large job"])
+def test_a_signal_to_one_rank_stops_all_at_one_step(tmp_path, most_direct_ranks):
+    first, *others = run_ranks(3, signalled, tmp_path, most_direct_ranks)
     assert others == [first, first]
     for trial, step in enumerate(first):
         assert 0 <= step - (1 + trial % 5) <= 1

@@ -1,15 +1,20 @@
 """Promise 6, with real processes and signals."""
 
+import multiprocessing
+import os
 import signal
+import tempfile
 import threading
 import time
 from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 
 import steadyrun as sr
 from steadyrun.checkpoint import _manifest
+from steadyrun.run import _process
 from tests.run.training import At, Crash, column, record, saved_steps, shuffled, train
 from tests.support import processes
 from tests.support.bits import outcome
@@ -226,3 +231,37 @@ def test_a_run_works_outside_the_main_thread(tmp_path, uninterrupted):
     thread.start()
     thread.join()
     assert outcome(tmp_path) == uninterrupted
+
+
+def with_workers(folder, temp, hook=None):
+    tempfile.tempdir = temp
+    multiprocessing.current_process()._config.pop("tempdir", None)  # the fork server's
+    train(folder, partial(shuffled, num_workers=2), hook=hook)
+
+
+def pause(marker, run):
+    if run.step == 2:  # both workers have sent a batch
+        marker.touch()
+        processes.wait_until(lambda: not marker.exists())
+
+
+def test_a_rerun_deletes_the_folders_of_killed_workers_and_no_others(tmp_path):
+    with tempfile.TemporaryDirectory() as temp:  # short enough for a socket's name
+        children = {}
+        for name in ("live", "killed"):
+            spared = {*os.listdir(temp), "pymp-another"}
+            hook = partial(pause, tmp_path / f"{name}.paused")
+            children[name] = processes.start(with_workers, tmp_path / name, temp, hook)
+            processes.wait_until((tmp_path / f"{name}.paused").exists)
+        os.mkdir(f"{temp}/pymp-another")
+        workers = psutil.Process(children["killed"].pid).children()
+        children["killed"].signal(signal.SIGKILL, group=True)
+        processes.wait_until(
+            lambda: not any(_process.identity(w.pid)["pid_started"] for w in workers)
+        )
+        assert len(os.listdir(temp)) == 5
+        assert processes.start(with_workers, tmp_path / "killed", temp).wait() == 0
+        assert set(os.listdir(temp)) == spared
+        (tmp_path / "live.paused").unlink()
+        assert children["live"].wait() == 0
+        assert os.listdir(temp) == ["pymp-another"]

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from steadyrun.data import _litter
+
 STOP_SIGNALS = [
     getattr(signal, name)
     for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
@@ -26,6 +28,8 @@ _shielded_pid: int | None = None
 
 def rebuilt(loader: DataLoader[Any], *, persistent: bool, **batching: Any) -> DataLoader[Any]:
     """A loader with the dataset and worker settings of the user's, which stays untouched."""
+    if loader.num_workers:
+        _litter.sweep()
     return DataLoader(
         loader.dataset,
         collate_fn=loader.collate_fn,
@@ -70,6 +74,7 @@ class _WorkerInit:
 
     def __call__(self, worker_id: int) -> None:
         shield()
+        _litter.claim()
         if self.users_init is not None:
             self.users_init(worker_id)
 

@@ -18,6 +18,9 @@ T = TypeVar("T")
 # One rank may evaluate for hours while the others wait. A dead peer closes its socket, which
 # ends the wait at once.
 _PATIENCE = timedelta(days=1)
+# So few ranks send each other their terms in one hop. An all-reduce goes round a ring twice, and
+# each hop wakes threads that take a core from training.
+_MOST_DIRECT_RANKS = 8
 
 
 class Team:
@@ -96,12 +99,21 @@ class Team:
         """Start adding up `values` over the ranks. The returned function waits for the totals."""
         if self._group is None:
             return lambda: list(values)
-        totals = torch.tensor(values, dtype=torch.float64, device="cpu")
-        work = dist.all_reduce(totals, group=self._group, async_op=True)
+        if self.size <= _MOST_DIRECT_RANKS:
+            mine = torch.tensor(self.size * [values], dtype=torch.float64, device="cpu")
+            terms = torch.empty_like(mine)
+            work = dist.all_to_all_single(terms, mine, group=self._group, async_op=True)
+        else:
+            terms = torch.tensor([values], dtype=torch.float64, device="cpu")
+            work = dist.all_reduce(terms, group=self._group, async_op=True)
+
+        totals: list[float] = []
 
         def wait() -> list[float]:
-            self._wait(work)
-            return totals.tolist()
+            if not totals:
+                self._wait(work)
+                totals.extend(map(sum, zip(*terms.tolist(), strict=True)))
+            return totals
 
         return wait
 

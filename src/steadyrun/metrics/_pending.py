@@ -106,10 +106,13 @@ def averaged(by_rank: Sequence[Values]) -> list[Row]:
         for step, row in values.items():
             for key, logged in row.items():
                 merged.setdefault(step, {}).setdefault(key, []).extend(logged)
-    return [
-        {"step": step, **{key: _mean(logged) for key, logged in merged[step].items()}}
-        for step in sorted(merged)
-    ]
+    rows = []
+    for step in sorted(merged):
+        means: Row = {"step": step}
+        for key, logged in merged[step].items():
+            means[key] = logged[0] if len(logged) == 1 else _mean(logged)
+        rows.append(means)
+    return rows
 
 
 def _mean(values: list[float]) -> float:

@@ -80,7 +80,7 @@ class Agreement:
 
 
 def _refuse_a_missed_best(totals: list[float]) -> None:
-    if Wishes.of(totals).best_count:
+    if totals[-1]:  # `Wishes.best_count`
         raise UsageError(
             "Only some ranks logged the `best` key, and the others had gone on to the next step "
             "before they could save this one. Log it on every rank (sr.predict gives all of them "

@@ -34,7 +34,7 @@ def age() -> float:
 
 
 def _start(pid: int) -> int | None:
-    """Clock ticks from boot to the start of a live process."""
+    """Clock ticks from boot to a live process's start. psutil's figure moves with the clock."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     except OSError:

@@ -87,6 +87,9 @@ def tidy(run_dir: Path, folders: list[Path], meta: dict[str, Any] | None) -> lis
             _set_aside(folder)
         elif found == meta["step"]:
             paths.sync_dir(folder)  # its writer may have been killed just before doing so
+            for staged in folder.glob(f".{_manifest.MANIFEST}.*.tmp"):  # or while adding metrics
+                with suppress(OSError):
+                    staged.unlink()
             standings.append(Standing.of(meta))
         else:
             try:
