@@ -28,3 +28,9 @@ def real_number(
         span = f"at least {minimum:g}" if maximum == math.inf else f"{minimum:g} to {maximum:g}"
         raise ValueError(f"{name} must be {span}, but is {value!r}.")
     return number
+
+
+def seed_number(value: object) -> int:
+    if (number := whole_number("seed", value)) >> 64:
+        raise ValueError(f"seed must be less than 2**64, but is {number}.")
+    return number

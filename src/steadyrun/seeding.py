@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import xxhash
 
-from steadyrun._numbers import whole_number
+from steadyrun._numbers import seed_number
 
 __all__ = ["seed_worker", "set_seed"]
 
@@ -26,9 +26,7 @@ def set_seed(seed: int, deterministic: bool = False) -> None:
     >>> random.random(), np.random.rand()
     (0.0708089270590726, 0.1542875781312758)
     """
-    seed = whole_number("seed", seed)
-    if seed >> 64:
-        raise ValueError(f"seed must be less than 2**64, but is {seed}.")
+    seed = seed_number(seed)
     random.seed(seed)
     np.random.seed(seed if seed <= _WORD else [seed & _WORD, seed >> 32])
     torch.manual_seed(seed)

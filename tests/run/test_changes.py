@@ -360,3 +360,16 @@ def test_other_batches_in_a_custom_sampler_are_reported(tmp_path, capsys):
     batches(tmp_path, DataLoader(range(6), batch_sampler=[[0, 1], [2, 3], [4, 5]]), crash_at=2)
     batches(tmp_path, DataLoader(range(6), batch_sampler=[[0, 1, 2], [3, 4, 5]]))
     assert "may repeat or miss samples" in capsys.readouterr().err
+
+
+def test_going_on_with_another_thread_count_is_pointed_out(tmp_path, capsys, monkeypatch):
+    crash(train, tmp_path, 2)
+    crash(train, tmp_path, 3)
+    assert "another setting" not in capsys.readouterr().err
+    threads = torch.get_num_threads()
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads + 1)
+    train(tmp_path)
+    assert f"another setting (threads: {threads} -> {threads + 1})" in capsys.readouterr().err
+    monkeypatch.undo()
+    train(tmp_path)  # no step remains
+    assert "another setting" not in capsys.readouterr().err

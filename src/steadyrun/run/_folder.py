@@ -12,6 +12,7 @@ from typing import Any
 from steadyrun import config, console, paths
 from steadyrun.checkpoint import _series
 from steadyrun.errors import ConfigError, FolderError
+from steadyrun.metrics._history import METRICS
 from steadyrun.run import _record
 from steadyrun.run._lock import Lock
 from steadyrun.run._record import CONFIG, FIRST_ERROR, LOG, Record
@@ -108,7 +109,7 @@ class Folder:
             if self._damage and record.exists():
                 paths.atomic_write(self.path / f"damaged-{record.name}", record.read_bytes())
             paths.write_json(self.record, record)
-            for name in (_series.RECORD, CONFIG, "metrics.jsonl"):
+            for name in (_series.RECORD, CONFIG, METRICS):
                 for leftover in self.path.glob(f".*{name}.*.tmp"):
                     leftover.unlink()
             (self.path / FIRST_ERROR).unlink(missing_ok=True)

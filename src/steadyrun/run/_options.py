@@ -72,12 +72,6 @@ def duration(name: str, value: Any) -> float:
     return seconds
 
 
-def seed(value: Any) -> int:
-    if (number := whole_number("seed", value)) >> 64:
-        raise ValueError(f"seed must be less than 2**64, but is {number}.")
-    return number
-
-
 def count(name: str, value: Any, minimum: int) -> int | None:
     if isinstance(value, float) and value.is_integer():
         value = int(value)  # 1e5 in a config

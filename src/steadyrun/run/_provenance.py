@@ -17,6 +17,7 @@ import torch
 
 import steadyrun
 from steadyrun.run import _process, _record
+from steadyrun.run._changes import Change, between
 
 
 def new_attempt(device: torch.device, world_size: int) -> dict[str, Any]:
@@ -41,6 +42,19 @@ def new_attempt(device: torch.device, world_size: int) -> dict[str, Any]:
         },
         "changes": {},
     }
+
+
+def drift(attempts: list[dict[str, Any]]) -> list[Change]:
+    """What decides the bits, and differs between the newest attempt and the last that trained."""
+
+    def facts(attempt: dict[str, Any]) -> dict[str, Any]:
+        versions = attempt.get("versions")
+        found = {"device": attempt.get("device"), "threads": attempt.get("threads")}
+        return found | {"torch": versions.get("torch") if isinstance(versions, dict) else None}
+
+    *earlier, now = attempts
+    trained = [one for one in earlier if one.get("to_step") not in (None, one.get("from_step"))]
+    return list(between(facts(trained[-1]), facts(now))) if trained else []
 
 
 def _git() -> dict[str, Any] | None:

@@ -8,7 +8,7 @@ from steadyrun import console
 from steadyrun.checkpoint._reader import Reader
 from steadyrun.data._feed import Feed
 from steadyrun.errors import ChangeError
-from steadyrun.run import _changes, _recovery
+from steadyrun.run import _changes, _provenance, _recovery
 from steadyrun.run._attempt import Attempt
 from steadyrun.run._changes import Change
 from steadyrun.run._ddp import Wrapper
@@ -123,8 +123,9 @@ class Resume:
             except OSError as error:
                 raise attempt.folder.unwritable(error) from error
             attempt.reporter.rewind()  # only now is there no later checkpoint that needs the rows
+            best = attempt.reporter.best
             fields: dict[str, Any] = {"step": attempt.step, "seed": attempt.options.seed}
-            fields |= {"checkpoint": meta and meta["step"], "best": attempt.reporter.meta()["best"]}
+            fields |= {"checkpoint": meta and meta["step"], "best": best and best.state()}
             fields |= {} if total_steps is None else {"total_steps": total_steps}
             attempt.record(self._changes, {"from_step": attempt.step}, **fields)
             if meta is not None:
@@ -132,6 +133,12 @@ class Resume:
                 attempt.folder.write_config(attempt.options.config if has_steps else meta["config"])
                 if self._changes and not has_steps:
                     console.warn("No step remains, so training does not see these changes.")
+                if has_steps and (drift := _provenance.drift(attempt.folder.record["attempts"])):
+                    console.warn(
+                        "The run goes on in another setting (%s), so its bits may differ from an "
+                        "uninterrupted run's.",
+                        "; ".join(map(str, drift)),
+                    )
             attempt.saver.adopt(standings, meta["keep"] if meta else 1)
 
         attempt.team.on_leader(on_leader)

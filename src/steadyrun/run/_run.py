@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from steadyrun import paths
-from steadyrun._numbers import whole_number
+from steadyrun._numbers import seed_number, whole_number
 from steadyrun.errors import UsageError
 from steadyrun.metrics import _sinks
 from steadyrun.metrics._best import Best
@@ -73,7 +73,7 @@ class Run:
         self._options = _options.Options(
             dir=Path(paths.absolute(dir)),
             config=_options.plain_config(config),
-            seed=_options.seed(seed),
+            seed=seed_number(seed),
             cadence=_options.Cadence.parse(save_every),
             keep=whole_number("keep", keep, 1),
             best=None if best is None else Best.parse(best),
