@@ -31,6 +31,18 @@ def test_a_recipe_resumes_exactly(script, folder):
     assert {run["status"] for run in sr.read_runs("runs")} == {"finished"}
 
 
+def test_the_gpt2_example_resumes_exactly():
+    import huggingface_hub
+
+    try:
+        huggingface_hub.hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+    except OSError as error:
+        pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
+    script = RECIPES.parent / "finetune_gpt2.py"
+    report = check("--steps", 6, "--", sys.executable, script, "train_blocks=1", "context=16")
+    assert (report["verdict"], report["warnings"]) == ("exact", []), report
+
+
 def test_tracking_a_shuffled_stream_is_found_to_lose_its_buffer(folder):
     source = (RECIPES / "hf_stream.py").read_text().replace(", num_workers=2", "")
     (folder / "tracked.py").write_text(source.replace("opt=opt)", "opt=opt, stream=stream)"))
