@@ -77,7 +77,7 @@ def async_save(job: Job, folder: Path) -> float:
 def fabric(job: Job, folder: Path) -> float:
     from lightning.fabric import Fabric
 
-    save, state = Fabric(DEVICE, devices=1).save, {"model": job.model, "opt": job.opt}
+    save, state = Fabric(accelerator=DEVICE, devices=1).save, {"model": job.model, "opt": job.opt}
     return job.time(saving_with(lambda step: save(folder / f"{step}.ckpt", state)))
 
 
