@@ -54,7 +54,7 @@ def copies(run: Path, root: Path, count: int, steps: int) -> Path:
                 {"step": start + i, **dict.fromkeys(keys, math.sin(start + i))} for i in range(100)
             )
             stream.write(lines(rows))
-    record = json.loads((run / "run.json").read_text()) | {"status": "running"}
+    record = json.loads((run / "run.json").read_text()) | {"status": "running", "checkpoint": None}
     record["attempts"][-1]["pid_started"] = 0
     for index in range(count):
         folder = sr.paths.ensure_dir(root / str(index))

@@ -1,5 +1,7 @@
 """A late resume, and jobs at ten times the size. Linear growth is 10; 12 allows for noise."""
 
+import os
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
@@ -15,6 +17,7 @@ from benchmarks.harness import Result, interleave, reset_peak, resident, scratch
 from tests.support import processes
 
 LINEAR = 12
+RAW = "the disk's own raw write and fsync"
 
 
 class FirstBatch(Exception):
@@ -49,10 +52,19 @@ def checkpoints(size: float, tensors: int) -> dict[str, float]:
     reset_peak()
     with scratch() as folder:
         with closing(states.saves(folder, objects)) as saves:
-            pauses, commits = zip(*[next(saves) for _ in range(4)][1:], strict=True)
-        found = {"pause": sorted(pauses)[1], "save": sorted(commits)[1]}
+            pauses, commits = zip(*[next(saves) for _ in range(7)][1:], strict=True)
+        # Means: Python's full collections fall on only some saves, and a median would drop them.
+        found = {"pause": statistics.mean(pauses), "save": statistics.mean(commits)}
         found["memory"] = resident("VmHWM") - before
-        return found | {"resume": seconds(lambda: states.resume(folder, objects))}
+        found["resume"] = seconds(lambda: states.resume(folder, objects))
+        return found | {RAW: seconds(lambda: raw_write(folder / "raw", size))}
+
+
+def raw_write(path: Path, size: float) -> None:
+    chunk = os.urandom(10**7)
+    with open(path, "wb") as stream:
+        stream.writelines(chunk for _ in range(int(size / len(chunk))))
+        os.fsync(stream.fileno())
 
 
 def logged_steps(steps: int) -> dict[str, float]:
@@ -80,7 +92,7 @@ def grown(name: str, small: Callable, large: Callable) -> Iterator[Result]:
         rounds = [[processes.start(job).result for job in (small, large)] for _ in range(3)]
     for work in rounds[0][0]:
         tenth, whole = ([pair[side][work] for pair in rounds] for side in (0, 1))
-        target = 1.05 if work == "whole memory" else LINEAR
+        target = {"whole memory": 1.05, RAW: None}.get(work, LINEAR)
         unit = "MB" if "memory" in work else "s"
         yield Result(f"{name}: {work}", whole, "a tenth", tenth, target, unit)
 

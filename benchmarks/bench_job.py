@@ -5,6 +5,7 @@ of the warm-up to the end of the last step. Only steadyrun and DCP sync their fi
 """
 
 import itertools
+import logging
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -98,6 +99,8 @@ def ignite(job: Job, folder: Path) -> float:
 
 def measure() -> Iterator[Result]:
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    warnings.filterwarnings("ignore", "The `srun` command is available")
+    logging.getLogger("accelerate").setLevel(logging.ERROR)
     job = Job()
 
     def trial(tool: Callable[[Job, Path], float]) -> float:
