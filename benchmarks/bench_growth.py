@@ -51,20 +51,25 @@ def checkpoints(size: float, tensors: int) -> dict[str, float]:
     before = resident()
     reset_peak()
     with scratch() as folder:
+        resume = partial(states.resume, folder, objects)
         with closing(states.saves(folder, objects)) as saves:
-            pauses, commits = zip(*[next(saves) for _ in range(7)][1:], strict=True)
+            rounds = [(*next(saves), raw_write(folder / "raw", size)) for _ in range(5)]
+        pauses, commits, raws = zip(*rounds[1:], strict=True)
         # Means: Python's full collections fall on only some saves, and a median would drop them.
         found = {"pause": statistics.mean(pauses), "save": statistics.mean(commits)}
         found["memory"] = resident("VmHWM") - before
-        found["resume"] = seconds(lambda: states.resume(folder, objects))
-        return found | {RAW: seconds(lambda: raw_write(folder / "raw", size))}
+        found["resume"] = statistics.mean(seconds(resume) for _ in range(3))
+        return found | {RAW: statistics.mean(raws)}
 
 
-def raw_write(path: Path, size: float) -> None:
-    chunk = os.urandom(10**7)
+def raw_write(path: Path, size: float) -> float:
+    chunk, start = os.urandom(10**7), time.perf_counter()
     with open(path, "wb") as stream:
         stream.writelines(chunk for _ in range(int(size / len(chunk))))
         os.fsync(stream.fileno())
+    taken = time.perf_counter() - start
+    path.unlink()
+    return taken
 
 
 def logged_steps(steps: int) -> dict[str, float]:

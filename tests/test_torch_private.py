@@ -252,3 +252,9 @@ def test_torchrun_says_when_it_serves_the_store():
     from torch.distributed.elastic.agent.server import local_elastic_agent
 
     assert "TORCHELASTIC_USE_AGENT_STORE" in inspect.getsource(local_elastic_agent)
+
+
+def test_default_collate_has_a_table_of_types(monkeypatch):
+    assert _torch_private.collates_as_usual()
+    monkeypatch.setitem(torch.utils.data._utils.collate.default_collate_fn_map, tuple, print)
+    assert not _torch_private.collates_as_usual()

@@ -58,6 +58,15 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def collates_as_usual() -> bool:
+    """Whether nobody has taught `default_collate` another way with tensors or tuples."""
+    from torch.utils.data._utils import collate
+
+    ways = collate.default_collate_fn_map
+    has_tuples = any(issubclass(tuple, kind) for kind in ways)
+    return ways.get(torch.Tensor) is collate.collate_tensor_fn and not has_tuples
+
+
 def without_anneal_func(state: Any) -> Any:
     """A scheduler's state, less the function that torch 2.9's SWALR puts there and can rebuild."""
     if type(state) is not dict:

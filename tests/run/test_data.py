@@ -390,3 +390,27 @@ def test_tracking_a_samplers_state_does_no_harm(tmp_path):
         return batches(tmp_path / folder, loader, epochs=4, track=track, **options)
 
     assert attempt("b", crash_at=4) + attempt("b", crash_at=5) + attempt("b") == attempt("a")
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda i: (torch.full((2,), i), torch.tensor(i > 1)),
+        lambda i: (torch.ones(1), i, i / 2, str(i), np.arange(2), {"a": (torch.ones(()), i)}),
+        lambda i: (torch.ones(1), i) if i == 0 else [torch.ones(1), i],
+        lambda i: [torch.ones(1), i],
+    ],
+)
+def test_batches_are_collated_as_the_loader_would(tmp_path, sample):
+    loader = DataLoader([sample(i) for i in range(5)], 3)
+    with sr.Run(tmp_path) as run:
+        assert bits(list(run.steps(loader))) == bits(list(loader))
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, tuple])
+def test_a_way_to_collate_that_the_user_has_registered_is_used(tmp_path, monkeypatch, kind):
+    ways = torch.utils.data._utils.collate.default_collate_fn_map
+    monkeypatch.setitem(ways, kind, lambda batch, collate_fn_map: len(batch))
+    loader = DataLoader(torch.utils.data.TensorDataset(torch.ones(5)), 3)
+    with sr.Run(tmp_path) as run:
+        assert bits(list(run.steps(loader))) == bits(list(loader))

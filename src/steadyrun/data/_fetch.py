@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
-from steadyrun import seeding
+from steadyrun import _torch_private, seeding
 from steadyrun.data import _workers
 
 Label = TypeVar("Label")
@@ -47,7 +47,9 @@ class Fetcher:
         self._loader, self._device = loader, device
         self._queue = _Queue()
         self._inner: DataLoader[Any] | None = None
-        self._table = _plain_table(loader)
+        is_usual = loader.collate_fn is default_collate and _torch_private.collates_as_usual()
+        self._table = _plain_table(loader) if is_usual else None
+        self._collate = _collate if is_usual else loader.collate_fn
         if loader.num_workers or (loader.pin_memory and torch.accelerator.is_available()):
             batching: dict[str, Any] = {"batch_sampler": self._queue}
             if loader.batch_sampler is None:
@@ -71,9 +73,9 @@ class Fetcher:
             rows = torch.tensor(indices, device="cpu")
             return [column[rows] for column in self._table.tensors]
         seeding.reseed(seed, self._device)
-        dataset, collate = self._loader.dataset, self._loader.collate_fn
+        dataset, collate = self._loader.dataset, self._collate
         if self._loader.batch_sampler is None:
-            return collate(dataset[indices])
+            return self._loader.collate_fn(dataset[indices])
         if read_many := getattr(dataset, "__getitems__", None):
             return collate(read_many(indices))
         return collate([dataset[index] for index in indices])
@@ -97,14 +99,27 @@ class Fetcher:
             yield batch, labels.popleft()
 
 
+def _collate(samples: Any) -> Any:
+    """`default_collate`, without its search for the type in the usual case: tuples of tensors."""
+    if type(samples[0]) is not tuple or len(set(map(len, samples))) > 1:
+        return default_collate(samples)
+    return [
+        torch.stack(column) if _is_plain(column[0]) else default_collate(column)
+        for column in cast("Iterator[Any]", zip(*samples, strict=True))
+    ]
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested
+
+
 def _plain_table(loader: DataLoader[Any]) -> TensorDataset | None:
     """The dataset, if indexing its tensors gives what collating would, ten times sooner."""
     dataset = loader.dataset
-    if type(dataset) is not TensorDataset or loader.collate_fn is not default_collate:
+    if type(dataset) is not TensorDataset:
         return None
     plain = all(
-        type(column) is torch.Tensor
-        and column.layout == torch.strided
+        _is_plain(column)
         and column.is_contiguous()
         and not column.requires_grad
         and (column.dtype.is_signed or column.element_size() == 1)  # uint16 cannot be indexed

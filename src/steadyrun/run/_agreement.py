@@ -25,6 +25,12 @@ class Wishes:
     best_total: float = 0.0
     best_count: int = 0
 
+    def take(self) -> Wishes:
+        """A copy. The requests that hold for only one step are then withdrawn from this one."""
+        flags = self.save, self.keep, self.finish, self.report, self.failed
+        self.save = self.keep = self.finish = self.report = False
+        return Wishes(self.stop, *flags, self.best_total, self.best_count)
+
     def numbers(self) -> list[float]:
         flags = [self.save, self.keep, self.finish, self.report, self.failed]
         return [*(self.stop == r for r in REASONS), *flags, self.best_total, self.best_count]

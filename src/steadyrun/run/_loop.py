@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Generator
 from contextlib import ExitStack, closing
 from itertools import count
@@ -19,10 +18,9 @@ from steadyrun.run._attempt import Attempt
 from steadyrun.run._progress import Progress, Replay
 from steadyrun.run._registry import DATA, DDP
 from steadyrun.run._resume import Resume
-from steadyrun.run._signals import INTERRUPT, TIME_LIMIT
+from steadyrun.run._signals import INTERRUPT
+from steadyrun.run._timetable import Timetable
 from steadyrun.run._watchdog import Watchdog
-
-_MOST_PENDING_STEPS = 500  # bounds the memory that logged values take
 
 
 class Loop:
@@ -49,10 +47,10 @@ class Loop:
         self._replay = Replay()
         self._watchdog = Watchdog(attempt.options.watchdog)
         self._wrappers: list[_ddp.Wrapper] = []
-        self._progress: Progress | None = None
+        self._progress: Progress | None = None  # these two on the leader
+        self._timetable: Timetable | None = None
         self._saved_step, self._is_kept = 0, False
         self._final_state: dict[str, Any] | None = None
-        self._next_report = self._next_save = 0.0
 
         self.current: Step | None = None  # while the user's code runs
         self.meets = False  # all ranks are likely to wait for each other after this step
@@ -165,23 +163,31 @@ class Loop:
             self._stop(reasons[0])
         if attempt.folder is not None and not self.is_last_step:
             self._progress = Progress(attempt.step, self._total(), attempt.folder.note)
-        self._next_save = time.monotonic() + (attempt.options.cadence.seconds or 0)
+            cadence, interval = attempt.options.cadence, self._progress.interval
+            self._timetable = Timetable(cadence, attempt.deadline, interval)
         self._watchdog.feed()
 
     def _between_steps(self, epoch_end: bool) -> bool:
         """Do what is due, and say whether the run is over."""
-        attempt, best = self._attempt, self._attempt.reporter.best
+        attempt, best, wishes = self._attempt, self._attempt.reporter.best, self._wishes
         self._watchdog.feed()
         for wrapper in self._wrappers:
             wrapper.after_step()
-        wishes = self._own_wishes()
         at_limit = self._is_at_limit()
         scheduled = at_limit or attempt.options.cadence.is_due_at(attempt.step)
-        urgent = wishes.stop or wishes.save or wishes.best_count
         meets = scheduled or self.meets or (epoch_end and best is not None)
         self.meets = False
-        self._add_leaders(wishes)
-        agreed = self._agreement.decide(wishes, wait=bool(urgent or meets))
+
+        wishes.stop = attempt.signals.received
+        wishes.failed = attempt.saver.fatal is not None
+        if best is not None:
+            wishes.failed |= best.step in attempt.saver.unsaved
+            values = attempt.reporter.pending.now(attempt.step, best.key)
+            wishes.best_total, wishes.best_count = sum(values), len(values)
+        wait = bool(meets or wishes.stop or wishes.save or wishes.best_count)
+        if self._timetable is not None and self._timetable.has_news(attempt.step):
+            self._timetable.add_to(wishes, attempt.step, at_limit=at_limit)
+        agreed = self._agreement.decide(wishes.take(), wait=wait)
 
         if agreed.failed:
             self._await_the_last_save()
@@ -197,30 +203,6 @@ class Loop:
         if agreed.stop:
             self._stop(agreed.stop)
         return at_limit or agreed.finish
-
-    def _own_wishes(self) -> Wishes:
-        attempt, best = self._attempt, self._attempt.reporter.best
-        asked = self._wishes
-        wishes = Wishes(attempt.signals.received, asked.save, asked.keep, asked.finish)
-        asked.save = asked.keep = asked.finish = False
-        lost_best = best is not None and best.step in attempt.saver.unsaved
-        wishes.failed = lost_best or attempt.saver.fatal is not None
-        wishes.report = len(attempt.reporter.pending.values) >= _MOST_PENDING_STEPS
-        if best is not None and (values := attempt.reporter.pending.now(attempt.step, best.key)):
-            wishes.best_total, wishes.best_count = sum(values), len(values)
-        return wishes
-
-    def _add_leaders(self, wishes: Wishes) -> None:
-        """Whatever depends on the time, since the ranks' clocks differ."""
-        if self._progress is None:
-            return
-        attempt, now = self._attempt, time.monotonic()
-        if attempt.deadline is not None and now >= attempt.deadline and not self._is_at_limit():
-            wishes.stop = wishes.stop or TIME_LIMIT
-        if attempt.options.cadence.seconds is not None and now >= self._next_save:
-            wishes.save, self._next_save = True, now + attempt.options.cadence.seconds
-        if now >= self._next_report:
-            wishes.report, self._next_report = True, now + self._progress.interval
 
     def _report(self, *, wait: bool) -> None:
         rows = self._attempt.reporter.flush(wait=wait)
@@ -255,7 +237,8 @@ class Loop:
         with attempt.registry.snapshot(self._own_state()) as snapshot:
             attempt.saver.save(snapshot, meta, attempt.reporter.sync)
         self._saved_step, self._is_kept = attempt.step, kept
-        self._next_save = time.monotonic() + (attempt.options.cadence.seconds or 0)
+        if self._timetable is not None:
+            self._timetable.note_save()
 
     def _own_state(self) -> dict[str, Any]:
         if self._final_state is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -29,6 +30,18 @@ from steadyrun.run._tracked_values import MUTABLE, TrackedGenerator, TrackedValu
 
 # Our own entries in a checkpoint's state, beside the user's names.
 NOTES, GRADIENTS, DATA, DDP = (f"steadyrun.{n}" for n in ("notes", "gradients", "data", "ddp"))
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Each tensor's description would hasten a collection, which visits every object there is."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class TrackedScheduler(Tracked):
@@ -132,7 +145,7 @@ class Registry:
     def snapshot(self, ours: dict[str, Any]) -> Iterator[Snapshot]:
         """The present state, with `ours` beside it. It is valid only inside the block."""
         objects = self._objects
-        with ExitStack() as held:
+        with _without_collections(), ExitStack() as held:
             for tracked in objects.values():
                 held.enter_context(tracked.held())
             state = {name: tracked.get() for name, tracked in objects.items()} | ours
@@ -154,6 +167,7 @@ class Registry:
                 )
             yield snapshot
 
+    @_without_collections()
     def plan(self, reader: Reader, causes: list[Change], allowed: list[str]) -> _retune.Plan:
         """Find what the user has retuned, given the changes that are accepted so far."""
         self._check_names(reader)
@@ -170,6 +184,7 @@ class Registry:
             compared.append(_as_built.Compared(tracked, then, now, outline))
         return _retune.plan(compared, causes, allowed)
 
+    @_without_collections()
     def restore(self, reader: Reader, plan: _retune.Plan) -> None:
         stored = reader.read(NOTES)
         for name, tracked in self._restorable(reader).items():
