@@ -2,6 +2,7 @@
 
 import importlib
 import statistics
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,13 +34,15 @@ def main(names: list[str]) -> int:
     known = sorted(p.stem.removeprefix("bench_") for p in Path(__file__).parent.glob("bench_*.py"))
     if unknown := set(names) - set(known):
         sys.exit(f"No benchmark is called {', '.join(unknown)}. Choose from: {', '.join(known)}.")
+    if len(names) != 1:  # a process each, since what one leaves in the heap would skew the next
+        codes = [subprocess.call([sys.executable, "-m", "benchmarks", n]) for n in names or known]
+        return int(any(codes))
     sr.console.set_level("warning")
+    print(f"\n{names[0]}\n\n| Work | Median | Against | Ratio (range) | Target |\n{'|---' * 5}|")
     missed = False
-    for name in names or known:
-        print(f"\n{name}\n\n| Work | Median | Against | Ratio (range) | Target |\n{'|---' * 5}|")
-        for result in importlib.import_module(f"benchmarks.bench_{name}").measure():
-            print(row(result), flush=True)
-            missed |= result.missed
+    for result in importlib.import_module(f"benchmarks.bench_{names[0]}").measure():
+        print(row(result), flush=True)
+        missed |= result.missed
     return int(missed)
 
 

@@ -15,7 +15,7 @@ from benchmarks.harness import DEVICE, Result, against, interleave, scratch
 from steadyrun import seeding
 
 STEPS, WARM_UP, BATCH = 551, 50, 32  # the timed steps include one writing of the metrics
-ROUNDS = 30 if DEVICE == "cpu" else 9
+ROUNDS = 20 if DEVICE == "cpu" else 3
 
 
 class Samples(Dataset):
@@ -124,26 +124,24 @@ def step_time(loop: Callable, dataset: Dataset) -> float:
     return (job.times[-1] - job.times[WARM_UP]) / (len(job.times) - 1 - WARM_UP)
 
 
+def compare(loops: dict[str, Callable], dataset: Dataset, rounds: int) -> Iterator[Result]:
+    loops = {"bare loop": bare, **loops}
+    trials = {name: partial(step_time, loop, dataset) for name, loop in loops.items()}
+    targets = {name: 1.07 for name, loop in loops.items() if loop is ours}
+    return against(interleave(trials, rounds), "bare loop", targets)
+
+
 def measure() -> Iterator[Result]:
-    """Many short rounds, since a shared machine's speed drifts within seconds."""
-    threads = torch.get_num_threads()
     torch.set_num_threads(1)  # a step this small is no faster on more, only noisier
     data = torch.randn(STEPS * BATCH, 64), torch.randint(10, (STEPS * BATCH,))
-    loops = {
-        "bare loop": bare,
+    # A shared machine's speed drifts within a round, so a few percent take many rounds to show.
+    closest = {
         "steadyrun": ours,
         "bare, but seeded and keeping the loss": seeded,
         "Ignite, no logging": ignite,
         "Fabric": fabric,
-        "Accelerate, no tracker": accelerate,
-        "Lightning's Trainer": trainer,
     }
-    trials = {name: partial(step_time, loop, Samples(*data)) for name, loop in loops.items()}
-    yield from against(interleave(trials, ROUNDS), "bare loop", {"steadyrun": 1.07})
-
-    loops = {"bare loop": bare, "steadyrun, on a TensorDataset": ours}
-    trials = {name: partial(step_time, loop, TensorDataset(*data)) for name, loop in loops.items()}
-    yield from against(
-        interleave(trials, ROUNDS), "bare loop", {"steadyrun, on a TensorDataset": 1.07}
-    )
-    torch.set_num_threads(threads)
+    yield from compare(closest, Samples(*data), 5 * ROUNDS)
+    others = {"Accelerate, no tracker": accelerate, "Lightning's Trainer": trainer}
+    yield from compare(others, Samples(*data), ROUNDS)
+    yield from compare({"steadyrun, on a TensorDataset": ours}, TensorDataset(*data), ROUNDS)
