@@ -6,8 +6,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from steadyrun.checkpoint import _snapshot
+from steadyrun.checkpoint import _files, _snapshot, _writer
 from steadyrun.checkpoint._staging import Staging
+from steadyrun.dist._team import Team
 from steadyrun.metrics._pending import Pending
 
 
@@ -71,3 +72,12 @@ def test_logged_values_set_off_in_one_copy_and_are_awaited_a_report_later(events
     pending.add(3, {"loss": 3}, replace=False)
     assert pending.take() == {step: {"loss": [step]} for step in (1, 2, 3)}
     assert events[1:] == ["sync"]
+
+
+def test_a_save_without_a_second_copy_first_waits_for_the_device(events, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: events.append("sync"))
+    snapshot = _snapshot.take({name: torch.ones(3, 2).T for name in "ab"})
+    for leaf in snapshot.leaves:
+        leaf.tensor = leaf.tensor.as_subclass(on_gpu(events))
+    _writer.commit(tmp_path, snapshot, {}, Team(), _files.History())
+    assert events[:2] == ["sync", ("copy_", None)] and events.count("sync") == 1

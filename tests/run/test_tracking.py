@@ -488,3 +488,14 @@ def test_the_gradients_of_a_trial_pass_count_only_in_the_first_step(tmp_path):
     job(tmp_path / "a")
     stumble(job, tmp_path / "b")
     assert outcome(tmp_path / "b") == outcome(tmp_path / "a")
+
+
+def test_a_strided_tensor_is_filled_a_few_rows_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr("steadyrun.checkpoint._fill._BUFFER_BYTES", 30)
+    saved = [torch.randn(3, 7).T, torch.randn(20, 2).T, torch.randn(40)[::2]]
+    restored = [torch.zeros(3, 7).T, torch.zeros(20, 2).T, torch.zeros(40)[::2]]
+    for tensors in (saved, restored):
+        with sr.Run(tmp_path) as run:
+            run.track(tensors=tensors)
+            list(run.steps(steps=1))
+    assert bits(restored) == bits(saved)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from steadyrun.checkpoint._manifest import Entry, Piece, damaged, reading
-from steadyrun.checkpoint._memory import is_raw, local_part, raw_bytes
+from steadyrun.checkpoint._memory import is_raw, local_part, raw_bytes, wait_for_gpus
 from steadyrun.checkpoint._threads import in_threads
 
 _BUFFER_BYTES = 8 * 2**20  # for each thread, where bytes cannot be read straight into place
@@ -57,11 +57,9 @@ def fill(folder: Path, todo: list[Transfer]) -> None:
     by_file = defaultdict(list)
     for transfer in todo:
         by_file[transfer.piece.file].append(transfer)
-    devices = {transfer.destination.device for transfer in todo}
-    for device in devices:
-        if device.type == "cuda":  # the threads do not share the caller's stream
-            torch.cuda.synchronize(device)
-    if all(device.type in ("cpu", "cuda") for device in devices):
+    destinations = [transfer.destination for transfer in todo]
+    wait_for_gpus(destinations)
+    if all(tensor.is_cpu or tensor.is_cuda for tensor in destinations):
         in_threads(lambda name: _fill_from(folder / name, by_file[name]), list(by_file))
     else:  # other accelerators, such as MPS, are not safe to use from several threads
         for name in by_file:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -60,6 +61,12 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
     memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
     vars(memory)["owner"] = tensor
     return memoryview(memory).cast("B")
+
+
+def wait_for_gpus(tensors: Iterable[torch.Tensor]) -> None:
+    """Before other threads touch `tensors`: they do not share this one's stream."""
+    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+        torch.cuda.synchronize(device)
 
 
 def dtype_name(dtype: torch.dtype) -> str:

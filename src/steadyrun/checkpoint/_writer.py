@@ -13,7 +13,7 @@ from steadyrun import paths
 from steadyrun.checkpoint import _files, _manifest, _snapshot
 from steadyrun.checkpoint._files import Content, History, Written
 from steadyrun.checkpoint._manifest import MANIFEST, Entry, Manifest, View
-from steadyrun.checkpoint._memory import dtype_name
+from steadyrun.checkpoint._memory import dtype_name, wait_for_gpus
 from steadyrun.checkpoint._snapshot import Leaf, Snapshot
 from steadyrun.checkpoint._values import Json
 from steadyrun.dist._team import Team, attempt, unwrap
@@ -55,6 +55,7 @@ def commit(
     folder: Path, snapshot: Snapshot, meta: dict[str, Any], team: Team, history: History
 ) -> None:
     """Write one checkpoint, on every rank. All return, or all raise the same error."""
+    wait_for_gpus(leaf.tensor for leaf in snapshot.leaves)
     try:
         generation = team.on_leader(lambda: _prepare(folder))
     except OSError as error:
