@@ -56,7 +56,7 @@ def test_a_wrong_byte_raises_nothing_but_our_error(net, write, place, byte):
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "Git LFS pointer"),
         (b"\n<!DOCTYPE html><html><title>Quota exceeded</title>", "HTML"),
         (b"\xef\xbb\xbf<html>Sign in</html>", "HTML"),
-        (gzip.compress(b"weights"), "Unpack it"),
+        (gzip.compress(b"weights", mtime=0), "Unpack it"),
         (pickle.dumps({"a": 1}), "plain pickle"),
         (b"Entry not found", "Entry not found"),
     ],
