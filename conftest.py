@@ -1,6 +1,7 @@
 """Settings shared by the tests and the doctests."""
 
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -20,6 +21,11 @@ for name in list(os.environ):
         "STEADYRUN_DIR",
     ):
         del os.environ[name]
+
+# Under nohup or in the background these are ignored, and the tests' processes would inherit that.
+for number in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
