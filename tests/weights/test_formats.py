@@ -171,6 +171,7 @@ def test_an_object_among_the_weights_is_named_with_the_way_to_opt_in(net):
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
+@pytest.mark.filterwarnings("ignore:Validating sparse tensor invariants")  # torch 2.14
 def test_what_is_rare_goes_through_the_loader_of_torch(net):
     state = {"a.weight": torch.eye(3).to_sparse(), "b.weight": torch.tensor([1j]).conj()}
     torch.save(state, "sparse.pt")
