@@ -42,8 +42,9 @@ class Pending:
         Without `wait`, that only sets off for the host, and what set off last time is returned.
         """
         values, self.values = self.values, {}
-        earlier, self._under_way = self._under_way, _Shipment(values)
-        return earlier.arrive() | (self.take(wait=False) if wait else {})
+        earlier, latest = self._under_way, _Shipment(values)
+        self._under_way = _Shipment({}) if wait else latest
+        return earlier.arrive() | (latest.arrive() if wait else {})
 
 
 class _Shipment:
@@ -106,13 +107,10 @@ def averaged(by_rank: Sequence[Values]) -> list[Row]:
         for step, row in values.items():
             for key, logged in row.items():
                 merged.setdefault(step, {}).setdefault(key, []).extend(logged)
-    rows = []
-    for step in sorted(merged):
-        means: Row = {"step": step}
-        for key, logged in merged[step].items():
-            means[key] = logged[0] if len(logged) == 1 else _mean(logged)
-        rows.append(means)
-    return rows
+    return [
+        {"step": step, **{key: _mean(logged) for key, logged in merged[step].items()}}
+        for step in sorted(merged)
+    ]
 
 
 def _mean(values: list[float]) -> float:

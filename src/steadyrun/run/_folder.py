@@ -13,7 +13,7 @@ from steadyrun import config, console, paths
 from steadyrun.checkpoint import _series
 from steadyrun.errors import ConfigError, FolderError
 from steadyrun.metrics._history import METRICS
-from steadyrun.run import _record
+from steadyrun.run import _liveness, _record
 from steadyrun.run._lock import Lock
 from steadyrun.run._record import CONFIG, FIRST_ERROR, LOG, Record
 
@@ -99,10 +99,9 @@ class Folder:
     def begin(self, attempt: dict[str, Any]) -> None:
         attempts = self.record["attempts"]
         if attempts and attempts[-1].get("status") == "running":
-            error = _record.first_error(self.path)
-            attempts[-1] |= {"status": "failed", "error": error} if error else {"status": "killed"}
-            self._status_before = attempts[-1]["status"]
-        attempts.append(attempt)
+            self.record = _liveness.after_death(self.record, self.path)
+            self._status_before = self.record["status"]
+        self.record["attempts"].append(attempt)
         self.record["status"] = "running"
         record = self.path / _series.RECORD
         try:

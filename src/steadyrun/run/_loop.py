@@ -185,7 +185,7 @@ class Loop:
             values = attempt.reporter.pending.now(attempt.step, best.key)
             wishes.best_total, wishes.best_count = sum(values), len(values)
         wait = bool(meets or wishes.stop or wishes.save or wishes.best_count)
-        if self._timetable is not None and self._timetable.has_news(attempt.step):
+        if self._timetable is not None:
             self._timetable.add_to(wishes, attempt.step, at_limit=at_limit)
         agreed = self._agreement.decide(wishes.take(), wait=wait)
 

@@ -24,10 +24,6 @@ class Timetable:
 
     def note_save(self) -> None:
         self._next_save = time.monotonic() + self._save_every
-        self._earliest = min(self._deadline, self._next_save, self._next_report)
-
-    def has_news(self, step: int) -> bool:
-        return step >= self._report_step or time.monotonic() >= self._earliest
 
     def add_to(self, wishes: Wishes, step: int, *, at_limit: bool) -> None:
         now = time.monotonic()
@@ -38,4 +34,3 @@ class Timetable:
         if now >= self._next_report or step >= self._report_step:
             wishes.report, self._next_report = True, now + self._report_every
             self._report_step = step + _MOST_UNREPORTED_STEPS
-        self._earliest = min(self._deadline, self._next_save, self._next_report)
