@@ -2,9 +2,7 @@
 
 import argparse
 import dataclasses
-import uuid
 from pathlib import Path
-from random import SystemRandom
 
 import pytest
 import torch
@@ -295,17 +293,6 @@ def test_one_permission_covers_one_hyperparameter(tmp_path):
     rates(tmp_path, 0.1, steps=1, config={})
     with pytest.raises(ChangeError, match=r":\n  opt\.weight_decay: 0 -> 0.5\n"):
         rates(tmp_path, 0.2, steps=2, config={}, allow="lr", weight_decay=0.5)
-
-
-def test_data_that_is_built_anew_each_time_comes_from_the_checkpoint(tmp_path):
-    def job(steps):
-        with sr.Run(tmp_path, {"steps": steps}, allow_change="*") as run:
-            state = {"id": uuid.uuid4().hex, "split": SystemRandom().sample(range(99), 99)}
-            run.track(state=state, long=(long := SystemRandom().sample(range(999), 999)))
-            list(run.steps(steps=steps))
-        return state, long
-
-    assert job(1) == job(2)
 
 
 def test_a_setting_edited_in_a_plain_object_is_reported_until_it_is_named(tmp_path, capsys):

@@ -5,7 +5,7 @@ Comparing the two tells the user's changes from training's own, such as a decaye
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -23,7 +23,7 @@ from steadyrun.run._tracked_modules import TrackedModule
 Settings = dict[Place, Any]
 
 _SCALARS = {bool, int, float, str, type(None)}
-_MOST_SETTINGS = 256  # an object of unknown kind that has more holds data, not settings
+_MOST_SETTINGS = 256  # a list, or an object of unknown kind, that has more holds data
 
 
 def settings(tracked: Tracked) -> Settings:
@@ -33,12 +33,12 @@ def settings(tracked: Tracked) -> Settings:
         return {(key,): _summary(state[key]) for key in tracked.own_keys() if key in state}
     if tracked.kind == "optimizer":
         groups = [{**g, "params": None, "param_names": None} for g in tracked.obj.param_groups]
-        return dict(_scalars(groups, ("param_groups",), tensors=True))
+        return dict(_scalars(groups, ("param_groups",)))
     if tracked.kind == "scheduler":
-        return dict(_scalars(tracked.get(), (), tensors=True))
+        return dict(_scalars(tracked.get(), ()))
     if tracked.kind == "generator":
         return {}
-    found = dict(islice(_scalars(tracked.get(), (), tensors=False), _MOST_SETTINGS + 1))
+    found = dict(islice(_plain_values(tracked.get(), ()), _MOST_SETTINGS + 1))
     return found if len(found) <= _MOST_SETTINGS else {}
 
 
@@ -48,18 +48,47 @@ def _summary(buffer: torch.Tensor) -> Any:
     return buffer.item() if buffer.numel() == 1 else f"hash {digest(raw_bytes(buffer))[:12]}"
 
 
-def _scalars(value: Any, place: Place, *, tensors: bool) -> Iterator[tuple[Place, Any]]:
-    if isinstance(value, np.generic) or (tensors and torch.is_tensor(value) and value.numel() == 1):
+def _scalars(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
+    """An optimizer's or a scheduler's settings, whose lists have an entry for each group."""
+    if isinstance(value, np.generic) or (torch.is_tensor(value) and value.numel() == 1):
         value = value.item()
     if type(value) in _SCALARS or (type(value) is tuple and set(map(type, value)) <= _SCALARS):
         yield place, value
-    elif isinstance(value, (dict, list)):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _scalars(item, (*place, key), tensors=tensors)
+    for key, item in _children(value):
+        yield from _scalars(item, (*place, key))
+
+
+def _plain_values(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
+    """Any other object's. A list of scalars is one value, so that none ends up half replaced."""
+    if isinstance(value, np.generic):
+        value = value.item()
+    if type(value) in _SCALARS:
+        yield place, value
+    elif is_sequence(value) and len(value) > _MOST_SETTINGS:
+        return
+    elif is_sequence(value) and set(map(type, value)) <= _SCALARS:
+        yield place, value[:]
+    else:
+        for key, item in _children(value):
+            yield from _plain_values(item, (*place, key))
+
+
+def _children(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        return value.items()
+    return enumerate(value) if isinstance(value, list) else ()
+
+
+def is_sequence(value: Any) -> bool:
+    return type(value) in (list, tuple)
 
 
 def differ(a: Any, b: Any) -> bool:
-    return torch.is_tensor(a) or bool(a != b and repr(a) != repr(b))  # NaN equals NaN
+    if is_sequence(a) and is_sequence(b):  # a config holds a list where an object may hold a tuple
+        return len(a) != len(b) or any(map(differ, a, b))
+    if isinstance(a, (torch.Tensor, np.ndarray)):
+        return True
+    return bool(a != b and repr(a) != repr(b))  # NaN equals NaN
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import copy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from steadyrun import console
 from steadyrun.checkpoint._values import Place
 from steadyrun.errors import ChangeError
-from steadyrun.run import _changes, _reschedule
+from steadyrun.run import _causes, _changes, _reschedule
 from steadyrun.run._as_built import Compared, Settings, differ
 from steadyrun.run._changes import Change
 from steadyrun.run._tracked import find
@@ -45,10 +45,13 @@ def plan(compared: list[Compared], causes: list[Change], allowed: list[str]) -> 
     result = Plan()
     for one in compared:
         edits = result.edits[one.tracked.name] = {}
+        following = _causes.following(one.changed, causes)
         for place, change in one.changed.items():
-            if _takes_effect(one, place, change, causes, allowed):
-                is_buffer = isinstance(one.tracked, TrackedModule)
-                edits[place] = one.tracked.get()[place[0]].clone() if is_buffer else change.new
+            if _takes_effect(one, place, causes, allowed, follows=place in following):
+                if isinstance(one.tracked, TrackedModule):
+                    edits[place] = one.tracked.get()[str(place[0])].clone()
+                else:
+                    edits[place] = copy.copy(change.new)  # training may change a list in place
                 if not {"initial_lr", "_last_lr", "base_lrs"} & set(place):  # they repeat the rate
                     result.changes.append(change)
     schedulers = [one for one in compared if one.tracked.kind == "scheduler"]
@@ -59,12 +62,11 @@ def plan(compared: list[Compared], causes: list[Change], allowed: list[str]) -> 
 
 
 def _takes_effect(
-    one: Compared, place: Place, change: Change, causes: list[Change], allowed: list[str]
+    one: Compared, place: Place, causes: list[Change], allowed: list[str], *, follows: bool
 ) -> bool:
-    kind = one.tracked.kind
+    kind, change = one.tracked.kind, one.changed[place]
     if kind in ("optimizer", "scheduler"):
         return True
-    follows = any(_close(c.old, change.old) and _close(c.new, change.new) for c in causes)
     named = _changes.is_allowed(change.name, [p for p in allowed if p.startswith(one.tracked.name)])
     if isinstance(one.tracked, TrackedModule):
         if causes and not (follows or named):
@@ -80,7 +82,8 @@ def _takes_effect(
         return False
     if follows or named or kind in _ALL_SETTINGS:
         return True
-    if isinstance(change.new, (int, float)) and place and isinstance(place[-1], str):
+    may_be_a_setting = isinstance(change.new, (int, float)) or _causes.repeats(change, causes)
+    if may_be_a_setting and place and isinstance(place[-1], str):
         _say_that_it_stays(change)
     return False
 
@@ -91,9 +94,3 @@ def _say_that_it_stays(change: Change) -> None:
         "the new one, pass allow_change=[%r].",
         *(change.name, change.new, change.old, change.name),
     )
-
-
-def _close(a: Any, b: Any) -> bool:
-    if isinstance(a, float) and isinstance(b, float):
-        return math.isclose(a, b, rel_tol=1e-6)  # a buffer rounds the config's value
-    return not differ(a, b)

@@ -1,0 +1,115 @@
+"""A tracked value that the script builds differently now: a new setting, or data to restore?"""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+import steadyrun as sr
+from steadyrun.errors import ChangeError
+from tests.run.training import record
+
+
+def job(folder, state, config, *, train=lambda state: None, allow="*", **options):
+    """One more step. Returns the state as that step found it."""
+    state = copy.deepcopy(state)
+    with sr.Run(folder, config, allow_change=allow, **options) as run:
+        run.track(state=state)
+        run.restore()
+        found = copy.deepcopy(state)
+        for _ in run.steps(steps=run.step + 1):
+            train(state)
+    return found
+
+
+SHAPES = {
+    "list": list,
+    "tuple": lambda order: {"split": tuple(order)},
+    "pairs": lambda order: [[index, 0] for index in order],
+    "records": lambda order: [{"index": index} for index in order],
+    "by number": lambda order: dict(enumerate(order)),
+    "by name": lambda order: {f"file{at}": index for at, index in enumerate(order)},
+    "beside an id": lambda order: {"id": str(order), "split": order},
+    "long": lambda order: order * 99,
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
+@given(now=st.permutations(range(4)))
+@example(now=[0, 2, 1, 3])
+def test_data_stays_whole_though_an_entry_happens_to_repeat_a_change(tmp_path_factory, shape, now):
+    folder, then = tmp_path_factory.mktemp("run"), shape([0, 1, 2, 3])
+    job(folder, then, {"epochs": 1})
+    assert job(folder, shape(now), {"epochs": 2}) == then
+    assert list(record(folder)["attempts"][-1]["changes"]) == ["epochs", "run.steps"]
+
+
+def test_such_an_entry_is_not_refused_once_training_has_moved_it(tmp_path):
+    job(tmp_path, {"a": 1, "b": 2}, {"epochs": 1}, train=lambda state: state.update(a=9))
+    assert job(tmp_path, {"a": 2, "b": 1}, {"epochs": 2}) == {"a": 9, "b": 2}
+
+
+def test_nor_is_it_put_into_a_module(tmp_path):
+    for epochs, draws in ((1, (1, 5)), (2, (2, 7))):
+        with sr.Run(tmp_path, {"epochs": epochs}, allow_change="epochs") as run:
+            model = torch.nn.Module()
+            for name, value in zip("ab", draws, strict=True):
+                model.register_buffer(name, torch.tensor(value))
+            run.track(model=model)
+            list(run.steps(steps=epochs))
+    assert (model.a, model.b) == (1, 5)
+
+
+def test_a_new_seed_accounts_for_a_seed_and_not_for_a_draw(tmp_path):
+    job(tmp_path, {"draw": {"fold": 0}, "mask": [0, 0], "seed": 0}, {}, seed=0)
+    found = job(tmp_path, {"draw": {"fold": 1}, "mask": [0, 1], "seed": 1}, {}, seed=1)
+    assert found == {"draw": {"fold": 0}, "mask": [0, 0], "seed": 1}
+
+
+@pytest.mark.parametrize(
+    ("build", "then", "now"),
+    [
+        (lambda value: {"marks": value}, [3, 6], [3, 7]),
+        (lambda value: {"marks": value}, [3, 6], [3, 6, 9]),
+        (lambda value: {"marks": value}, [3, 6], []),
+        (lambda value: {"marks": tuple(value)}, [0.9, 0.99], [0.8, 0.99]),
+        (lambda value: value, ["a"], ["b", "c"]),
+        (lambda value: {"range": [0, value]}, 4, 5),
+        (lambda value: {"weights": 3 * [value]}, 4, 5),
+        (lambda value: {"limit": value, "split": list(range(999))}, 4, 5),
+    ],
+)
+def test_a_setting_follows_the_config_in_any_shape(tmp_path, build, then, now):
+    job(tmp_path, build(then), {"value": then})
+    assert job(tmp_path, build(now), {"value": now}) == build(now)
+
+
+def test_a_list_that_took_effect_can_be_moved_on_and_then_is_not_reset(tmp_path):
+    job(tmp_path, {"todo": [3]}, {"todo": [3]})
+    job(tmp_path, {"todo": [3, 4]}, {"todo": [3, 4]}, train=lambda state: state["todo"].pop())
+    assert job(tmp_path, {"todo": [3, 4]}, {"todo": [3, 4]}) == {"todo": [3]}
+    with pytest.raises(ChangeError, match=r"state\.todo now starts at \[5\].*moved it on to \[3\]"):
+        job(tmp_path, {"todo": [5]}, {"todo": [5]})
+
+
+def test_a_list_that_is_named_is_taken_whole(tmp_path):
+    job(tmp_path, {"marks": [3, 6]}, {})
+    assert job(tmp_path, {"marks": [4, 7, 9]}, {}, allow="state.marks") == {"marks": [4, 7, 9]}
+
+
+def test_beside_data_a_setting_is_known_by_its_name_or_else_reported(tmp_path, capsys):
+    def state(mode, draw):
+        return {"id": draw, "mode": mode, "goal": mode}
+
+    job(tmp_path, state("min", "x7"), {"stop": {"mode": "min"}})
+    found = job(tmp_path, state("max", "k2"), {"stop": {"mode": "max"}})
+    assert found == {"id": "x7", "mode": "max", "goal": "min"}
+    assert "allow_change=['state.goal']" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("trained", [torch.ones(2), torch.ones(2).numpy(), [*torch.ones(2)]])
+def test_data_that_training_turned_into_arrays_is_restored(tmp_path, trained):
+    job(tmp_path, {"mean": [3, 4]}, {}, train=lambda state: state.update(mean=trained))
+    assert list(job(tmp_path, {"mean": [5, 6]}, {})["mean"]) == [1, 1]
