@@ -95,6 +95,14 @@ def test_the_mode_follows_the_umask(tmp_path):
     assert stat.S_IMODE((tmp_path / "a").stat().st_mode) == 0o664
 
 
+@pytest.mark.parametrize("mode", [0o600, 0o755, 0o444])
+def test_a_replaced_file_keeps_its_mode(tmp_path, mode):
+    (file := tmp_path / "secrets.yaml").write_text("token: a\n")
+    file.chmod(mode)
+    config.rewrite(file, file, ["token=b"])
+    assert (file.read_text(), stat.S_IMODE(file.stat().st_mode)) == ("token: b\n", mode)
+
+
 def test_sync_dir_forgives_only_a_file_system_that_cannot(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "fsync", failing(errno.EINVAL))
     paths.sync_dir(tmp_path)

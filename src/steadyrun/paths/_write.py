@@ -7,6 +7,7 @@ import errno
 import json
 import math
 import os
+import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
@@ -15,7 +16,10 @@ from steadyrun.paths._path import Path, StrPath
 
 
 def atomic_write(path: StrPath, data: bytes | str) -> None:
-    """Replace the file `path` durably, making its folder if need be. Text is stored as UTF-8."""
+    """Replace the file `path` durably, making its folder if need be. Text is stored as UTF-8.
+
+    A file that is there already keeps its permissions.
+    """
     content = data.encode() if isinstance(data, str) else data
     target = Path(path)
     if not target.parent.is_dir():
@@ -30,6 +34,8 @@ def atomic_write(path: StrPath, data: bytes | str) -> None:
     staged = target.with_name(f".{name}.{os.urandom(6).hex()}.tmp")
     try:
         with open(staged, "xb") as file:
+            with contextlib.suppress(OSError):  # the target is new, or the file system has no modes
+                shutil.copymode(target, staged)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
