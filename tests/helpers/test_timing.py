@@ -2,6 +2,7 @@ import re
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import numpy as np
@@ -110,6 +111,19 @@ def test_each_thread_indents_on_its_own(clock, capsys):
         thread.start()
         thread.join()
     assert capsys.readouterr().out == "thread: 0.0000 s\nmain: 0.0000 s\n"
+
+
+def test_a_generator_may_end_on_another_thread(clock, capsys):
+    def batches():
+        with Timer("reading"):
+            yield from range(3)
+
+    next(started := batches())
+    with ThreadPoolExecutor(1) as prefetcher:
+        assert prefetcher.submit(list, started).result() == [1, 2]
+    with Timer("later"):
+        pass
+    assert capsys.readouterr().out == "reading: 0.0000 s\nlater: 0.0000 s\n"
 
 
 def test_a_decorated_function_may_recurse(clock, capsys):

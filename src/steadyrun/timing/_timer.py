@@ -18,13 +18,8 @@ R = TypeVar("R")
 _DEFERRED = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
 
 
-class _OpenTimers(threading.local):
-    def __init__(self) -> None:
-        self.starts: list[tuple[Timer, float]] = []
-
-
-_open = _OpenTimers()
-# By name and thread. That needs no lock, which a forked loader worker could inherit as held.
+# Both by thread. That needs no lock, which a forked loader worker could inherit as held.
+_open: dict[int, list[tuple[Timer, float]]] = {}
 _totals: dict[tuple[str, int], float] = {}
 
 
@@ -66,7 +61,7 @@ class Timer:
     @property
     def elapsed(self) -> float:
         """The seconds so far inside the block; after it, the seconds that it took."""
-        starts = [start for timer, start in _open.starts if timer is self]
+        starts = [start for timer, start in _open.get(threading.get_ident(), ()) if timer is self]
         return time.perf_counter() - starts[-1] if starts else self._last
 
     @staticmethod
@@ -81,7 +76,7 @@ class Timer:
 
     def __enter__(self) -> Timer:
         self._wait_for_device()
-        _open.starts.append((self, time.perf_counter()))
+        _open.setdefault(threading.get_ident(), []).append((self, time.perf_counter()))
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -105,13 +100,15 @@ class Timer:
         return timed_function
 
     def _stop(self, name: str) -> None:
-        # Not always the innermost: generators and coroutines may close their timers in any order.
-        index = max(i for i, (timer, _) in enumerate(_open.starts) if timer is self)
-        _, start = _open.starts.pop(index)
+        # Generators and coroutines may close their timers in any order, and on another thread.
+        threads = _open.get(threading.get_ident(), []), *_open.copy().values()
+        starts = next(starts for starts in threads if self in dict(starts))
+        index = max(i for i, (timer, _) in enumerate(starts) if timer is self)
+        _, start = starts.pop(index)
         self._wait_for_device()
         self._last = seconds = time.perf_counter() - start
         if self.enabled:
-            depth = sum(timer.enabled for timer, _ in _open.starts[:index])
+            depth = sum(timer.enabled for timer, _ in starts[:index])
             self._report(name, seconds, depth)
 
     def _wait_for_device(self) -> None:
