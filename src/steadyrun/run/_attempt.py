@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from steadyrun import console, dist, seeding
+from steadyrun.checkpoint._manifest import Manifest
 from steadyrun.dist._team import Team
 from steadyrun.errors import ChangeError, Stopped, UsageError
 from steadyrun.run import (
@@ -47,6 +48,7 @@ class Attempt:
         """Whatever needs undoing goes onto `cleanup`, also if this fails half way."""
         self.step = 0  # in progress, or outside the loop, completed
         self.folder: Folder | None = None  # on the leader
+        self.first_look: Manifest | None = None  # likewise, until the resume takes it
         self.saver: Saver
         self.signals = Signals(announce=dist.is_main_process())
         cleanup.callback(self.signals.close)
@@ -115,6 +117,7 @@ class Attempt:
                 folder.update(checkpoint=parent.meta["step"])
                 checkpoints = _recovery.committed(self.dir, None)
                 newest = _recovery.newest_readable(checkpoints)
+        self.first_look = newest
         limits = [_slurm.seconds_left()]
         limits += [] if options.time_limit is None else [options.time_limit - _process.age()]
         left = min((limit for limit in limits if limit is not None), default=None)

@@ -12,6 +12,7 @@ from steadyrun.checkpoint._manifest import Manifest
 from steadyrun.checkpoint._series import Standing
 from steadyrun.dist._team import Team
 from steadyrun.errors import DamagedCheckpointError
+from steadyrun.run._collector import without_collections
 
 
 def committed(run_dir: Path, recorded: int | None) -> list[Path]:
@@ -42,12 +43,12 @@ def newest_readable(folders: list[Path]) -> Manifest | None:
     return None
 
 
-def newest_intact(folders: list[Path], team: Team) -> Manifest | None:
+def newest_intact(folders: list[Path], team: Team, first_look: Manifest | None) -> Manifest | None:
     """The same checkpoint on every rank. Each verifies a share, and one's finding is everyone's."""
-    causes = []
+    causes, known = [], {first_look.folder: first_look} if first_look else {}
     for folder in folders:
         try:
-            manifest = team.on_leader(lambda: _read(folder))  # noqa: B023
+            manifest = team.on_leader(lambda: known.get(folder) or _read(folder))  # noqa: B023
             team.on_all(lambda: _verify.verify(manifest, share=team.rank, shares=team.size))  # noqa: B023
         except DamagedCheckpointError as error:
             causes.append(str(error))
@@ -59,6 +60,7 @@ def newest_intact(folders: list[Path], team: Team) -> Manifest | None:
     return None
 
 
+@without_collections()
 def _read(folder: Path) -> Manifest:
     manifest = _manifest.read(folder)
     step = manifest.meta.get("step", -1)

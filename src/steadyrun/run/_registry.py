@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -22,6 +21,7 @@ from steadyrun.errors import ChangeError, StateError, SteadyrunError, UsageError
 from steadyrun.optim._ema import EMA
 from steadyrun.run import _as_built, _retune
 from steadyrun.run._changes import Change
+from steadyrun.run._collector import without_collections
 from steadyrun.run._gradients import Gradients
 from steadyrun.run._tracked import PerRank, Tracked, Trainable
 from steadyrun.run._tracked_modules import TrackedModule, TrackedTrainable
@@ -30,18 +30,6 @@ from steadyrun.run._tracked_values import MUTABLE, TrackedGenerator, TrackedValu
 
 # Our own entries in a checkpoint's state, beside the user's names.
 NOTES, GRADIENTS, DATA, DDP = (f"steadyrun.{n}" for n in ("notes", "gradients", "data", "ddp"))
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Each tensor's description would hasten a collection, which visits every object there is."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 class TrackedScheduler(Tracked):
@@ -80,6 +68,7 @@ class Registry:
         self._known_to_differ: set[str] = set()
         self._as_built: dict[str, _as_built.Settings] = {}
 
+    @without_collections()
     def add(self, name: str, obj: Any) -> None:
         if name in self._objects or name.startswith("steadyrun.") or name == "$":
             raise UsageError(
@@ -145,7 +134,7 @@ class Registry:
     def snapshot(self, ours: dict[str, Any]) -> Iterator[Snapshot]:
         """The present state, with `ours` beside it. It is valid only inside the block."""
         objects = self._objects
-        with _without_collections(), ExitStack() as held:
+        with without_collections(), ExitStack() as held:
             for tracked in objects.values():
                 held.enter_context(tracked.held())
             state = {name: tracked.get() for name, tracked in objects.items()} | ours
@@ -167,7 +156,7 @@ class Registry:
                 )
             yield snapshot
 
-    @_without_collections()
+    @without_collections()
     def plan(self, reader: Reader, causes: list[Change], allowed: list[str]) -> _retune.Plan:
         """Find what the user has retuned, given the changes that are accepted so far."""
         self._check_names(reader)
@@ -184,7 +173,7 @@ class Registry:
             compared.append(_as_built.Compared(tracked, then, now, outline))
         return _retune.plan(compared, causes, allowed)
 
-    @_without_collections()
+    @without_collections()
     def restore(self, reader: Reader, plan: _retune.Plan) -> None:
         stored = reader.read(NOTES)
         for name, tracked in self._restorable(reader).items():

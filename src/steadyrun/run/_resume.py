@@ -21,7 +21,8 @@ class Resume:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
         team = attempt.team
-        manifest = _recovery.newest_intact(attempt.found.checkpoints, team)
+        manifest = _recovery.newest_intact(attempt.found.checkpoints, team, attempt.first_look)
+        attempt.first_look = None  # a manifest can be large
         self.meta = manifest.meta if manifest else None
         self._reader = Reader(manifest, team.rank, verified=True) if manifest else None
         self._changes: list[Change] = attempt.changes_since(self.meta) if self.meta else []
