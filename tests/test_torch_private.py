@@ -62,6 +62,13 @@ def test_version_rises_with_a_change_in_place():
     assert _torch_private.version(tensor.zero_()) > before
 
 
+def test_inner_schedulers():
+    opt = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=1)
+    parts = [lr_scheduler.StepLR(opt, 1), lr_scheduler.ExponentialLR(opt, 0.5)]
+    for outer in (lr_scheduler.SequentialLR(opt, parts, [1]), lr_scheduler.ChainedScheduler(parts)):
+        assert _torch_private.inner_schedulers(outer) == parts
+
+
 def test_the_keys_of_a_schedulers_state():
     opt = torch.optim.SGD(nn.Linear(1, 1).parameters(), lr=1)
     parts = [

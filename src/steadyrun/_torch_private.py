@@ -67,6 +67,11 @@ def collates_as_usual() -> bool:
     return ways.get(torch.Tensor) is collate.collate_tensor_fn and not has_tuples
 
 
+def inner_schedulers(scheduler: Any) -> list[Any]:
+    """Those of a SequentialLR or a ChainedScheduler."""
+    return list(getattr(scheduler, "_schedulers", ()))
+
+
 def without_anneal_func(state: Any) -> Any:
     """A scheduler's state, less the function that torch 2.9's SWALR puts there and can rebuild."""
     if type(state) is not dict:

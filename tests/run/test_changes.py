@@ -289,6 +289,56 @@ def test_more_steps_in_the_script_stretch_a_lambda(tmp_path):
     assert found[4:] == [0.5, 0.375, 0.25, 0.125]
 
 
+def test_a_lambda_reads_restored_state_when_another_setting_has_changed(tmp_path):
+    for steps in (2, 4):
+        with sr.Run(tmp_path, {"steps": steps}, allow_change="steps") as run:
+            opt, state = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], 1.0), {"factor": 1}
+            schedule = schedulers.LambdaLR(opt, lambda step, state=state: state["factor"])
+            run.track(opt=opt, schedule=schedule, state=state)
+            for _ in run.steps(steps=steps):
+                run.log(lr=sr.optim.get_lr(opt))
+                opt.step()
+                state["factor"] /= 2
+                schedule.step()
+    assert column(tmp_path, "lr") == [1, 0.5, 0.25, 0.125]
+
+
+@pytest.mark.parametrize("decay", [None, "StepLR", "by hand"])
+def test_new_settings_reach_what_training_added_to_the_optimizer(tmp_path, decay):
+    def job(folder, steps, lr):
+        with sr.Run(folder, {"lr": lr}, allow_change="lr") as run:
+            model = torch.nn.Linear(1, 1)
+            opt = torch.optim.SGD([model.weight], lr, weight_decay=lr)
+            schedule = {"schedule": schedulers.StepLR(opt, 1, 0.5)} if decay == "StepLR" else {}
+            run.track(model=model, opt=opt, **schedule)
+            for step in run.steps(steps=steps):
+                if step == 2:
+                    opt.add_param_group({"params": [model.bias]})
+                opt.step()
+                if schedule:
+                    schedule["schedule"].step()
+                for group in opt.param_groups if decay == "by hand" else ():
+                    group["lr"] = group.setdefault("initial_lr", group["lr"]) / step
+        return [(group["lr"], group["weight_decay"]) for group in opt.param_groups]
+
+    job(tmp_path / "b", 3, 1.0)
+    assert job(tmp_path / "b", 5, 0.25) == job(tmp_path / "a", 5, 0.25)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_another_kind_of_scheduler_is_refused_and_a_renamed_one_is_not(tmp_path, nested):
+    def job(steps, kind):
+        def make(opt):
+            return schedulers.ChainedScheduler([kind(opt, 3)]) if nested else kind(opt, 3)
+
+        return rates(tmp_path, 1.0, make, steps=steps, config={"kind": kind.__name__})
+
+    job(2, schedulers.StepLR)
+    with pytest.raises(ChangeError, match=r"schedule was a .*StepLR.*now is a .*CosineAnnealingLR"):
+        job(4, schedulers.CosineAnnealingLR)
+    assert job(4, type("Renamed", (schedulers.StepLR,), {})) == [1, 1, 1, 0.1]
+
+
 def test_one_permission_covers_one_hyperparameter(tmp_path):
     rates(tmp_path, 0.1, steps=1, config={})
     with pytest.raises(ChangeError, match=r":\n  opt\.weight_decay: 0 -> 0.5\n"):

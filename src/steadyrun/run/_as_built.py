@@ -5,9 +5,9 @@ Comparing the two tells the user's changes from training's own, such as a decaye
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -17,20 +17,23 @@ from steadyrun.checkpoint._manifest import digest
 from steadyrun.checkpoint._memory import is_lazy, raw_bytes
 from steadyrun.checkpoint._values import Place
 from steadyrun.run._changes import UNSET, Change
-from steadyrun.run._tracked import Tracked
+from steadyrun.run._tracked import Tracked, find
 from steadyrun.run._tracked_modules import TrackedModule
 
 Settings = dict[Place, Any]
 
+ARRAYS = (torch.Tensor, np.ndarray)
 _SCALARS = {bool, int, float, str, type(None)}
 _MOST_SETTINGS = 256  # a list, or an object of unknown kind, that has more holds data
 
 
 def settings(tracked: Tracked) -> Settings:
-    """The plain values in an object's state, by place. A module's are its buffers."""
+    """The plain values in an object's state, by place. A module's are its buffers and constants."""
     if isinstance(tracked, TrackedModule):
         state = tracked.get()
-        return {(key,): _summary(state[key]) for key in tracked.own_keys() if key in state}
+        constants = [k for k in map(str, tracked.frozen_keys()) if _size(state.get(k)) == 1]
+        keys = [*map(str, tracked.own_keys()), *constants]
+        return {(key,): _summary(state[key]) for key in keys if key in state}
     if tracked.kind == "optimizer":
         groups = [{**g, "params": None, "param_names": None} for g in tracked.obj.param_groups]
         return dict(_scalars(groups, ("param_groups",)))
@@ -38,14 +41,30 @@ def settings(tracked: Tracked) -> Settings:
         return dict(_scalars(tracked.get(), ()))
     if tracked.kind == "generator":
         return {}
-    found = dict(islice(_plain_values(tracked.get(), ()), _MOST_SETTINGS + 1))
-    return found if len(found) <= _MOST_SETTINGS else {}
+    plain: Settings = {}
+    arrays: Settings = {}
+    for place, value in _small_values(tracked.get(), ()):
+        (arrays if isinstance(value, ARRAYS) else plain)[place] = value
+        if len(plain) > _MOST_SETTINGS:
+            return {}
+    if tracked.kind == "ema" or len(arrays) > _MOST_SETTINGS:
+        return plain
+    return plain | {place: _summary(array) for place, array in arrays.items()}
 
 
-def _summary(buffer: torch.Tensor) -> Any:
-    if type(buffer) is not torch.Tensor or is_lazy(buffer) or buffer.layout != torch.strided:
+def _size(value: Any) -> float:
+    is_array = isinstance(value, ARRAYS) and not is_lazy(value)
+    return math.prod(value.shape) if is_array else math.inf
+
+
+def _summary(array: Any) -> Any:
+    if isinstance(array, np.ndarray):
+        is_number, data = array.dtype.kind in "biuf", memoryview(array.tobytes())
+    elif type(array) in (torch.Tensor, torch.nn.Parameter) and array.layout == torch.strided:
+        is_number, data = True, raw_bytes(array.detach())
+    else:
         return None
-    return buffer.item() if buffer.numel() == 1 else f"hash {digest(raw_bytes(buffer))[:12]}"
+    return array.item() if is_number and _size(array) == 1 else f"hash {digest(data)[:12]}"
 
 
 def _scalars(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
@@ -58,11 +77,11 @@ def _scalars(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
         yield from _scalars(item, (*place, key))
 
 
-def _plain_values(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
+def _small_values(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
     """Any other object's. A list of scalars is one value, so that none ends up half replaced."""
     if isinstance(value, np.generic):
         value = value.item()
-    if type(value) in _SCALARS:
+    if type(value) in _SCALARS or _size(value) <= _MOST_SETTINGS:
         yield place, value
     elif is_sequence(value) and len(value) > _MOST_SETTINGS:
         return
@@ -70,7 +89,7 @@ def _plain_values(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
         yield place, value[:]
     else:
         for key, item in _children(value):
-            yield from _plain_values(item, (*place, key))
+            yield from _small_values(item, (*place, key))
 
 
 def _children(value: Any) -> Iterable[tuple[Any, Any]]:
@@ -86,7 +105,7 @@ def is_sequence(value: Any) -> bool:
 def differ(a: Any, b: Any) -> bool:
     if is_sequence(a) and is_sequence(b):  # a config holds a list where an object may hold a tuple
         return len(a) != len(b) or any(map(differ, a, b))
-    if isinstance(a, (torch.Tensor, np.ndarray)):
+    if isinstance(a, ARRAYS):
         return True
     return bool(a != b and repr(a) != repr(b))  # NaN equals NaN
 
@@ -97,6 +116,7 @@ class Compared:
     then: Settings
     now: Settings
     stored: Any  # an outline of the stored state, but whole for schedulers and parameter groups
+    read: Callable[..., Any]  # the stored value at a place
 
     def __post_init__(self) -> None:
         # A setting that only one side has comes from another torch, except among milestones.
@@ -108,6 +128,11 @@ class Compared:
             for place, (old, new) in pairs.items()
             if differ(old, new)
         }
+
+    def reached(self, place: Place) -> Any:
+        """The stored value, in the form that `then` has."""
+        value = find(self.stored, place)
+        return _summary(self.read(*place)) if isinstance(value, ARRAYS) else value
 
     def _name(self, place: Place) -> str:
         if self.tracked.kind == "optimizer":

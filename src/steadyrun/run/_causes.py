@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from typing import Any
 
 from steadyrun.checkpoint._values import Place
@@ -13,23 +14,21 @@ from steadyrun.run._changes import Change
 def following(changed: dict[Place, Change], causes: list[Change]) -> set[Place]:
     """The places of one object whose new values come from `causes`.
 
-    In a shuffled split, some entry may well go from 1 to 2 just as `epochs` does. So equal values
-    prove nothing where their neighbours changed for no reason, and then the name has to fit too.
+    In a shuffled split, some entry may well go from 1 to 2 just as `epochs` does. So the names
+    must fit too, unless the values are telling and nothing like them changed for no reason.
     """
-    found, in_doubt = set(), set()
-    for place, change in changed.items():
-        # A new seed redraws all the data, and is itself a small number.
-        possible = [c for c in causes if "seed" in _key(change) or not _key(c).endswith("seed")]
-        if repeats(change, possible):
-            found.add(place)
-        else:
-            in_doubt.add(_neighbourhood(place, change))
-    return {
+    telling = list(filter(_is_telling, causes))
+    by_value = {place for place, change in changed.items() if repeats(change, telling)}
+    by_name = {
         place
-        for place in found
-        if _neighbourhood(place, change := changed[place]) not in in_doubt
-        or repeats(change, [cause for cause in causes if _key(cause) == _key(change)])
+        for place, change in changed.items()
+        if repeats(change, [cause for cause in causes if _words(cause) & _words(change)])
     }
+    unexplained = {type(changed[place].new) for place in changed.keys() - by_value - by_name}
+    if not unexplained:
+        return by_name | by_value
+    fractions = {place for place in by_value if type(changed[place].new) is float}
+    return by_name if float in unexplained else by_name | fractions
 
 
 def repeats(change: Change, causes: list[Change]) -> bool:
@@ -43,14 +42,14 @@ def repeats(change: Change, causes: list[Change]) -> bool:
     return all(repeats(item, causes) for item in items)
 
 
-def _key(change: Change) -> str:
-    return change.name.rpartition(".")[2].lower()
+def _is_telling(cause: Change) -> bool:
+    """Flags and single digits often match by chance, and a new seed redraws all the data."""
+    is_small = all(isinstance(value, int) and abs(value) < 10 for value in (cause.old, cause.new))
+    return not is_small and "seed" not in _words(cause)
 
 
-def _neighbourhood(place: Place, change: Change) -> tuple[Place, type]:
-    """The values of one type within the outermost list, or else within one dict."""
-    numbered = (depth for depth, key in enumerate(place) if isinstance(key, int))
-    return place[: next(numbered, len(place) - 1)], type(change.new)
+def _words(change: Change) -> set[str]:
+    return set(re.findall(r"[^\W\d_]+", change.name.rpartition(".")[2].lower()))
 
 
 def _close(a: Any, b: Any) -> bool:

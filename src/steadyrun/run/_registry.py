@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from steadyrun import _torch_private, console
+from steadyrun import console
 from steadyrun.checkpoint import _snapshot
 from steadyrun.checkpoint._reader import Reader
 from steadyrun.checkpoint._snapshot import Snapshot
@@ -26,17 +27,11 @@ from steadyrun.run._gradients import Gradients
 from steadyrun.run._tracked import PerRank, Tracked, Trainable
 from steadyrun.run._tracked_modules import TrackedModule, TrackedTrainable
 from steadyrun.run._tracked_optimizers import TrackedOptimizer
+from steadyrun.run._tracked_schedulers import TrackedScheduler
 from steadyrun.run._tracked_values import MUTABLE, TrackedGenerator, TrackedValue
 
 # Our own entries in a checkpoint's state, beside the user's names.
 NOTES, GRADIENTS, DATA, DDP = (f"steadyrun.{n}" for n in ("notes", "gradients", "data", "ddp"))
-
-
-class TrackedScheduler(Tracked):
-    kind = "scheduler"
-
-    def get(self) -> Any:
-        return _torch_private.without_anneal_func(super().get())
 
 
 class TrackedScaler(Tracked):
@@ -165,29 +160,25 @@ class Registry:
             outline = reader.outline(name)
             if isinstance(tracked, TrackedModule):
                 tracked.follows_script = any(not c.name.startswith("run.") for c in causes)
-            if tracked.kind == "scheduler":
+            if isinstance(tracked, TrackedScheduler):
+                tracked.check_make(stored[name]["notes"])
                 outline = reader.read(name)
             elif tracked.kind == "optimizer" and "param_groups" in outline:
                 outline["param_groups"] = reader.read(name, "param_groups")
             then, now = stored[name]["as_built"], self._as_built[name]
-            compared.append(_as_built.Compared(tracked, then, now, outline))
+            read = partial(reader.read, name)
+            compared.append(_as_built.Compared(tracked, then, now, outline, read))
         return _retune.plan(compared, causes, allowed)
 
     @without_collections()
     def restore(self, reader: Reader, plan: _retune.Plan) -> None:
-        stored = reader.read(NOTES)
-        for name, tracked in self._restorable(reader).items():
-            notes = stored[name]["notes"]
-            # Only now, since an earlier object's restore may have rebuilt this one.
-            tracked.prepare(reader.outline(name), notes)
-            into = tracked.destinations(notes)
-            value = plan.apply(name, reader.read(name, into=into, device=self._device))
-            try:
-                tracked.set(value, notes)
-            except SteadyrunError:
-                raise
-            except (RuntimeError, ValueError, KeyError) as error:
-                raise tracked.misfit([f"{type(error).__name__}: {error}"]) from error
+        stored, objects = reader.read(NOTES), self._restorable(reader)
+        if plan.may_call_lambdas:  # they may read any other state
+            for name in [n for n, t in objects.items() if t.kind not in _retune.SCHEDULED]:
+                self._restore(objects.pop(name), reader, plan, stored[name]["notes"])
+        plan.reschedule()
+        for name, tracked in objects.items():
+            self._restore(tracked, reader, plan, stored[name]["notes"])
         self._gradients.load(reader, GRADIENTS, self.trained_parameters())
         if self._per_rank and reader.manifest.meta["world_size"] != self._team.size:
             console.warn(
@@ -195,6 +186,20 @@ class Registry:
                 "afresh, and the rest is dropped.",
                 ", ".join(sorted(self._per_rank)),
             )
+
+    def _restore(self, tracked: Tracked, reader: Reader, plan: _retune.Plan, notes: Any) -> None:
+        name = tracked.name
+        # Only now, since an earlier object's restore may have rebuilt this one.
+        tracked.prepare(reader.outline(name), notes)
+        into = tracked.destinations(notes)
+        value = plan.apply(name, reader.read(name, into=into, device=self._device))
+        try:
+            tracked.set(value, notes)
+        except SteadyrunError:
+            raise
+        except (RuntimeError, ValueError, KeyError) as error:
+            raise tracked.misfit([f"{type(error).__name__}: {error}"]) from error
+        self._as_built[name] |= plan.stays[name]  # so that a later resume can still take them
 
     def _restorable(self, reader: Reader) -> dict[str, Tracked]:
         is_new = self._team.rank >= reader.manifest.meta["world_size"]

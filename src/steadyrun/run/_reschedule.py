@@ -8,8 +8,10 @@ from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from steadyrun import console
 from steadyrun.errors import ChangeError
 from steadyrun.run._as_built import Compared, Settings, differ, settings
+from steadyrun.run._changes import Change
 from steadyrun.run._tracked import find
 
 _RATES = {"lr", "initial_lr", "base_lrs", "_last_lr"}
@@ -27,14 +29,18 @@ def edit(
     changed = any(one.changed for one in (optimizer, *schedulers))
     if len(schedulers) == len(stepped) == 1:
         # A lambda's constants are in no state, so only its values can show a change.
-        has_lambdas = any("lr_lambdas" in place for place in stepped[0].now)
-        if changed or (has_lambdas and lambdas_may_differ):
+        if changed or (has_lambdas(stepped[0]) and lambdas_may_differ):
             _replay(optimizer, stepped[0], edits, changed)
     elif changed:
         for one in stepped:
             if any(not _RATES & set(place) for place in one.changed):
                 raise _refusal(one, "its optimizer has another scheduler, and their order is lost")
         _scale(optimizer, schedulers, edits)
+    _extend(optimizer, edits[optimizer.tracked.name])
+
+
+def has_lambdas(scheduler: Compared) -> bool:
+    return any("lr_lambdas" in place for place in scheduler.now)
 
 
 def _replay(
@@ -60,14 +66,43 @@ def _scale(optimizer: Compared, schedulers: list[Compared], edits: dict[str, Set
     """Whatever has lowered the rate so far, such as a plateau, keeps its share."""
     for group in range(len(optimizer.tracked.obj.param_groups)):
         place = ("param_groups", group, "lr")
-        change = optimizer.changed.get((*place[:2], "initial_lr"), optimizer.changed.get(place))
-        if change is not None:
-            stored = float(find(optimizer.stored, place))
-            untouched = stored == change.old or not change.old
-            rate = change.new if untouched else stored * change.new / change.old
+        if change := _new_base_rate(optimizer, group):
+            rate = _in_proportion(find(optimizer.stored, place), change.old, change.new)
             edits[optimizer.tracked.name][place] = rate
             for scheduler in schedulers:
                 edits[scheduler.tracked.name]["_last_lr", group] = rate
+
+
+def _extend(optimizer: Compared, edits: Settings) -> None:
+    """Carry the edits over to what training added: an `initial_lr`, and whole groups."""
+    first, built = ("param_groups", 0), {place[1] for place in optimizer.now}
+    for index, group in enumerate(find(optimizer.stored, first[:1]) or ()):
+        place = ("param_groups", index)
+        change = _new_base_rate(optimizer, index if index in built else 0)
+        if change and "initial_lr" in group and (*place, "initial_lr") not in optimizer.now:
+            rate = _in_proportion(group["initial_lr"], change.old, change.new)
+            edits[(*place, "initial_lr")] = rate
+        if index in built:
+            continue
+        for changed, (_, old, new) in optimizer.changed.items():  # it took the same defaults
+            if changed[:2] == first and not differ(find(group, changed[2:]), old):
+                edits.setdefault((*place, *changed[2:]), new)
+        old = float(find(optimizer.stored, (*first, "lr")) or 0)
+        if (new := edits.get((*first, "lr"), old)) != old:
+            rate = edits[(*place, "lr")] = _in_proportion(group["lr"], old, new)
+            console.warn(
+                "Training added group %d to %s. Its rate follows the first group's, from %g to %g.",
+                *(index, optimizer.tracked.name, group["lr"], rate),
+            )
+
+
+def _new_base_rate(optimizer: Compared, group: int) -> Change | None:
+    changes = (optimizer.changed.get(("param_groups", group, key)) for key in ("initial_lr", "lr"))
+    return next(filter(None, changes), None)
+
+
+def _in_proportion(stored: Any, old: float, new: float) -> float:
+    return new if float(stored) == old or not old else float(stored) * new / old
 
 
 def _advanced(scheduler: Compared) -> dict[str, Any]:

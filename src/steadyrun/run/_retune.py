@@ -11,23 +11,38 @@ import torch
 from steadyrun import console
 from steadyrun.checkpoint._values import Place
 from steadyrun.errors import ChangeError
-from steadyrun.run import _causes, _changes, _reschedule
-from steadyrun.run._as_built import Compared, Settings, differ
+from steadyrun.run import _causes, _reschedule
+from steadyrun.run._as_built import ARRAYS, Compared, Settings, differ
 from steadyrun.run._changes import Change
 from steadyrun.run._tracked import find
-from steadyrun.run._tracked_modules import TrackedModule
 
-# Everything that these hold as built is a setting. Other objects may hold data, such as a random
+SCHEDULED = ("optimizer", "scheduler")
+# Like those, these hold only settings as built. Other objects may hold data, such as a random
 # split or an id, which differs each time the script runs and must come from the checkpoint.
-_ALL_SETTINGS = ("optimizer", "scheduler", "ema", "scaler")
+_ALL_SETTINGS = ("ema", "scaler")
 
 
 @dataclass
 class Plan:
     """Values to put into each object's stored state before it is loaded."""
 
+    compared: list[Compared]
+    causes: list[Change]
     changes: list[Change] = field(default_factory=list)
     edits: dict[str, Settings] = field(default_factory=dict)
+    stays: dict[str, Settings] = field(default_factory=dict)  # as built then, and still in force
+
+    @property
+    def may_call_lambdas(self) -> bool:
+        has_lambdas = any(map(_reschedule.has_lambdas, self._of_kind("scheduler")))
+        return has_lambdas and bool(self.causes or self.changes)
+
+    def reschedule(self) -> None:
+        """This steps fresh schedulers, so load them next."""
+        for optimizer in self._of_kind("optimizer"):
+            schedulers = self._of_kind("scheduler")
+            own = [one for one in schedulers if one.tracked.obj.optimizer is optimizer.tracked.obj]
+            _reschedule.edit(optimizer, own, self.edits, lambdas_may_differ=bool(self.causes))
 
     def apply(self, name: str, stored: Any) -> Any:
         for place, value in self.edits.get(name, {}).items():
@@ -39,58 +54,58 @@ class Plan:
                 parent[place[-1]] = torch.full_like(old, value) if keeps_type else value
         return stored
 
+    def _of_kind(self, kind: str) -> list[Compared]:
+        return [one for one in self.compared if one.tracked.kind == kind]
+
 
 def plan(compared: list[Compared], causes: list[Change], allowed: list[str]) -> Plan:
-    """`causes` are the changes accepted so far. This steps fresh schedulers, so load next."""
-    result = Plan()
+    """`causes` are the changes accepted so far."""
+    result = Plan(compared, list(causes))
     for one in compared:
         edits = result.edits[one.tracked.name] = {}
+        stays = result.stays[one.tracked.name] = {}
         following = _causes.following(one.changed, causes)
+        state = one.tracked.get() if one.changed and one.tracked.kind not in SCHEDULED else None
         for place, change in one.changed.items():
-            if _takes_effect(one, place, causes, allowed, follows=place in following):
-                if isinstance(one.tracked, TrackedModule):
-                    edits[place] = one.tracked.get()[str(place[0])].clone()
-                else:
-                    edits[place] = copy.copy(change.new)  # training may change a list in place
-                if not {"initial_lr", "_last_lr", "base_lrs"} & set(place):  # they repeat the rate
-                    result.changes.append(change)
-    schedulers = [one for one in compared if one.tracked.kind == "scheduler"]
-    for optimizer in (one for one in compared if one.tracked.kind == "optimizer"):
-        its_own = [one for one in schedulers if one.tracked.obj.optimizer is optimizer.tracked.obj]
-        _reschedule.edit(optimizer, its_own, result.edits, lambdas_may_differ=bool(causes))
+            # By its full name only: `model` or `model.*` may be meant for the config's section.
+            is_meant = place in following or change.name in allowed
+            if one.tracked.kind in SCHEDULED:
+                edits[place] = change.new
+            elif _takes_effect(one, place, causes, is_meant=is_meant):
+                live = find(state, place)
+                edits[place] = live.detach().clone() if torch.is_tensor(live) else copy.copy(live)
+            else:
+                stays[place] = change.old
+                continue
+            if not {"initial_lr", "_last_lr", "base_lrs"} & set(place):  # they repeat the rate
+                result.changes.append(change)
     return result
 
 
-def _takes_effect(
-    one: Compared, place: Place, causes: list[Change], allowed: list[str], *, follows: bool
-) -> bool:
-    kind, change = one.tracked.kind, one.changed[place]
-    if kind in ("optimizer", "scheduler"):
-        return True
-    named = _changes.is_allowed(change.name, [p for p in allowed if p.startswith(one.tracked.name)])
-    if isinstance(one.tracked, TrackedModule):
-        if causes and not (follows or named):
-            _say_that_it_stays(change)
-        return follows or named
-    if differ(stored := find(one.stored, place), change.old):
-        if follows:
-            raise ChangeError(
-                f"{change.name} now starts at {change.new!r} instead of {change.old!r}, but "
-                f"training has moved it on to {stored!r}, so the change cannot take effect. Put "
-                "the setting back, or use a new folder."
-            )
+def _takes_effect(one: Compared, place: Place, causes: list[Change], *, is_meant: bool) -> bool:
+    change = one.changed[place]
+    has_key = bool(place) and isinstance(place[-1], str)
+    may_be_meant = (has_key or not place) and _causes.repeats(change, causes)
+    if differ(reached := one.reached(place), change.old):
+        conflict = (
+            f"{change.name} now starts at {change.new!r} instead of {change.old!r}, but training "
+            f"has moved it on to {reached!r}, so the change cannot take effect."
+        )
+        if is_meant:
+            raise ChangeError(f"{conflict} Put the setting back, or use a new folder.")
+        if may_be_meant:
+            console.warn("%s", conflict)
         return False
-    if follows or named or kind in _ALL_SETTINGS:
+    if is_meant or one.tracked.kind in _ALL_SETTINGS:
         return True
-    may_be_a_setting = isinstance(change.new, (int, float)) or _causes.repeats(change, causes)
-    if may_be_a_setting and place and isinstance(place[-1], str):
-        _say_that_it_stays(change)
+    if isinstance(find(one.stored, place), ARRAYS):
+        may_be_meant = bool(causes)
+    elif has_key and isinstance(change.new, (int, float)):
+        may_be_meant = True
+    if may_be_meant:
+        console.warn(
+            "%s is built differently now (%r, and was %r), but the checkpoint's value stays. To "
+            "take the new one, pass allow_change=[%r].",
+            *(change.name, change.new, change.old, change.name),
+        )
     return False
-
-
-def _say_that_it_stays(change: Change) -> None:
-    console.warn(
-        "%s is built differently now (%r, and was %r), but the checkpoint's value stays. To take "
-        "the new one, pass allow_change=[%r].",
-        *(change.name, change.new, change.old, change.name),
-    )

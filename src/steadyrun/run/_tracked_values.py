@@ -37,7 +37,10 @@ class TrackedValue(Tracked):
 
     def __init__(self, name: str, obj: Any) -> None:
         super().__init__(name, obj)
-        self._as_built = dict(_mutables(obj, ()))
+        self._as_built: dict[Place, Any] = {}
+
+    def note_as_built(self) -> None:
+        self._as_built = dict(_mutables(self.obj, ()))
 
     def get(self) -> Any:
         return self.obj
