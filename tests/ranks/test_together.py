@@ -270,3 +270,18 @@ def finished_by_one_rank(root):
 def test_a_finish_on_one_rank_counts_exactly_one_step_later(tmp_path):
     assert run_ranks(2, finished_by_one_rank, tmp_path) == 2 * [(4, 4, 4)]
     assert [column(tmp_path / name, "at_the_end") for name in "abc"] == 3 * [[4]]
+
+
+def track_a_zero_optimizer(folder):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    with sr.Run(folder) as run:
+        opt = ZeroRedundancyOptimizer(torch.nn.Linear(2, 2).parameters(), torch.optim.AdamW)
+        with pytest.raises(sr.errors.StateError) as caught:
+            run.track(opt=opt)
+    return str(caught.value)
+
+
+def test_an_object_that_cannot_give_its_state_is_named(tmp_path):
+    for message in run_ranks(2, track_a_zero_optimizer, tmp_path):
+        assert "run.track(opt=...) cannot get the state of this ZeroRedundancyOptimizer" in message

@@ -212,3 +212,21 @@ def test_entries_added_between_track_and_the_loop_are_restored_in_place(tmp_path
                 losses.append(step)
                 total += step
     assert state == {"losses": [1, 2, 3, 4], "sum": 10}
+
+
+@pytest.mark.parametrize("wrap", [lambda x: torch.tensor(x * 1j), lambda x: np.array(x, "m8[D]")])
+def test_a_change_to_a_scalar_that_json_lacks_is_recorded(tmp_path, wrap):
+    job(tmp_path, {"z": wrap(1)}, {})
+    assert job(tmp_path, {"z": wrap(2)}, {}, allow="state.z") == {"z": wrap(2)}
+    assert "state.z" in record(tmp_path)["attempts"][-1]["changes"]
+
+
+def test_an_expanded_tensor_is_restored_in_place(tmp_path):
+    for steps in (1, 2):
+        with sr.Run(tmp_path) as run:
+            model, row = torch.nn.Module(), torch.zeros(2)
+            model.register_buffer("mask", torch.ones(1).expand(2, 3))
+            run.track(model=model, rows=row.expand(3, 2))
+            for _ in run.steps(steps=steps):
+                row += torch.tensor([1, 2])
+    assert row.tolist() == [2, 4]

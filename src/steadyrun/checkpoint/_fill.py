@@ -92,4 +92,6 @@ def _copy_by_rows(transfer: Transfer, read_into: Callable[[torch.Tensor], None])
         shape = [len(part), *piece.shape[1:]]
         rows = torch.empty(shape, dtype=part.dtype, device="cpu", pin_memory=part.is_cuda)
         read_into(rows)
-        part.copy_(rows[(slice(None), *source[1:])])
+        # torch refuses to write to an expanded tensor, whose entries share their memory.
+        once = tuple(slice(None) if stride else slice(1) for stride in part.stride())
+        part[once].copy_(rows[(slice(None), *source[1:])][once])

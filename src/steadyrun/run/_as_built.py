@@ -59,12 +59,13 @@ def _size(value: Any) -> float:
 
 def _summary(array: Any) -> Any:
     if isinstance(array, np.ndarray):
-        is_number, data = array.dtype.kind in "biuf", memoryview(array.tobytes())
+        data = memoryview(array.tobytes())
     elif type(array) in (torch.Tensor, torch.nn.Parameter) and array.layout == torch.strided:
-        is_number, data = True, raw_bytes(array.detach())
+        data = raw_bytes(array.detach())
     else:
         return None
-    return array.item() if is_number and _size(array) == 1 else f"hash {digest(data)[:12]}"
+    is_scalar = _size(array) == 1 and type(array.item()) in _SCALARS
+    return array.item() if is_scalar else f"hash {digest(data)[:12]}"
 
 
 def _scalars(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:

@@ -70,7 +70,14 @@ class Registry:
                 f"The name {name!r} is taken. Track each object once, by its own name."
             )
         tracked = self._adapt(name, obj.obj if isinstance(obj, PerRank) else obj)
-        _snapshot.take({name: tracked.get()})  # so that it fails here, not at the first save
+        try:
+            state = tracked.get()
+        except RuntimeError as error:
+            raise StateError(
+                f"run.track({name}=...) cannot get the state of this {type(tracked.obj).__name__}: "
+                f"{str(error).rstrip('.')}. Say what to store with sr.state(get, set)."
+            ) from error
+        _snapshot.take({name: state})  # so that it fails here, not at the first save
         self._objects[name] = tracked
         if isinstance(tracked, TrackedOptimizer):
             self._gradients.watch(tracked.obj)
