@@ -8,6 +8,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import torch
@@ -20,33 +21,44 @@ from steadyrun.checkpoint._values import Place
 from steadyrun.run._tracked import shaped_for
 
 _ZERO = "zero"  # not the same as no gradient: AdamW skips a parameter that has none
+_WITNESSES = 32  # for each optimizer; each costs half a microsecond a step
 
 
 class Gradients:
     def __init__(self, current_step: Callable[[], int]) -> None:
         self._current_step = current_step
         self._hooks: list[Any] = []
-        # For each optimizer: its last step, and a witness in each group. All would cost too much.
+        self._optimizers: list[Optimizer] = []
+        # For each optimizer: its last step, and some of its gradients as they were then.
         self._applied: dict[Optimizer, tuple[int, list[_Witness]]] = {}
 
     def watch(self, optimizer: Optimizer) -> None:
+        self._optimizers.append(optimizer)
         with suppress(AttributeError):  # a wrapper that skips Optimizer.__init__ has no hooks
             self._hooks.append(optimizer.register_step_post_hook(self._after_step))
 
     def close(self) -> None:
         self._applied.clear()
+        self._optimizers.clear()
         while self._hooks:
             self._hooks.pop().remove()
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        witnesses = [_Witness(g["params"][-1]) for g in optimizer.param_groups if g["params"]]
+        groups = [group["params"] for group in optimizer.param_groups]
+        stride = sum(map(len, groups)) // (_WITNESSES + 1) + 1
+        witnesses = [_Witness(p) for group in groups for p in group[::-stride]]
+        if not any(witness.had_one for witness in witnesses):  # only such a one sees zero_grad()
+            with_one = (p for group in groups for p in reversed(group) if p.grad is not None)
+            witnesses += map(_Witness, islice(with_one, 1))
         self._applied[optimizer] = self._current_step(), witnesses
 
     def state(self, parameters: dict[str, torch.Tensor]) -> dict[str, Any]:
         spent = {
             id(parameter)
             for optimizer, (step, witnesses) in self._applied.items()
-            if step == self._current_step() and not any(w.saw_a_change() for w in witnesses)
+            if step == self._current_step()
+            and any(witness.had_one for witness in witnesses)
+            and not any(witness.saw_a_change() for witness in witnesses)
             for group in optimizer.param_groups
             for parameter in group["params"]
         }
@@ -61,9 +73,14 @@ class Gradients:
         return state
 
     def load(self, reader: Reader, entry: str, parameters: dict[str, torch.Tensor]) -> None:
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        fused = {id(p) for group in groups if group.get("fused") for p in group["params"]}
+
         def into(place: Place, stored: torch.Tensor) -> torch.Tensor | None:
             parameter = parameters.get(str(place[1])) if len(place) == 2 else None
-            return None if parameter is None else shaped_for(parameter, stored)
+            if parameter is None:
+                return None
+            return shaped_for(parameter, stored, its_layout=id(parameter) in fused)
 
         gradients = reader.read(entry, into=into)
         for name, parameter in parameters.items():
@@ -81,17 +98,18 @@ class Gradients:
 class _Witness:
     """Tells whether a parameter's gradient has changed since, without keeping its memory alive."""
 
-    __slots__ = ("_gradient", "_parameter", "_version")
+    __slots__ = ("_gradient", "_parameter", "_version", "had_one")
 
     def __init__(self, parameter: torch.Tensor) -> None:
         self._parameter = parameter
         gradient = parameter.grad
+        self.had_one = gradient is not None
         self._gradient = None if gradient is None else weakref.ref(gradient)
         self._version = None if gradient is None else _torch_private.version(gradient)
 
     def saw_a_change(self) -> bool:
         if (gradient := self._parameter.grad) is None:
-            return False
+            return self.had_one
         same = self._gradient is not None and self._gradient() is gradient
         return not same or _torch_private.version(gradient) != self._version
 

@@ -138,11 +138,16 @@ def find(tree: Any, place: Place) -> Any:
     return tree
 
 
-def shaped_for(model: torch.Tensor, stored: torch.Tensor) -> torch.Tensor | None:
-    """Room for `stored` with the sharding and device of `model`, if they have one shape."""
+def shaped_for(
+    model: torch.Tensor, stored: torch.Tensor, *, its_layout: bool = False
+) -> torch.Tensor | None:
+    """Room for `stored` with the sharding and device of `model`, if they have one shape.
+
+    `its_layout` takes the strides too: a fused kernel pairs elements by their order in memory.
+    """
     if is_lazy(model) or model.shape != stored.shape or not (stored.ndim or is_sharded(model)):
         return None  # a scalar may be a step count, which belongs on the CPU
-    if is_sharded(model):
+    if its_layout or is_sharded(model):
         return torch.empty_like(model, dtype=stored.dtype)
     return torch.empty_like(stored, device=model.device)
 
