@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,6 +12,8 @@ from steadyrun.checkpoint._memory import is_lazy
 from steadyrun.checkpoint._reader import Into
 from steadyrun.checkpoint._values import Place
 from steadyrun.checkpoint._wrappers import cleaner
+from steadyrun.run import _torchmetrics
+from steadyrun.run._buffers import Buffers
 from steadyrun.run._tracked import Tracked, mismatch
 
 
@@ -23,17 +24,24 @@ class TrackedModule(Tracked):
     def __init__(self, name: str, obj: torch.nn.Module) -> None:
         super().__init__(name, obj)
         self._as_built: dict[str, list[str]] = {}
+        self._buffers = Buffers(obj)
         self.follows_script = False  # the config has changed, so the script may mean other flags
 
     def note_as_built(self) -> None:
         self._as_built = self._flags()
+        self._buffers.note_as_built(TrackedModule.get(self))
 
     def get(self) -> dict[str, Any]:
         clean = cleaner(self.obj)
         return {clean(key): value for key, value in self.obj.state_dict().items()}
 
     def notes(self) -> Any:
-        return {"flags": self._flags(), "as_built": self._as_built}
+        return {
+            "flags": self._flags(),
+            "as_built": self._as_built,
+            "replaced": self._buffers.replaced(TrackedModule.get(self)),
+            "metrics": _torchmetrics.state(self.obj),
+        }
 
     def _flags(self) -> dict[str, list[str]]:
         clean = cleaner(self.obj)
@@ -49,7 +57,7 @@ class TrackedModule(Tracked):
         return self._frozen()
 
     def prepare(self, outline: dict[str, Any], notes: Any) -> None:
-        self._fill_unset_buffers(outline)
+        self._buffers.prepare(outline, TrackedModule.get(self), notes.get("replaced"))
         live, parameters = self.get(), self.parameters()
         problems = [f"{key} is not in the checkpoint" for key in live if key not in outline]
         problems += [f"{key} is only in the checkpoint" for key in outline if key not in live]
@@ -60,22 +68,13 @@ class TrackedModule(Tracked):
         if problems := sorted(filter(None, problems)):
             raise self.misfit(problems)
 
-    def _fill_unset_buffers(self, outline: dict[str, Any]) -> None:
-        """A buffer that is registered as None, and set during training."""
-        clean = cleaner(self.obj)
-        modules = {clean(name): module for name, module in self.obj.named_modules()}
-        device = next((p.device for p in self.obj.parameters()), "cpu")
-        for key in outline.keys() - TrackedModule.get(self).keys():
-            owner, _, name = key.rpartition(".")
-            if getattr(modules.get(owner), name, False) is None and torch.is_tensor(outline[key]):
-                with suppress(TypeError):  # it is a parameter, such as the bias of bias=False
-                    setattr(modules[owner], name, torch.empty_like(outline[key], device=device))
-
     def destinations(self, notes: Any) -> Into:
         live = TrackedModule.get(self)
 
         def into(place: Place, stored: torch.Tensor) -> torch.Tensor | None:
             tensor = live.get(str(place[1])) if len(place) == 2 else None
+            if tensor is not None and self._buffers.replaces(str(place[1])):
+                return self._buffers.room(str(place[1]), stored, live)
             if not isinstance(tensor, torch.Tensor) or is_lazy(tensor):
                 return None
             fits = not str(place[1]).endswith("_extra_state") and not mismatch((), stored, tensor)
@@ -85,10 +84,12 @@ class TrackedModule(Tracked):
 
     def set(self, stored: dict[str, Any], notes: Any) -> None:
         clean = cleaner(self.obj)
+        self._buffers.replace(stored)
         state = OrderedDict(live := self.obj.state_dict())
         vars(state).update(getattr(live, "__dict__", {}))  # the layers' versions
         state.update({key: stored[clean(key)] for key in live if clean(key) in stored})
         self.obj.load_state_dict(state)  # for its hooks; a tensor is not copied onto itself
+        _torchmetrics.load(self.name, self.obj, notes.get("metrics", {}), self.follows_script)
 
         in_eval, frozen = (self._flag_to_restore(notes, flag) for flag in ("eval", "frozen"))
         for name, module in self.obj.named_modules():
