@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import torch
@@ -44,6 +44,7 @@ class Feed:
         self.epoch = 0
         self._cursors = [Cursor() for _ in self._sources]
         self._order_seed = context.seed
+        self._is_resuming = False  # until the first epoch after `load` begins
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -85,6 +86,7 @@ class Feed:
             self._cursors = [Cursor(s["offset"], s["stream"]) for s in stored]
             for source, entry in zip(self._sources, stored, strict=True):
                 source.load(entry["state"])
+            self._is_resuming = True
             if self.is_mid_epoch:  # a new seed must not reshuffle an epoch that is under way
                 self._order_seed = state["order_seed"]
         elif stored[0]["offset"] and not may_end_epoch:
@@ -127,12 +129,46 @@ class Feed:
         self._order_seed = self._context.seed
 
     def _batches(self) -> Iterator[_Batch]:
-        pairs = zip(self._sources, self._cursors, strict=True)
+        pairs = list(zip(self._sources, self._cursors, strict=True))
+        if self._is_resuming:
+            self._is_resuming = False
+            for source, cursor in pairs:
+                source.rewind(self.epoch, cursor, self._order_seed)
+            if not self.is_mid_epoch:
+                for source in self._sources:
+                    source.catch_up()
         epochs = [source.epoch(self.epoch, cursor, self._order_seed) for source, cursor in pairs]
         batches = _zipped(epochs) if self._zipped else _alone(epochs[0])
-        if self._context.team.size > 1 and any(s.may_be_uneven for s in self._sources):
+        must_vote = self._context.team.size > 1 and any(s.may_be_uneven for s in self._sources)
+        if self.is_mid_epoch:
+            self._replay(epochs)
+            if must_vote:  # the checkpoint was taken with one more batch read, for the vote
+                batches = chain(list(islice(batches, 1)), batches)
+            self._catch_up()
+        if must_vote:
             batches = _ending_together(batches, self._context.team)
         return _grouped(batches, self._accumulate) if self._accumulate else batches
+
+    def _replay(self, epochs: list[Epoch]) -> None:
+        """The streams take turns, as they did then."""
+        streams = [index for index, source in enumerate(self._sources) if source.replays]
+        total = self._cursors[streams[0]].offset if streams else 0
+        for done in range(total):
+            if any(next(epochs[index], None) is None for index in streams):
+                raise ChangeError(
+                    f"The stream ended after {done:,} batches, but the run had read {total:,} "
+                    "in this epoch. Resume with the same data, or start a new folder."
+                )
+            self._context.replaying("the stream", done + 1, total)
+
+    def _catch_up(self) -> None:
+        """A generator stays as it is if one of its holders has yet to repeat some draws."""
+        behind = [(s.generators, s.generators.get()) for s in self._sources if not s.can_catch_up]
+        for source in self._sources:
+            if source.can_catch_up:
+                source.catch_up()
+        for generators, states in behind:
+            generators.set(states)
 
 
 def _alone(epoch: Epoch) -> Iterator[_Batch]:

@@ -29,6 +29,8 @@ _COMPARED_ITEMS = 64
 
 
 class Mapped:
+    replays = False
+
     def __init__(self, loader: DataLoader[Any], index: int, context: Context) -> None:
         self._index, self._context = index, context
         team = context.team
@@ -41,7 +43,7 @@ class Mapped:
 
         in_dataset = {id(part) for part in parts(loader.dataset)}
         samplers = [part for part in parts(order.sampler) if id(part) not in in_dataset]
-        self._generators = Attached(samplers)
+        self.generators = Attached(samplers)
         self._sampler_setters = [p.set_epoch for p in samplers if hasattr(p, "set_epoch")]
         self._counters = Counters(samplers)
         # The user's own sampler may count its epochs, or shuffle a list in place.
@@ -51,7 +53,7 @@ class Mapped:
         self._first: Any = None  # the sampler's state before the run's first epoch
         self._at_epoch_start: Any = None
         self._order_hash: str | None = None
-        self._stored: Any = None  # until the first epoch has used it
+        self._stored: Any = None  # what a resume began with
 
         self.facts = {
             "dataset_length": length_of(loader.dataset),
@@ -62,6 +64,10 @@ class Mapped:
         self.layout = f"{unit} from a {type(order.sampler).__name__}"
         if order.is_private:
             self.layout += f" on each of {team.size} ranks"
+
+    @property
+    def can_catch_up(self) -> bool:
+        return self._order.is_drawn_whole
 
     def batches_after(self, offset: int) -> int | None:
         return self._order.rounds_after(offset)
@@ -77,19 +83,27 @@ class Mapped:
         if state["first"] is not None:  # else it was saved before its first epoch
             self._stored, self._first = state, state["first"]
 
+    def rewind(self, epoch: int, cursor: Cursor, order_seed: int) -> None:
+        if self._stored is not None and self._may_remember and self._order.is_drawn_whole:
+            self._set_sampler_state("first")  # the user may track, and so have restored, it
+            for earlier in range(epoch):
+                self._draw(earlier, order_seed, self._sampler_setters)
+                self._context.replaying("the sampler's epochs", earlier + 1, epoch)
+
+    def catch_up(self) -> None:
+        if self._stored is not None:
+            self._set_sampler_state("now")
+
     def epoch(self, epoch: int, cursor: Cursor, order_seed: int) -> Epoch:
-        stored = self._stored
+        stored = self._stored if cursor.offset else None
         if stored is not None:
-            self._redraw_epochs_before(epoch, order_seed)
-            self._set_sampler_state(stored["epoch_start" if cursor.offset else "now"])
+            self._set_sampler_state("epoch_start")
         self._at_epoch_start = self._sampler_state()
         self._first = self._first or self._at_epoch_start
         items = self._draw(epoch, order_seed, self._setters)
-        if stored is not None and cursor.offset and self._order.is_drawn_whole:
-            self._set_sampler_state(stored["now"])  # the loop's body may have changed it since
         head = list(islice(items, _COMPARED_ITEMS))
-        self._check_order(head, stored["order"] if stored is not None and cursor.offset else None)
-        items, self._stored = chain(head, items), None
+        self._check_order(head, stored and stored["order"])
+        items = chain(head, items)
 
         def seed_at(offset: int) -> int:
             seed, rank = self._context.seed, self._context.team.rank
@@ -110,22 +124,16 @@ class Mapped:
             set_epoch(epoch)
         return self._order.draw(seeding.derive(order_seed, "order", self._index, epoch))
 
-    def _redraw_epochs_before(self, epoch: int, order_seed: int) -> None:
-        if self._may_remember and self._order.is_drawn_whole:
-            self._set_sampler_state(self._first)  # the user may track, and so have restored, it
-            for earlier in range(epoch):
-                self._draw(earlier, order_seed, self._sampler_setters)
-                self._context.replaying("the sampler's epochs", earlier + 1, epoch)
-
     def _sampler_state(self) -> Any:
         sampler = self._order.sampler
         own = copy.deepcopy(sampler.state_dict()) if has_state(sampler) else None
-        return {"generators": self._generators.get(), "counters": self._counters.get(), "own": own}
+        return {"generators": self.generators.get(), "counters": self._counters.get(), "own": own}
 
-    def _set_sampler_state(self, state: Any) -> None:
+    def _set_sampler_state(self, moment: str) -> None:
+        state = self._stored[moment]
         if state["own"] is not None and has_state(self._order.sampler):
             self._order.sampler.load_state_dict(state["own"])
-        self._generators.set(state["generators"])
+        self.generators.set(state["generators"])
         states = [self._stored[key] for key in ("first", "epoch_start", "now")]
         self._counters.set(state["counters"], [other["counters"] for other in states])
 

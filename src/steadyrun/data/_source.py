@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from steadyrun.data._generators import Attached
 from steadyrun.dist._team import Team
 
 
@@ -34,14 +35,31 @@ Epoch = Iterator[tuple[Any, tuple[Cursor, bool]]]
 
 
 class Source(Protocol):
-    """One loader. `load` comes before the first `epoch`, and `state` only between steps."""
+    """One loader. `state` is called only between steps.
+
+    Zipped loaders may share a generator, so a resume takes all of them through each stage before
+    the next. Between epochs those are `load`, `rewind`, `catch_up` and `epoch`; within one, `load`,
+    `rewind`, `epoch`, the replay and `catch_up`.
+    """
 
     facts: dict[str, Any]  # settings that promise 5 compares
     layout: str  # an offset means the same only in the same layout
     may_be_uneven: bool  # ranks can have different numbers of batches
+    generators: Attached
+    replays: bool  # `epoch` starts from the first batch, wherever the cursor is
+
+    @property
+    def can_catch_up(self) -> bool:
+        """Whether, after the replay, it has drawn all that it had at the checkpoint."""
+
+    def rewind(self, epoch: int, cursor: Cursor, order_seed: int) -> None:
+        """Redo what the earlier epochs left behind."""
 
     def epoch(self, epoch: int, cursor: Cursor, order_seed: int) -> Epoch:
-        """The batches after `cursor`."""
+        """The batches after `cursor`, unless it `replays`."""
+
+    def catch_up(self) -> None:
+        """Take the state at the checkpoint, which the loop's body may have had a part in."""
 
     def batches_after(self, offset: int) -> int | None: ...
 

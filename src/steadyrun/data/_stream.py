@@ -22,7 +22,6 @@ from steadyrun.data._source import (
     length_of,
     parts,
 )
-from steadyrun.errors import ChangeError
 
 
 def iterates_as_torch_does(loader: object) -> bool:
@@ -30,12 +29,12 @@ def iterates_as_torch_does(loader: object) -> bool:
 
 
 class Stream:
-    may_be_uneven = True
+    may_be_uneven = replays = can_catch_up = True
 
     def __init__(self, loader: Iterable[Any], index: int, context: Context) -> None:
         self._loader, self._index, self._context = loader, index, context
         self._setters = epoch_setters(loader)
-        self._generators = Attached(parts(loader))
+        self.generators = Attached(parts(loader))
         self._at_epoch_start: Any = None
         self._stored: Any = None
 
@@ -64,38 +63,30 @@ class Stream:
         """A stream's workers end with each epoch's iterator."""
 
     def state(self) -> Any:
-        return {"epoch_start": self._at_epoch_start, "now": self._generators.get()}
+        return {"epoch_start": self._at_epoch_start, "now": self.generators.get()}
 
     def load(self, state: Any) -> None:
         self._stored = state
 
-    def epoch(self, epoch: int, cursor: Cursor, order_seed: int) -> Epoch:
-        stored, self._stored = self._stored, None
-        own_state = cursor.stream if stored is not None and self._stateful is not None else None
-        if own_state is not None and not cursor.offset:
+    def rewind(self, epoch: int, cursor: Cursor, order_seed: int) -> None:
+        if self._stateful is not None and cursor.stream is not None and not cursor.offset:
             # Its state is from just before it ran out. Let it run out, as it did then.
-            next(self._read(epoch - 1, 0, order_seed, own_state), None)
-            own_state = None
-        if stored is not None:
-            self._generators.set(stored["epoch_start" if cursor.offset else "now"])
-        self._at_epoch_start = self._generators.get()
+            next(self._read(epoch - 1, 0, order_seed, cursor.stream), None)
 
-        if own_state is not None:
-            batches = self._read(epoch, cursor.offset, order_seed, own_state)
-        else:
-            batches = self._read(epoch, 0, order_seed, None)
-            self._replay(batches, cursor.offset)
+    def catch_up(self) -> None:
+        if self._stored is not None:
+            self.generators.set(self._stored["now"])
+
+    def epoch(self, epoch: int, cursor: Cursor, order_seed: int) -> Epoch:
+        if cursor.offset:
+            self.generators.set(self._stored["epoch_start"])
+        self._at_epoch_start = self.generators.get()
+
+        own_state = cursor.stream if cursor.offset and self._stateful is not None else None
+        self.replays = self.can_catch_up = own_state is None
+        batches = self._read(epoch, 0 if self.replays else cursor.offset, order_seed, own_state)
         # One batch is read ahead, which is how run.epoch_end is known.
         return ((batch, (after, last)) for (batch, after), last in with_last(batches))
-
-    def _replay(self, batches: Iterator[Any], total: int) -> None:
-        for done in range(total):
-            if next(batches, None) is None:
-                raise ChangeError(
-                    f"The stream ended after {done:,} batches, but the run had read {total:,} "
-                    "in this epoch. Resume with the same data, or start a new folder."
-                )
-            self._context.replaying("the stream", done + 1, total)
 
     def _read(
         self, epoch: int, offset: int, order_seed: int, own_state: Any
