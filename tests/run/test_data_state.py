@@ -8,6 +8,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader
 
 import steadyrun as sr
+from tests.run.test_data import Resumable
 from tests.run.training import stumble
 from tests.support.bits import outcome
 
@@ -69,6 +70,18 @@ class Subclass(DataLoader):
         yield from super().__iter__()
 
 
+class Wrapped:
+    def __init__(self, dl):
+        self.dl = dl
+
+    def __iter__(self):
+        yield from self.dl
+
+    @property
+    def dataset_name(self):
+        raise AssertionError("a property was run")
+
+
 DRAWERS = {
     "shuffled": shuffled,
     "sampler": lambda g: DataLoader(range(6), 2, sampler=Drawing(g)),
@@ -104,3 +117,84 @@ def test_the_body_may_draw_from_the_shared_generator(tmp_path, kind):
         return loaders, {"g": g}, lambda: torch.rand((), generator=g).item()
 
     assert_exact(tmp_path, build)
+
+
+class Chained:
+    def __init__(self, held):
+        self.held = held
+
+    def __iter__(self):
+        return itertools.chain(*(self.held.values() if type(self.held) is dict else self.held))
+
+
+class Reversing(data.Sampler):
+    def __init__(self, base):
+        self.base = base
+
+    def __iter__(self):
+        return reversed(list(self.base))
+
+
+class Relaying(data.IterableDataset):
+    def __init__(self, source):
+        self.source = source
+
+    def __iter__(self):
+        return iter(self.source)
+
+
+class Handmade:
+    def __init__(self, generator):
+        self.generator = generator
+
+    def __iter__(self):
+        return iter(torch.randperm(6, generator=self.generator).split(2))
+
+
+HOLDERS = {
+    "no DataLoader": lambda g: Wrapped(Handmade(g)),
+    "wrapper": lambda g: Wrapped(shuffled(g)),
+    "two wrappers": lambda g: Wrapped(Wrapped(shuffled(g))),
+    "list": lambda g: Chained([shuffled(None, 2), shuffled(g)]),
+    "dict": lambda g: Chained({"a": Wrapped(shuffled(g))}),
+    "sampler": lambda g: DataLoader(range(6), 2, sampler=Reversing(Drawing(g))),
+    "stream": lambda g: DataLoader(Relaying(DrawingStream(g)), 2),
+}
+
+
+@pytest.mark.parametrize("is_tracked", [False, True])
+@pytest.mark.parametrize("holder", HOLDERS.values(), ids=HOLDERS)
+def test_a_generator_is_found_under_any_name(tmp_path, holder, is_tracked):
+    def build():
+        generator = torch.Generator().manual_seed(0)
+        return holder(generator), {"generator": generator} if is_tracked else {}
+
+    assert_exact(tmp_path, build)
+
+
+def distributed():
+    return DataLoader(range(20), 20, sampler=data.DistributedSampler(range(20), 1, 0))
+
+
+def test_set_epoch_reaches_a_wrapped_loader(tmp_path):
+    orders = job(tmp_path, lambda: (Wrapped(distributed()), {}))
+    assert len(set(map(repr, orders))) == 3
+
+
+def test_a_wrapper_that_sets_the_epoch_has_the_last_word(tmp_path):
+    class Slow(Wrapped):
+        def set_epoch(self, epoch):
+            self.dl.sampler.set_epoch(epoch // 2)
+
+    first, second, third = job(tmp_path, lambda: (Slow(distributed()), {}))
+    assert first == second != third
+
+
+def test_a_tracked_stream_is_found_in_a_wrapper(tmp_path):
+    def build(workers=0):
+        stream = Resumable()
+        return Wrapped(DataLoader(stream, 2, num_workers=workers)), {"stream": stream}
+
+    assert_exact(tmp_path, build)
+    with pytest.raises(ValueError, match="its state lives in the workers"):
+        job(tmp_path / "c", lambda: build(workers=1))

@@ -13,7 +13,8 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDa
 
 from steadyrun import console
 from steadyrun.data._mapped import Mapped
-from steadyrun.data._source import Context, Cursor, Epoch, Source, parts
+from steadyrun.data._parts import parts
+from steadyrun.data._source import Context, Cursor, Epoch, Source
 from steadyrun.data._stream import Stream, iterates_as_torch_does
 from steadyrun.dist._team import Team
 from steadyrun.errors import ChangeError
@@ -240,13 +241,20 @@ def _source(loader: Any, index: int, context: Context) -> Source:
         loader = DataLoader(loader, batch_size=None, collate_fn=_as_it_is)  # type: ignore[arg-type]
     if iterates_as_torch_does(loader) and not is_stream:
         return Mapped(loader, index, context)
-    shared_out = context.sharded or any(isinstance(p, DistributedSampler) for p in parts(loader))
+    shared_out = context.sharded or _is_shared_out(loader)
     if context.team.size > 1 and not is_stream and not shared_out:
         raise TypeError(
             f"A {name} has its own way to iterate, so its batches cannot be dealt out among the "
             "ranks. Give each rank its own share and pass sharded=True, or use a plain DataLoader."
         )
     return Stream(loader, index, context)
+
+
+def _is_shared_out(loader: object) -> bool:
+    inner = [parts(part) for part in parts(loader) if isinstance(part, DataLoader)]
+    return all(
+        any(isinstance(p, DistributedSampler) for p in one) for one in inner or [parts(loader)]
+    )
 
 
 def _as_it_is(batch: Any) -> Any:

@@ -14,15 +14,8 @@ from steadyrun import console, seeding
 from steadyrun.data._fetch import Fetcher
 from steadyrun.data._generators import Attached, Counters
 from steadyrun.data._order import Order, in_bursts, with_last
-from steadyrun.data._source import (
-    Context,
-    Cursor,
-    Epoch,
-    epoch_setters,
-    has_state,
-    length_of,
-    parts,
-)
+from steadyrun.data._parts import around, epoch_setters, parts
+from steadyrun.data._source import Context, Cursor, Epoch, has_state, length_of
 from steadyrun.errors import UsageError
 
 _COMPARED_ITEMS = 64
@@ -41,10 +34,10 @@ class Mapped:
         persistent = loader.persistent_workers and not stale
         self._fetcher = Fetcher(loader, persistent=persistent, device=context.device)
 
-        in_dataset = {id(part) for part in parts(loader.dataset)}
-        samplers = [part for part in parts(order.sampler) if id(part) not in in_dataset]
+        others = around(loader, order.sampler)
+        samplers = parts(order.sampler, without=others)
         self.generators = Attached(samplers)
-        self._sampler_setters = [p.set_epoch for p in samplers if hasattr(p, "set_epoch")]
+        self._sampler_setters = epoch_setters(order.sampler, without=others)
         self._counters = Counters(samplers)
         # The user's own sampler may count its epochs, or shuffle a list in place.
         self._may_remember = not has_state(order.sampler) and any(

@@ -70,27 +70,6 @@ class Source(Protocol):
     def load(self, state: Any) -> None: ...
 
 
-def parts(loader: object) -> list[Any]:
-    """The loader and the datasets, samplers and collators within it, each once."""
-    found: dict[int, Any] = {}
-    pending: list[Any] = [loader]
-    while pending:
-        part = pending.pop()
-        if part is not None and id(part) not in found:
-            found[id(part)] = part
-            attributes = getattr(part, "__dict__", {})
-            names = ("dataset", "sampler", "batch_sampler", "collate_fn", "loader")
-            pending += [attributes.get(name) for name in names]
-            if isinstance(attributes.get("datasets"), (list, tuple)):
-                pending += attributes["datasets"]
-    return list(found.values())
-
-
-def epoch_setters(loader: object) -> list[Callable[[int], object]]:
-    setters = (getattr(part, "set_epoch", None) for part in parts(loader))
-    return [setter for setter in setters if callable(setter)]
-
-
 def length_of(data: Any) -> int | None:
     try:
         return len(data)

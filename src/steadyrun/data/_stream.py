@@ -7,21 +7,14 @@ from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from steadyrun import seeding
 from steadyrun.data import _workers
 from steadyrun.data._generators import Attached
 from steadyrun.data._order import with_last
-from steadyrun.data._source import (
-    Context,
-    Cursor,
-    Epoch,
-    epoch_setters,
-    has_state,
-    length_of,
-    parts,
-)
+from steadyrun.data._parts import epoch_setters, named_parts, parts
+from steadyrun.data._source import Context, Cursor, Epoch, has_state, length_of
 
 
 def iterates_as_torch_does(loader: object) -> bool:
@@ -38,15 +31,18 @@ class Stream:
         self._at_epoch_start: Any = None
         self._stored: Any = None
 
-        workers = getattr(loader, "num_workers", 0)
-        tracked = [part for part in parts(loader) if has_state(part) and context.is_tracked(part)]
+        inner = [part for part in parts(loader) if isinstance(part, (DataLoader, IterableDataset))]
+        tracked = [p for p in named_parts(loader) + inner if has_state(p) and context.is_tracked(p)]
         self._stateful: Any = next((p for p in tracked if isinstance(p, Iterable)), None)
-        if workers and self._stateful is not None and self._stateful is not loader:
-            raise ValueError(
-                f"The stream is tracked, but with num_workers={workers} its state lives in the "
-                "workers. Use num_workers=0; or track a torchdata StatefulDataLoader; or leave "
-                "the stream untracked, and it is replayed."
-            )
+        for holder in (loader, *(part for part in inner if isinstance(part, DataLoader))):
+            workers = getattr(holder, "num_workers", 0)
+            if workers and any(part is self._stateful for part in parts(holder)[1:]):
+                raise ValueError(
+                    f"The stream is tracked, but with num_workers={workers} its state lives in "
+                    "the workers. Use num_workers=0; or track a torchdata StatefulDataLoader; or "
+                    "leave the stream untracked, and it is replayed."
+                )
+        workers = getattr(loader, "num_workers", 0)
         length = length_of(getattr(loader, "dataset", loader))
         self.facts = {"dataset_length": length, "batch_size": getattr(loader, "batch_size", None)}
         self.layout = (
