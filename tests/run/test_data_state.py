@@ -1,7 +1,9 @@
 """Promise 1 for what loaders hold: shared generators, samplers' lists, and inner loaders."""
 
 import itertools
+import random
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import data
@@ -198,3 +200,122 @@ def test_a_tracked_stream_is_found_in_a_wrapper(tmp_path):
     assert_exact(tmp_path, build)
     with pytest.raises(ValueError, match="its state lives in the workers"):
         job(tmp_path / "c", lambda: build(workers=1))
+
+
+class Changing(data.Sampler):
+    """Each pass replaces `ids` by `change(ids)`, which may be the same object."""
+
+    def __init__(self, ids, change):
+        self.ids, self.change = ids, change
+
+    def __len__(self):
+        return 6
+
+    def __iter__(self):
+        self.ids = self.change(self.ids)
+        return iter(flat(self.ids)[:6])
+
+
+def flat(ids):
+    if isinstance(ids, (dict, list)):
+        return [i for part in (ids.values() if type(ids) is dict else ids) for i in flat(part)]
+    return np.asarray(ids).flatten().tolist()
+
+
+def shuffle(ids):
+    np.random.shuffle(ids.numpy() if torch.is_tensor(ids) else ids)
+    return ids
+
+
+def shuffle_groups(groups):
+    for group in groups.values() if isinstance(groups, dict) else shuffle(groups):
+        shuffle(group)
+    return groups
+
+
+def use_up(pool):
+    del pool[: len(pool) - 7 : 2]
+    pool.pop(random.randrange(len(pool)))
+    return pool
+
+
+ORDERS = {
+    "list": (lambda: list(range(6)), shuffle),
+    "NumPy's integers": (lambda: list(np.arange(6)), shuffle),
+    "array": (lambda: np.arange(6), shuffle),
+    "tensor": (lambda: torch.arange(6), shuffle),
+    "buckets": (lambda: [[0, 1, 2], [3], [4, 5]], shuffle_groups),
+    "classes": (lambda: {0: np.arange(3), 1: torch.arange(3, 6)}, shuffle_groups),
+    "pool": (lambda: list(range(15)), use_up),
+}
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: loader, Wrapped], ids=["plain", "wrapped"])
+@pytest.mark.parametrize("is_tracked", [False, True])
+@pytest.mark.parametrize(("make", "change"), ORDERS.values(), ids=ORDERS)
+def test_a_sampler_may_change_its_values_in_place(tmp_path, make, change, is_tracked, wrap):
+    def build():
+        split = {"train": make()}
+        loader = DataLoader(range(15), 3, sampler=Changing(split["train"], change))
+        return wrap(loader), {"split": split} if is_tracked else {}, lambda: flat(split)
+
+    assert_exact(tmp_path, build)
+
+
+def test_a_sampler_may_replace_a_tracked_list(tmp_path):
+    def build():
+        start = list(range(6))
+        sampler = Changing(start, lambda ids: random.sample(ids, 6))
+        ids = sr.state(lambda: sampler.ids, lambda value: setattr(sampler, "ids", value))
+        return DataLoader(range(6), 3, sampler=sampler), {"ids": ids}, start.copy
+
+    assert_exact(tmp_path, build)
+
+
+def test_the_body_may_change_the_list_too(tmp_path):
+    def build():
+        ids = list(range(6))
+        loader = DataLoader(range(9), 2, sampler=Changing(ids, shuffle))
+        return loader, {"ids": ids}, lambda: ids.append(random.randrange(9))
+
+    assert_exact(tmp_path, build)
+
+
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_zipped_samplers_may_shuffle_one_list(tmp_path, is_tracked):
+    def build():
+        ids = list(range(6))
+        loaders = tuple(DataLoader(range(6), 3, sampler=Changing(ids, shuffle)) for _ in "ab")
+        return loaders, {"ids": ids} if is_tracked else {}
+
+    assert_exact(tmp_path, build)
+
+
+def test_a_list_that_the_script_builds_anew_takes_effect(tmp_path):
+    def build(ids):
+        return DataLoader(range(12), 6, sampler=Changing(list(ids), shuffle)), {}
+
+    job(tmp_path, lambda: build(range(6)), loop={"epochs": 2})
+    assert sorted(job(tmp_path, lambda: build(range(6, 12)))[-1][0][0]) == list(range(6, 12))
+
+
+def test_a_list_that_cannot_be_stored_is_rebuilt(tmp_path):
+    class Index(int):
+        pass
+
+    def build():
+        return DataLoader(range(6), 3, sampler=Changing(list(map(Index, range(6))), shuffle)), {}
+
+    assert_exact(tmp_path, build)
+
+
+def test_saving_a_finished_run_again_keeps_its_samplers_state(tmp_path):
+    def build():
+        return shuffled(torch.Generator().manual_seed(0)), {}
+
+    job(tmp_path / "b", build, loop={"epochs": 2})
+    with sr.Run(tmp_path / "b") as run:
+        run.track(seen=[])
+        assert not list(run.steps(build()[0], epochs=2))
+        run.request_save()
+    assert job(tmp_path / "b", build) == job(tmp_path / "a", build)

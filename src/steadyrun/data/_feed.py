@@ -45,7 +45,7 @@ class Feed:
         self.epoch = 0
         self._cursors = [Cursor() for _ in self._sources]
         self._order_seed = context.seed
-        self._is_resuming = False  # until the first epoch after `load` begins
+        self._loaded: list[Any] = []  # the sources' stored states, until they have taken them on
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -69,12 +69,13 @@ class Feed:
         return None if rest is None or whole is None else rest + whole * (epochs - self.epoch - 1)
 
     def state(self) -> dict[str, Any]:
+        states = self._loaded or [source.state() for source in self._sources]
         return {
             "epoch": self.epoch,
             "order_seed": self._order_seed,
             "sources": [
-                {"layout": source.layout, "state": source.state(), **cursor._asdict()}
-                for source, cursor in zip(self._sources, self._cursors, strict=True)
+                {"layout": source.layout, "state": state, **cursor._asdict()}
+                for source, state, cursor in zip(self._sources, states, self._cursors, strict=True)
             ],
         }
 
@@ -87,7 +88,7 @@ class Feed:
             self._cursors = [Cursor(s["offset"], s["stream"]) for s in stored]
             for source, entry in zip(self._sources, stored, strict=True):
                 source.load(entry["state"])
-            self._is_resuming = True
+            self._loaded = [entry["state"] for entry in stored]
             if self.is_mid_epoch:  # a new seed must not reshuffle an epoch that is under way
                 self._order_seed = state["order_seed"]
         elif stored[0]["offset"] and not may_end_epoch:
@@ -131,8 +132,7 @@ class Feed:
 
     def _batches(self) -> Iterator[_Batch]:
         pairs = list(zip(self._sources, self._cursors, strict=True))
-        if self._is_resuming:
-            self._is_resuming = False
+        if self._loaded:
             for source, cursor in pairs:
                 source.rewind(self.epoch, cursor, self._order_seed)
             if not self.is_mid_epoch:
@@ -146,6 +146,7 @@ class Feed:
             if must_vote:  # the checkpoint was taken with one more batch read, for the vote
                 batches = chain(list(islice(batches, 1)), batches)
             self._catch_up()
+        self._loaded = []
         if must_vote:
             batches = _ending_together(batches, self._context.team)
         return _grouped(batches, self._accumulate) if self._accumulate else batches

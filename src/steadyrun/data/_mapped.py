@@ -15,6 +15,7 @@ from steadyrun.data._fetch import Fetcher
 from steadyrun.data._generators import Attached, Counters
 from steadyrun.data._order import Order, in_bursts, with_last
 from steadyrun.data._parts import around, epoch_setters, parts
+from steadyrun.data._remembered import Remembered
 from steadyrun.data._source import Context, Cursor, Epoch, has_state, length_of
 from steadyrun.errors import UsageError
 
@@ -39,6 +40,7 @@ class Mapped:
         self.generators = Attached(samplers)
         self._sampler_setters = epoch_setters(order.sampler, without=others)
         self._counters = Counters(samplers)
+        self._remembered = Remembered(samplers, others)
         # The user's own sampler may count its epochs, or shuffle a list in place.
         self._may_remember = not has_state(order.sampler) and any(
             not type(part).__module__.startswith(("torch.", "builtins")) for part in samplers
@@ -70,11 +72,13 @@ class Mapped:
 
     def state(self) -> Any:
         states = {"first": self._first, "epoch_start": self._at_epoch_start}
-        return {**states, "now": self._sampler_state(), "order": self._order_hash}
+        states |= {"now": self._sampler_state(), "remembered": self._remembered.state()}
+        return {**states, "order": self._order_hash}
 
     def load(self, state: Any) -> None:
         if state["first"] is not None:  # else it was saved before its first epoch
             self._stored, self._first = state, state["first"]
+            self._remembered.load(state.get("remembered", {}))  # older checkpoints have none
 
     def rewind(self, epoch: int, cursor: Cursor, order_seed: int) -> None:
         if self._stored is not None and self._may_remember and self._order.is_drawn_whole:
@@ -93,7 +97,9 @@ class Mapped:
             self._set_sampler_state("epoch_start")
         self._at_epoch_start = self._sampler_state()
         self._first = self._first or self._at_epoch_start
+        self._remembered.watch()
         items = self._draw(epoch, order_seed, self._setters)
+        self._remembered.note_changes()
         head = list(islice(items, _COMPARED_ITEMS))
         self._check_order(head, stored and stored["order"])
         items = chain(head, items)
@@ -127,6 +133,7 @@ class Mapped:
         if state["own"] is not None and has_state(self._order.sampler):
             self._order.sampler.load_state_dict(state["own"])
         self.generators.set(state["generators"])
+        self._remembered.set(moment)
         states = [self._stored[key] for key in ("first", "epoch_start", "now")]
         self._counters.set(state["counters"], [other["counters"] for other in states])
 

@@ -31,6 +31,16 @@ def around(loader: DataLoader[Any], sampler: object) -> list[Any]:
     return parts(loader.dataset, without=[loader, *own.values()])
 
 
+def samplers_within(wrapper: object) -> tuple[list[Any], list[Any]]:
+    """The samplers of all its DataLoaders, and what is `around` those."""
+    loaders = [part for part in parts(wrapper) if isinstance(part, DataLoader)]
+    pairs = [
+        (one, one.sampler if one.batch_sampler is None else one.batch_sampler) for one in loaders
+    ]
+    others = [part for pair in pairs for part in around(*pair)]
+    return [part for _, sampler in pairs for part in parts(sampler, without=others)], others
+
+
 def epoch_setters(loader: object, without: Sequence[object] = ()) -> list[Callable[[int], object]]:
     # Inner ones first, so that a wrapper that passes on an epoch of its own has the last word.
     named = _walk(loader, _named, without)

@@ -13,7 +13,8 @@ from steadyrun import seeding
 from steadyrun.data import _workers
 from steadyrun.data._generators import Attached
 from steadyrun.data._order import with_last
-from steadyrun.data._parts import epoch_setters, named_parts, parts
+from steadyrun.data._parts import epoch_setters, named_parts, parts, samplers_within
+from steadyrun.data._remembered import Remembered
 from steadyrun.data._source import Context, Cursor, Epoch, has_state, length_of
 
 
@@ -42,6 +43,8 @@ class Stream:
                     "the workers. Use num_workers=0; or track a torchdata StatefulDataLoader; or "
                     "leave the stream untracked, and it is replayed."
                 )
+        samplers, others = samplers_within(loader) if self._stateful is None else ([], [])
+        self._remembered = Remembered(samplers, others)
         workers = getattr(loader, "num_workers", 0)
         length = length_of(getattr(loader, "dataset", loader))
         self.facts = {"dataset_length": length, "batch_size": getattr(loader, "batch_size", None)}
@@ -59,10 +62,13 @@ class Stream:
         """A stream's workers end with each epoch's iterator."""
 
     def state(self) -> Any:
-        return {"epoch_start": self._at_epoch_start, "now": self.generators.get()}
+        self._remembered.note_changes(go_on=True)  # its samplers draw as the epoch goes on
+        states = {"epoch_start": self._at_epoch_start, "now": self.generators.get()}
+        return {**states, "remembered": self._remembered.state()}
 
     def load(self, state: Any) -> None:
         self._stored = state
+        self._remembered.load(state.get("remembered", {}))  # older checkpoints have none
 
     def rewind(self, epoch: int, cursor: Cursor, order_seed: int) -> None:
         if self._stateful is not None and cursor.stream is not None and not cursor.offset:
@@ -72,11 +78,15 @@ class Stream:
     def catch_up(self) -> None:
         if self._stored is not None:
             self.generators.set(self._stored["now"])
+            self._remembered.set("now")
 
     def epoch(self, epoch: int, cursor: Cursor, order_seed: int) -> Epoch:
         if cursor.offset:
             self.generators.set(self._stored["epoch_start"])
+            self._remembered.set("epoch_start")
         self._at_epoch_start = self.generators.get()
+        self._remembered.note_changes()
+        self._remembered.watch()
 
         own_state = cursor.stream if cursor.offset and self._stateful is not None else None
         self.replays = self.can_catch_up = own_state is None
