@@ -13,6 +13,7 @@ import steadyrun as sr
 from tests.run.test_data import Resumable
 from tests.run.training import stumble
 from tests.support.bits import outcome
+from tests.support.processes import run_ranks
 
 
 def job(folder, build, *, hook=lambda run: None, loop=None, **options):
@@ -319,3 +320,17 @@ def test_saving_a_finished_run_again_keeps_its_samplers_state(tmp_path):
         assert not list(run.steps(build()[0], epochs=2))
         run.request_save()
     assert job(tmp_path / "b", build) == job(tmp_path / "a", build)
+
+
+def straight_and_stumbling(folder):
+    def build():
+        g = torch.Generator().manual_seed(sr.dist.get_rank())
+        return (DRAWERS["stream"](g), Wrapped(shuffled(g, 8))), {}
+
+    loop = {"epochs": 2, "sharded": True}
+    return job(folder / "a", build, loop=loop), stumble(job, folder / "b", build, loop=loop)
+
+
+def test_ranks_read_further_ahead_and_are_exact_too(tmp_path):
+    results = run_ranks(2, straight_and_stumbling, tmp_path)
+    assert all(straight == resumed for straight, resumed in results)

@@ -56,6 +56,10 @@ class Copy:
 
 
 class _Encoder(Encoder):
+    def encode(self, value: Any, place: Place = ()) -> Json:
+        is_plain = type(value) is list and set(map(type, value)) <= {int, str}
+        return value if is_plain else super().encode(value, place)
+
     def encode_other(self, value: Any, place: Place) -> Json:
         if type(value) is torch.Tensor:
             kind = {"dtype": str(value.dtype).removeprefix("torch."), "device": str(value.device)}
