@@ -1,8 +1,5 @@
 """A metric's state differs between ranks, and each gets its own back."""
 
-import importlib.util
-
-import pytest
 import torch
 
 import steadyrun as sr
@@ -28,7 +25,6 @@ def straight_and_stumbling(root):
     stumble(measure, root / "b")
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("torchmetrics"), reason="needs torchmetrics")
 def test_each_rank_gets_its_own_state_back(tmp_path):
     run_ranks(2, straight_and_stumbling, tmp_path)
     assert column(tmp_path / "b", "result") == column(tmp_path / "a", "result")

@@ -145,7 +145,7 @@ class Registry:
                 for name, tracked in objects.items()
             }
             state[GRADIENTS] = self._gradients.state(self.trained_parameters())
-            own: set[Place] = {(name,) for name in (*self._per_rank, *ours, GRADIENTS)}
+            own: set[Place] = {(name,) for name in (*self._per_rank, *ours, NOTES, GRADIENTS)}
             own |= {(name, key) for name, t in objects.items() for key in t.own_keys()}
             frozen = {(name, key) for name, t in objects.items() for key in t.frozen_keys()}
             snapshot = _snapshot.take(state, own=own, frozen=frozen)
