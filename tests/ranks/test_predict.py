@@ -6,6 +6,7 @@ import torch
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
+    Subset,
     SubsetRandomSampler,
     WeightedRandomSampler,
 )
@@ -39,6 +40,25 @@ def test_each_sample_counts_once_and_in_order_on_every_rank(ranks):
     nested = {"a": (torch.arange(21), np.arange(21)), "b": list(map(str, range(21)))}
     expected = ([doubled, doubled, doubled, [0]], bits(nested), evaluate()[2])
     assert run_ranks(ranks, evaluate) == ranks * [expected]
+
+
+def predict_own_shares():
+    sr.dist.init()
+    share = range(sr.dist.get_rank(), 8, 2)
+    loaders = [
+        DataLoader(range(8), 2, sampler=share),
+        DataLoader(range(8), batch_sampler=[[index] for index in share]),
+        DataLoader(range(8), 2, sampler=SubsetRandomSampler(share)),
+        DataLoader(Subset(range(8), share), 2),
+    ]
+    for loader in loaders:
+        with pytest.raises(sr.errors.UsageError, match="give every rank the same loader"):
+            sr.predict(abs, loader)
+    return sr.predict(abs, DataLoader(Subset(range(8), [5, 1, 2]), 2)).tolist()
+
+
+def test_loaders_that_are_shared_out_already_are_refused():
+    assert run_ranks(2, predict_own_shares) == 2 * [[5, 1, 2]]
 
 
 def one_sample_through_fsdp():

@@ -85,7 +85,7 @@ class Feed:
         stored = state["sources"]
         then, now = [s["layout"] for s in stored], [source.layout for source in self._sources]
         if then == now:
-            self._cursors = [Cursor(s["offset"], s["stream"]) for s in stored]
+            self._cursors = [Cursor(s["offset"], s["stream"], s.get("before")) for s in stored]
             for source, entry in zip(self._sources, stored, strict=True):
                 source.load(entry["state"])
             self._loaded = [entry["state"] for entry in stored]

@@ -14,7 +14,7 @@ from steadyrun import console, seeding
 from steadyrun.data._fetch import Fetcher
 from steadyrun.data._generators import Attached, Counters
 from steadyrun.data._order import Order, in_bursts, with_last
-from steadyrun.data._parts import around, epoch_setters, parts
+from steadyrun.data._parts import around, epoch_setters, parts, subsets
 from steadyrun.data._remembered import Remembered
 from steadyrun.data._source import Context, Cursor, Epoch, has_state, length_of
 from steadyrun.errors import UsageError
@@ -26,7 +26,7 @@ class Mapped:
     replays = False
 
     def __init__(self, loader: DataLoader[Any], index: int, context: Context) -> None:
-        self._index, self._context = index, context
+        self._dataset, self._index, self._context = loader.dataset, index, context
         team = context.team
         order = self._order = Order(loader, team.rank, team.size, context.sharded)
         self._setters = epoch_setters(loader)
@@ -73,9 +73,14 @@ class Mapped:
     def state(self) -> Any:
         states = {"first": self._first, "epoch_start": self._at_epoch_start}
         states |= {"now": self._sampler_state(), "remembered": self._remembered.state()}
-        return {**states, "order": self._order_hash}
+        return {**states, "order": self._order_hash, "subsets": subsets(self._dataset)}
 
     def load(self, state: Any) -> None:
+        if state.get("subsets") and state["subsets"] != subsets(self._dataset):
+            console.warn(
+                "The dataset is another Subset than before the resume, so training may now see "
+                "samples that were held out. Seed the split, or make it inside the with block."
+            )
         if state["first"] is not None:  # else it was saved before its first epoch
             self._stored, self._first = state, state["first"]
             self._remembered.load(state.get("remembered", {}))  # older checkpoints have none
@@ -145,10 +150,11 @@ class Mapped:
                 "epoch may repeat or miss samples. Have the data or its batching changed?"
             )
         if self._order.is_dealt:
-            views = self._context.team.exchange((self.facts, self._order_hash))
-            if any(view != views[0] for view in views):
+            view = self.facts, self._order_hash, subsets(self._dataset)
+            if any(other != view for other in self._context.team.exchange(view)):
                 raise UsageError(
-                    "The ranks' loaders differ in their order or length, so their batches cannot "
-                    "be dealt out. If each rank already has its own share, pass sharded=True to "
-                    "run.steps. Otherwise build the loader, and seed its generator, alike on all."
+                    "The ranks' loaders differ in their order or length, or in their Subset, so "
+                    "their batches cannot be dealt out. If each rank already has its own share, "
+                    "pass sharded=True to run.steps. Otherwise build the loader, and seed its "
+                    "generator and any split, alike on all."
                 )

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader, Dataset, Sampler, Subset
 
 from steadyrun.data._generators import GENERATORS
 
 _NAMES = ("dataset", "sampler", "batch_sampler", "collate_fn", "loader")
 _DEPTH = 4  # of wrappers and containers around one part
 _GLANCE = 4  # items of a container, which may hold millions of samples
+_HEAD = 16
 
 
 def parts(loader: object, without: Sequence[object] = ()) -> list[Any]:
@@ -41,6 +43,12 @@ def samplers_within(wrapper: object) -> tuple[list[Any], list[Any]]:
     return [part for _, sampler in pairs for part in parts(sampler, without=others)], others
 
 
+def subsets(dataset: object) -> list[list[int | None]]:
+    """The first indices of each Subset within it: enough to tell one split from another."""
+    found = (vars(part).get("indices", ()) for part in parts(dataset) if isinstance(part, Subset))
+    return [[_plain(indices[i]) for i in range(min(len(indices), _HEAD))] for indices in found]
+
+
 def epoch_setters(loader: object, without: Sequence[object] = ()) -> list[Callable[[int], object]]:
     # Inner ones first, so that a wrapper that passes on an epoch of its own has the last word.
     named = _walk(loader, _named, without)
@@ -60,6 +68,13 @@ def _walk(
             found[id(part)] = part
             pending += within(part)
     return found
+
+
+def _plain(index: Any) -> int | None:
+    try:
+        return operator.index(index)
+    except TypeError:
+        return None
 
 
 def _named(part: object) -> list[Any]:

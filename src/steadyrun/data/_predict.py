@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
@@ -21,8 +22,11 @@ from torch.utils.data import (
 from steadyrun import dist, seeding
 from steadyrun.data._fetch import Fetcher
 from steadyrun.data._order import Order
+from steadyrun.data._parts import subsets
+from steadyrun.data._source import length_of
 from steadyrun.data._stream import iterates_as_torch_does
 from steadyrun.dist._team import Team
+from steadyrun.errors import UsageError
 
 
 def predict(fn: Callable[[Any], Any], loader: Iterable[Any]) -> Any:
@@ -30,8 +34,9 @@ def predict(fn: Callable[[Any], Any], loader: Iterable[Any]) -> Any:
 
     `fn` takes a batch, under `torch.no_grad()`. It returns a tensor, array or list with a row for
     each sample, or a tuple or dict of those, and the rows are joined. Shuffling and `drop_last`
-    are ignored. All ranks must call; they share the batches. Every call draws the same random
-    numbers, and leaves the global generators as they were. Put the model in eval mode yourself.
+    are ignored. All ranks must call, with the same loader; they share the batches. Every call
+    draws the same random numbers, and leaves the global generators as they were. Put the model in
+    eval mode yourself.
 
     >>> import torch, steadyrun as sr
     >>> loader = torch.utils.data.DataLoader(range(5), batch_size=2)
@@ -83,6 +88,8 @@ def _batches(loader: Any, team: Team) -> Iterator[tuple[Any, tuple[int, bool]]]:
         items = order.draw(seeding.derive("predict"))
     size = order.batch_size
     batches = list(iter(lambda: list(islice(items, size)), []) if size else items)
+    if team.size > 1:
+        _check_alike(loader, batches, team)
     # Every rank calls fn equally often, since a sharded model's forward pass is a collective.
     padded = len(batches) + -len(batches) % team.size
     tasks = [
@@ -91,6 +98,16 @@ def _batches(loader: Any, team: Team) -> Iterator[tuple[Any, tuple[int, bool]]]:
     ]
     fetcher = Fetcher(loader, persistent=False, device=None)
     return fetcher.fetch(tasks, seeding.derive("read", -1))
+
+
+def _check_alike(loader: DataLoader[Any], batches: list[Any], team: Team) -> None:
+    ends = xxhash.xxh3_64_hexdigest(repr(batches[:1] + batches[-1:]).encode())
+    view = len(batches), ends, length_of(loader.dataset), subsets(loader.dataset)
+    if any(other != view for other in team.exchange(view)):
+        raise UsageError(
+            "sr.predict got a different loader on each rank, so some samples would be missed. "
+            "It shares out the work itself: give every rank the same loader, over all the samples."
+        )
 
 
 class _Travelling:

@@ -28,6 +28,7 @@ class Cursor(NamedTuple):
 
     offset: int = 0
     stream: Any = None  # the stream's own state, if it is tracked
+    before: tuple[int, Any] | None = None  # those two a batch earlier; the state only if needed
 
 
 # Batches, each with the cursor after it and whether it is the last.

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterable, Iterator
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from steadyrun import seeding
+from steadyrun import console, seeding
 from steadyrun.data import _workers
+from steadyrun.data._copies import Copy
 from steadyrun.data._generators import Attached
 from steadyrun.data._order import with_last
 from steadyrun.data._parts import epoch_setters, named_parts, parts, samplers_within
@@ -20,6 +21,10 @@ from steadyrun.data._source import Context, Cursor, Epoch, has_state, length_of
 
 def iterates_as_torch_does(loader: object) -> bool:
     return isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+
+
+def _keeps_workers(part: object) -> bool:
+    return isinstance(part, DataLoader) and part.persistent_workers
 
 
 class Stream:
@@ -43,6 +48,12 @@ class Stream:
                     "the workers. Use num_workers=0; or track a torchdata StatefulDataLoader; or "
                     "leave the stream untracked, and it is replayed."
                 )
+        if not iterates_as_torch_does(loader) and any(map(_keeps_workers, inner)):
+            console.warn(
+                "This %s starts its own workers and keeps them between epochs, so a resume will "
+                "not be exact. Build it with persistent_workers=False.",
+                type(loader).__name__,
+            )
         samplers, others = samplers_within(loader) if self._stateful is None else ([], [])
         self._remembered = Remembered(samplers, others)
         workers = getattr(loader, "num_workers", 0)
@@ -71,9 +82,12 @@ class Stream:
         self._remembered.load(state.get("remembered", {}))  # older checkpoints have none
 
     def rewind(self, epoch: int, cursor: Cursor, order_seed: int) -> None:
-        if self._stateful is not None and cursor.stream is not None and not cursor.offset:
-            # Its state is from just before it ran out. Let it run out, as it did then.
-            next(self._read(epoch - 1, 0, order_seed, cursor.stream), None)
+        """Let a tracked stream run out as it did then: once, though its state may not show it."""
+        if self._stateful is None or cursor.stream is None or cursor.offset:
+            return
+        offset, state = cursor.before or (0, None)  # older checkpoints have none
+        if state is None or not list(islice(self._read(epoch - 1, offset, order_seed, state), 2)):
+            next(self._read(epoch - 1, offset + 1, order_seed, cursor.stream), None)
 
     def catch_up(self) -> None:
         if self._stored is not None:
@@ -92,7 +106,16 @@ class Stream:
         self.replays = self.can_catch_up = own_state is None
         batches = self._read(epoch, 0 if self.replays else cursor.offset, order_seed, own_state)
         # One batch is read ahead, which is how run.epoch_end is known.
-        return ((batch, (after, last)) for (batch, after), last in with_last(batches))
+        return (
+            (batch, (self._settled(after, last), last))
+            for (batch, after), last in with_last(batches)
+        )
+
+    def _settled(self, cursor: Cursor, last: bool) -> Cursor:
+        """If asking for more changed nothing, it may have run out within its last, short batch."""
+        if self._stateful is None or (last and Copy(cursor.stream).matches(self._own_state())):
+            return cursor
+        return cursor._replace(before=(cursor.offset - 1, None))
 
     def _read(
         self, epoch: int, offset: int, order_seed: int, own_state: Any
@@ -103,16 +126,20 @@ class Stream:
         for set_epoch in self._setters:
             set_epoch(epoch)
         if own_state is not None:
-            self._stateful.load_state_dict(own_state)
+            self._stateful.load_state_dict(copy.deepcopy(own_state))  # it may go on changing it
         batches = self._start(seed)
+        state = self._own_state() if own_state is None else own_state
         for position in count(offset + 1):
             seeding.reseed(seeding.derive(seed, position), device)
             try:
                 batch = next(batches)
             except StopIteration:
                 return
-            state = None if self._stateful is None else self._stateful.state_dict()
-            yield batch, Cursor(position, copy.deepcopy(state))
+            before, state = (position - 1, state), self._own_state()
+            yield batch, Cursor(position, state, before)
+
+    def _own_state(self) -> Any:
+        return None if self._stateful is None else copy.deepcopy(self._stateful.state_dict())
 
     def _start(self, seed: int) -> Iterator[Any]:
         loader: Any = self._loader
