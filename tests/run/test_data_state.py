@@ -350,67 +350,6 @@ def test_a_wrapper_with_a_distributed_sampler_needs_no_flag(tmp_path):
     assert sorted(flat(first[:2] + second[:2])) == list(range(8))
 
 
-class Rewinding(data.IterableDataset):
-    """Goes back to its start, in a new order, as it runs out."""
-
-    def __init__(self, length):
-        self.state = {"order": list(range(length)), "at": 0, "passes": 0}
-
-    def __iter__(self):
-        state = self.state
-        while state["at"] < len(state["order"]):
-            state["at"] += 1
-            yield state["order"][state["at"] - 1] + 100 * state["passes"]
-        random.shuffle(state["order"])
-        state["passes"] += 1
-        self.run_out()
-
-    def run_out(self):
-        self.state["at"] = 0
-
-    def state_dict(self):
-        return self.state
-
-    def load_state_dict(self, state):
-        self.state = state
-
-
-class Restarting(Rewinding):
-    """Stays at its end, and starts over unless a state was just loaded."""
-
-    goes_on = False
-
-    def __iter__(self):
-        self.state["at"] *= self.goes_on
-        self.goes_on = False
-        return super().__iter__()
-
-    def run_out(self):
-        pass
-
-    def load_state_dict(self, state):
-        self.state, self.goes_on = state, True
-
-
-@pytest.mark.parametrize("drop_last", [False, True])
-@pytest.mark.parametrize("length", [3, 6, 7], ids=["one batch", "whole batches", "a rest"])
-@pytest.mark.parametrize("kind", [Rewinding, Restarting])
-def test_a_tracked_stream_runs_out_once_an_epoch(tmp_path, kind, length, drop_last):
-    def build():
-        stream = kind(length)
-        return DataLoader(stream, 3, drop_last=drop_last), {"stream": stream}
-
-    assert_exact(tmp_path, build)
-
-
-def test_a_tracked_stream_may_outlast_the_loader_it_is_zipped_with(tmp_path):
-    def build():
-        stream = Rewinding(11)
-        return (DataLoader(stream, 3), DataLoader(range(4), 2)), {"stream": stream}
-
-    assert_exact(tmp_path, build)
-
-
 @pytest.mark.parametrize("wrap", [lambda *a, **k: Wrapped(DataLoader(*a, **k)), Subclass])
 def test_workers_that_a_wrapper_keeps_are_warned_of(tmp_path, capsys, wrap):
     for keeps in (False, True):

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from steadyrun import console, seeding
 from steadyrun.data import _workers
 from steadyrun.data._copies import Copy
+from steadyrun.data._fingerprint import fingerprint
 from steadyrun.data._generators import Attached
 from steadyrun.data._order import with_last
 from steadyrun.data._parts import epoch_setters, named_parts, parts, samplers_within
@@ -35,6 +36,7 @@ class Stream:
         self._setters = epoch_setters(loader)
         self.generators = Attached(parts(loader))
         self._at_epoch_start: Any = None
+        self._first_batch: str | None = None  # the epoch's, as a hash
         self._stored: Any = None
 
         inner = [part for part in parts(loader) if isinstance(part, (DataLoader, IterableDataset))]
@@ -75,7 +77,7 @@ class Stream:
     def state(self) -> Any:
         self._remembered.note_changes(go_on=True)  # its samplers draw as the epoch goes on
         states = {"epoch_start": self._at_epoch_start, "now": self.generators.get()}
-        return {**states, "remembered": self._remembered.state()}
+        return {**states, "remembered": self._remembered.state(), "first_batch": self._first_batch}
 
     def load(self, state: Any) -> None:
         self._stored = state
@@ -105,11 +107,26 @@ class Stream:
         own_state = cursor.stream if cursor.offset and self._stateful is not None else None
         self.replays = self.can_catch_up = own_state is None
         batches = self._read(epoch, 0 if self.replays else cursor.offset, order_seed, own_state)
+        if self._stateful is None:
+            then = self._stored.get("first_batch") if cursor.offset else None
+            batches = self._compared(batches, then)
         # One batch is read ahead, which is how run.epoch_end is known.
         return (
             (batch, (self._settled(after, last), last))
             for (batch, after), last in with_last(batches)
         )
+
+    def _compared(self, batches: Iterator[Any], then: str | None) -> Iterator[tuple[Any, Cursor]]:
+        for batch, cursor in batches:
+            if cursor.offset == 1:
+                self._first_batch = fingerprint(batch)
+                if then not in (None, self._first_batch):
+                    console.warn(
+                        "The stream begins otherwise than before the resume, so the rest of this "
+                        "epoch may repeat or miss samples. Has the data changed? If the stream "
+                        "shuffles a list in place, have it shuffle a copy."
+                    )
+            yield batch, cursor
 
     def _settled(self, cursor: Cursor, last: bool) -> Cursor:
         """If asking for more changed nothing, it may have run out within its last, short batch."""
