@@ -85,8 +85,9 @@ class Slurm:
         return wait_until(arrived, interval=0.2, explain=lambda: f"{self.show(job)}\n{self.log()}")
 
     def release(self, job):
-        """Let a requeued job start now. Slurm would hold it back for two minutes."""
-        self.run("scontrol", "update", f"job={job}", "StartTime=now")
+        """Let a requeued job start. Slurm would hold it back for two minutes."""
+        # The node fails a job that starts in the very second in which it ended the last attempt.
+        self.run("scontrol", "update", f"job={job}", "StartTime=now+1")
 
     def preempt(self):
         """Ask for the whole node at a higher priority, and return that job's id."""
