@@ -21,6 +21,7 @@ from steadyrun.checkpoint._threads import in_threads
 from steadyrun.errors import CheckpointError
 
 _FILE_BYTES = 64 * 2**20  # small enough that one file syncs while the next is written
+_SMALL_BYTES = 128 * 1024  # for less, a system call or a change of thread costs more than the work
 
 
 class Content(NamedTuple):
@@ -40,8 +41,7 @@ class Written:
     spans: dict[Content, _verify.Span]
 
     def piece(self, content: Content) -> Piece:
-        where = list(content.offset), list(content.shape)
-        return Piece(self.path.name, *self.spans[content], *where)
+        return Piece(self.path.name, *self.spans[content], content.offset, content.shape)
 
 
 class History:
@@ -65,12 +65,17 @@ class History:
 
 
 def hash_leaves(leaves: list[Leaf]) -> dict[Content, Leaf]:
-    def content(leaf: Leaf) -> Content:
-        hashed = digest(raw_bytes(leaf.tensor))
-        return Content(leaf.key, hashed, leaf.tensor.dtype, (*leaf.tensor.shape,), (*leaf.offset,))
+    def hash_group(group: list[Leaf]) -> dict[str, str]:
+        return {leaf.key: digest(raw_bytes(leaf.tensor)) for leaf in group}
 
-    groups = in_threads(lambda group: [(content(leaf), leaf) for leaf in group], _groups(leaves))
-    return {content: leaf for group in groups for content, leaf in group}
+    def content(leaf: Leaf) -> Content:
+        tensor = leaf.tensor
+        return Content(leaf.key, hashes[leaf.key], tensor.dtype, (*tensor.shape,), (*leaf.offset,))
+
+    hashes = hash_group([leaf for leaf in leaves if leaf.tensor.nbytes < _SMALL_BYTES])
+    for found in in_threads(hash_group, _groups([x for x in leaves if x.key not in hashes])):
+        hashes |= found
+    return {content(leaf): leaf for leaf in leaves}
 
 
 def write(folder: Path, stem: str, leaves: dict[Content, Leaf], history: History) -> list[Written]:
@@ -126,8 +131,8 @@ def _write_file(path: Path, leaves: list[Leaf], contents: dict[str, Content]) ->
         tensor = leaf.tensor
         index[leaf.key] = {
             "dtype": WRITTEN_AS.get(tensor.dtype, "U8"),
-            "shape": list(tensor.shape) if tensor.dtype in WRITTEN_AS else [tensor.nbytes],
-            "data_offsets": [end, end + tensor.nbytes],
+            "shape": (*tensor.shape,) if tensor.dtype in WRITTEN_AS else (tensor.nbytes,),
+            "data_offsets": (end, end + tensor.nbytes),
         }
         starts.append(end)
         end += tensor.nbytes
@@ -135,7 +140,7 @@ def _write_file(path: Path, leaves: list[Leaf], contents: dict[str, Content]) ->
     text += b" " * (-(len(text) + 8) % 64)
     header = struct.pack("<Q", len(text)) + text
 
-    with open(path, "xb") as stream:
+    with open(path, "xb", buffering=_SMALL_BYTES) as stream:
         stream.write(header)
         for leaf in leaves:
             stream.write(raw_bytes(leaf.tensor))

@@ -9,7 +9,7 @@ import errno
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,15 +40,15 @@ class Piece(NamedTuple):
     start: int
     size: int
     hash: str
-    offset: list[int]
-    shape: list[int]
+    offset: Sequence[int]
+    shape: Sequence[int]
 
 
 class Entry(NamedTuple):
     """A tensor. It has one piece, or one for each shard."""
 
     dtype: str
-    shape: list[int]
+    shape: Sequence[int]
     pieces: list[Piece]
 
     @property
@@ -244,5 +244,5 @@ def _is_from_a_run(meta: dict[str, Any]) -> bool:
     )
 
 
-def _are_counts(numbers: list[int]) -> bool:
+def _are_counts(numbers: Sequence[int]) -> bool:
     return all(type(number) is int and 0 <= number < 2**63 for number in numbers)

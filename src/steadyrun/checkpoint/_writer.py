@@ -129,7 +129,7 @@ def _merge(
     pieces = {content: written.piece(content) for written in files for content in written.spans}
 
     def whole(content: Content) -> Entry:
-        return Entry(dtype_name(content.dtype), list(content.shape), [pieces[content]])
+        return Entry(dtype_name(content.dtype), content.shape, [pieces[content]])
 
     tensors = {content.key: whole(content) for content in offers[0]}
     for report in reports:
