@@ -6,6 +6,7 @@ import signal
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -21,6 +22,10 @@ from tests.support.bits import outcome
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 STOP_SIGNALS = [signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT]
+START_METHODS = [
+    "fork",
+    *(pytest.param(name, marks=pytest.mark.slow) for name in ("spawn", "forkserver")),
+]
 
 
 @pytest.mark.parametrize("number", STOP_SIGNALS[:3])
@@ -137,13 +142,46 @@ def test_a_signal_to_the_whole_group_spares_the_workers(
     assert outcome(tmp_path) == uninterrupted
 
 
-def test_after_a_kill_the_rerun_starts_at_once_and_no_worker_lingers(tmp_path, uninterrupted):
-    loader = partial(shuffled, num_workers=2, persistent_workers=True)
+@pytest.mark.parametrize("context", START_METHODS)
+def test_after_a_kill_the_rerun_starts_at_once_and_no_worker_lingers(
+    tmp_path, context, uninterrupted
+):
+    options = {"persistent_workers": True, "multiprocessing_context": context}
+    loader = partial(shuffled, num_workers=2, **options)
     child = processes.start(train, tmp_path, loader, hook=At(3, signal.SIGKILL))
-    processes.wait_until(lambda: child.exit_code)
+    assert processes.wait_until(lambda: child.exit_code) == -signal.SIGKILL, child.output
     train(tmp_path)
     processes.wait_until(lambda: not group_members(child.pid), 10)
     assert outcome(tmp_path) == uninterrupted
+
+
+def kill_once_both_workers_exist(pid, folder):
+    (folder / f"worker-{os.getpid()}").touch()
+    processes.wait_until(lambda: len(list(folder.glob("worker-*"))) == 2)
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
+    processes.wait_until(lambda: not psutil.pid_exists(pid))
+    return abs  # as the worker's init function
+
+
+def killed_as_its_workers_start(folder, context):
+    class KillsWhenUnpickled:
+        def __reduce__(self):
+            return kill_once_both_workers_exist, arguments
+
+    arguments, options = (os.getpid(), folder), {"multiprocessing_context": context}
+    if context == "fork":
+        os.register_at_fork(after_in_child=partial(kill_once_both_workers_exist, *arguments))
+    else:
+        options["worker_init_fn"] = KillsWhenUnpickled()
+    train(folder / "run", partial(shuffled, num_workers=2, **options))
+
+
+@pytest.mark.parametrize("context", START_METHODS)
+def test_no_worker_lingers_whose_parent_died_before_it_looked(tmp_path, context):
+    child = processes.start(killed_as_its_workers_start, tmp_path, context)
+    assert child.wait() == -signal.SIGKILL, child.output
+    processes.wait_until(lambda: not group_members(child.pid), 10, explain=lambda: child.output)
 
 
 def test_the_time_limit_counts_from_the_start_of_the_process(tmp_path, uninterrupted):

@@ -98,7 +98,9 @@ def shield() -> None:
 
 def _obey_parent(forked_by: int) -> None:
     owner = multiprocessing.parent_process()  # not the one that forked it, under a fork server
-    while os.getppid() == forked_by:
+    # Neither test is enough. `forked_by` may be a fork server, or have adopted an early orphan;
+    # and the owner seems alive for as long as any child that it forked later is.
+    while os.getppid() == forked_by and (owner is None or owner.is_alive()):
         received = signal.sigtimedwait([signal.SIGTERM], 0.2)
         if received is not None and owner is not None and received.si_pid == owner.pid:
             break
