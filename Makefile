@@ -3,6 +3,8 @@ PYTEST = .venv/bin/python -m pytest -q -n 2 --dist worksteal
 
 # The tests start many interpreters, and each would otherwise compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
+# Or an old pip installs one dependency without the list of files that the tests of installing read.
+export PIP_USE_PEP517 = 1
 
 .PHONY: demo test test-slow test-gpu soak lint bench
 

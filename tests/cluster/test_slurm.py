@@ -6,9 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from torch.distributed.run import get_args_parser
 
 from tests.cluster import job
 from tests.support.processes import free_port, wait_until
+from tests.support.require import require
 
 pytestmark = pytest.mark.slow
 
@@ -16,8 +18,9 @@ SCRIPT = Path(__file__).parents[2] / "examples" / "train.sbatch"
 TORCHRUN = (
     "srun torchrun --nproc-per-node=2 --local-addr=127.0.0.1 "
     "--rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:{port} --rdzv-id=$SLURM_JOB_ID "
-    "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2 {script} slow"
+    "{flags} {script} slow"
 )
+SIGNALS_TO_HANDLE = "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2"
 
 
 @pytest.fixture(autouse=True)
@@ -84,10 +87,12 @@ def test_the_time_limit_needs_no_signal(submit, finish):
     assert finish(number).count(f"Requeueing Slurm job {number} (time limit)") == 1
 
 
-def test_torchrun_under_srun(slurm, submit, finish):
-    command = TORCHRUN.format(port=free_port(), script=shlex.quote(job.__file__))
+@pytest.mark.parametrize(("name", "flags"), [("TERM", ""), ("USR1", SIGNALS_TO_HANDLE)])
+def test_torchrun_under_srun(slurm, submit, finish, name, flags):
+    require(flags.partition("=")[0] in get_args_parser().format_help(), "torchrun is too old")
+    command = TORCHRUN.format(port=free_port(), flags=flags, script=shlex.quote(job.__file__))
     number = submit("-c2", "--open-mode=append", script=[f"--wrap=trap : TERM; {command}"])
-    slurm.run("scancel", "--signal=USR1", number)
+    slurm.run("scancel", f"--signal={name}", number)
     assert finish(number).count("Requeueing") == 1
 
 

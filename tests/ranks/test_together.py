@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+import re
 import signal
 import time
 from functools import partial
@@ -246,8 +247,9 @@ def quick_steps(folder):
 def test_a_file_gets_plain_lines_from_one_rank(tmp_path):
     children = start_ranks(2, quick_steps, tmp_path)
     results(children)
-    lines = children[0].output.splitlines()
-    assert 0 < len(lines) < 12 and all(map(str.isprintable, lines)) and not children[1].output
+    # In torch 2.9, gloo itself reports each connection.
+    lines, others = (re.sub(r"\[Gloo\].*\n", "", child.output).splitlines() for child in children)
+    assert 0 < len(lines) < 12 and all(map(str.isprintable, lines)) and not others
     assert column(tmp_path, "x") == list(range(1, 10_001))
 
 
