@@ -1,4 +1,4 @@
-"""The command's start-up, how `ls` scales, the memory of `show` and `plot`, and `verify`."""
+"""The command's start-up, how `ls` scales, the memory of `show` and `plot`, and `verify_run`."""
 
 import compileall
 import json
@@ -16,8 +16,9 @@ import torch
 
 import steadyrun as sr
 from benchmarks.harness import Result, interleave, seconds
-from steadyrun.metrics._history import METRICS, lines
-from steadyrun.report._checkpoints import verify
+from steadyrun._format._layout import METRICS
+from steadyrun._report._checkpoints import verify_run
+from steadyrun.metrics._history import lines
 
 EMPTY_APP = "import typer; app = typer.Typer(); app.command('x')(lambda: None); app()"
 # Linux counts the parent's memory into a child's peak, so a small process starts the command.
@@ -105,13 +106,13 @@ def rehashing(scratch: Path) -> Iterator[Result]:
                 while stream.readinto(buffer):
                     pass
 
-    trials = {"verify": lambda: seconds(lambda: verify(run)), "read": lambda: seconds(read)}
+    trials = {"verify_run": lambda: seconds(lambda: verify_run(run)), "read": lambda: seconds(read)}
     times = interleave(trials, rounds=9)
     work, peer = (
-        "verify past start-up, 2 checkpoints of 256 MB",
+        "verify_run past start-up, 2 checkpoints of 256 MB",
         "a plain read, from the page cache",
     )
-    yield Result(work, times["verify"], peer, times["read"], 1.5)
+    yield Result(work, times["verify_run"], peer, times["read"], 1.5)
 
 
 def measure() -> Iterator[Result]:

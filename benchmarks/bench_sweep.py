@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import Result, interleave, seconds
-from steadyrun.sweep._sweep import Sweep
+from steadyrun._sweep._sweep import Sweep
 
 DIGITS = [sys.executable, str(Path(__file__).parents[1] / "examples" / "digits.py"), "epochs=3"]
 

@@ -1,47 +1,65 @@
-"""Imports point down the layers of docs/architecture.md or sideways, and never in a circle."""
+"""Imports follow the layers of docs/architecture.md, and enter a package by its `__init__`."""
 
 import ast
 import graphlib
+import importlib
 from pathlib import Path
 
 import steadyrun
 
 SOURCE = Path(steadyrun.__file__).parent
 LAYERS = [
-    "_lazy _numbers _torch_private config console device dist errors paths schedule seeding "
-    "sequences shell timing",
-    "checkpoint data metrics optim viz",
-    "run",
-    "__main__ check cli remote report sweep",
+    "_collector _lazy _numbers _threads _torch_private config console device dist errors paths "
+    "schedule seeding sequences shell timing",
+    "_folder _format _store _tensors",
+    "_changes _data _tracking checkpoint metrics optim remote viz",
+    "_session",
+    "_run",
+    "__main__ _check _report _sweep cli",
 ]
 LAYER = {name: level for level, names in enumerate(LAYERS) for name in names.split()}
 
 
-def imports():
-    """For each package or module directly in steadyrun, the others that it imports."""
-    found = {}
-    for path in set(SOURCE.rglob("*.py")) - {SOURCE / "__init__.py"}:
-        names = set()
+def crossings():
+    """Each dotted name that a module takes from another package, with the package that takes it."""
+    for path in SOURCE.rglob("*.py"):
+        owner = path.relative_to(SOURCE).parts[0].removesuffix(".py")
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            names = []
             if isinstance(node, ast.ImportFrom):
                 assert not node.level, f"{path} has a relative import"
-                names |= {f"{node.module}.{alias.name}" for alias in node.names}
+                names = [f"{node.module}.{alias.name}" for alias in node.names]
             elif isinstance(node, ast.Import):
-                names |= {alias.name for alias in node.names}
-        owner = path.relative_to(SOURCE).parts[0].removesuffix(".py")
-        ours = {name.split(".")[1] for name in names if name.startswith("steadyrun.")}
-        found.setdefault(owner, set()).update(ours - {owner, "__version__"})
-    return found
+                names = [alias.name for alias in node.names]
+            for top, *rest in (name.split(".") for name in names):
+                if top == "steadyrun" and rest and rest[0] not in (owner, "__version__"):
+                    yield owner, rest
+
+
+PAIRS = {(owner, used) for owner, (used, *_) in crossings() if owner != "__init__"}
 
 
 def test_every_module_has_a_layer():
-    assert imports().keys() == LAYER.keys()
+    found = {path.relative_to(SOURCE).parts[0].removesuffix(".py") for path in SOURCE.rglob("*.py")}
+    assert found - {"__init__"} == LAYER.keys()
 
 
 def test_no_import_points_up():
-    pairs = [(owner, used) for owner, all_used in imports().items() for used in all_used]
-    assert [(owner, used) for owner, used in pairs if LAYER[used] > LAYER[owner]] == []
+    assert [(owner, used) for owner, used in PAIRS if LAYER[used] > LAYER[owner]] == []
 
 
 def test_no_imports_form_a_circle():
-    assert set(graphlib.TopologicalSorter(imports()).static_order()) == LAYER.keys()
+    order = graphlib.TopologicalSorter()
+    for owner, used in PAIRS:
+        order.add(owner, used)
+    assert set(order.static_order()) <= LAYER.keys()
+
+
+def test_packages_use_only_what_each_others_init_offers():
+    for owner, (package, *inner) in crossings():
+        place = f"{owner} takes {'.'.join(inner)} from {package}"
+        assert len(inner) <= 1, place
+        for name in inner:
+            assert not (SOURCE / package / f"{name}.py").exists(), place
+            assert not name.startswith("_"), place
+            assert hasattr(importlib.import_module(f"steadyrun.{package}"), name), place

@@ -24,46 +24,16 @@ if TYPE_CHECKING:
         timing,
         viz,
     )
-    from steadyrun.checkpoint._weights import load_weights
-    from steadyrun.data._predict import predict
+    from steadyrun._data import predict
+    from steadyrun._report import read_runs
+    from steadyrun._run import Run
+    from steadyrun._tracking import per_rank, state, trainable
+    from steadyrun.checkpoint import load_weights
     from steadyrun.errors import Stopped
-    from steadyrun.metrics._history import read_metrics
-    from steadyrun.optim._accumulate import accumulate
-    from steadyrun.run._run import Run
-    from steadyrun.run._summary import read_runs
-    from steadyrun.run._tracked import per_rank, state, trainable
+    from steadyrun.metrics import read_metrics
+    from steadyrun.optim import accumulate
 else:
-    __getattr__, __dir__ = lazy_names(
-        __name__,
-        {
-            "Run": "run._run",
-            "Stopped": "errors",
-            "accumulate": "optim._accumulate",
-            "load_weights": "checkpoint._weights",
-            "per_rank": "run._tracked",
-            "predict": "data._predict",
-            "read_metrics": "metrics._history",
-            "read_runs": "run._summary",
-            "state": "run._tracked",
-            "trainable": "run._tracked",
-            "checkpoint": "",
-            "config": "",
-            "console": "",
-            "device": "",
-            "dist": "",
-            "errors": "",
-            "metrics": "",
-            "optim": "",
-            "paths": "",
-            "remote": "",
-            "schedule": "",
-            "seeding": "",
-            "sequences": "",
-            "shell": "",
-            "timing": "",
-            "viz": "",
-        },
-    )
+    __getattr__, __dir__ = lazy_names(__name__)
 
 __all__ = [
     "Run",

@@ -9,24 +9,29 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 
-def lazy_names(
-    package: str, homes: dict[str, str]
-) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
-    """A package's `__getattr__` and `__dir__`.
-
-    `homes` maps each name to the submodule that defines it, or to "" if it is a submodule itself.
-    """
+def lazy_names(package: str) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
+    """A package's `__getattr__` and `__dir__`, for what it imports under `if TYPE_CHECKING:`."""
+    module = sys.modules[package]
+    homes: dict[str, str] = {}
 
     def get(name: str) -> object:
+        if not homes and not name.startswith("__"):
+            homes.update(_declared(module.__loader__.get_source(package)))  # type: ignore[union-attr]
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        home = f"{package}.{homes[name] or name}"
-        __import__(home)
-        value = getattr(sys.modules[home], name) if homes[name] else sys.modules[home]
-        setattr(sys.modules[package], name, value)
-        return value
+        home = homes[name]
+        if home == package:  # a submodule, which importing makes an attribute
+            __import__(f"{package}.{name}")
+        else:
+            setattr(module, name, getattr(__import__(home, fromlist=[name]), name))
+        return vars(module)[name]
 
-    def names() -> list[str]:
-        return sorted({*vars(sys.modules[package]), *homes})
+    return get, lambda: sorted(getattr(module, "__all__", ()))
 
-    return get, names
+
+def _declared(source: str) -> dict[str, str]:
+    import ast
+
+    [block] = [node for node in ast.parse(source).body if isinstance(node, ast.If)]
+    imports = [node for node in block.body if isinstance(node, ast.ImportFrom)]
+    return {alias.name: str(node.module) for node in imports for alias in node.names}

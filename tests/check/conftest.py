@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from steadyrun import cli
-from steadyrun.check import _family
+from steadyrun._check import _family
 from tests.support import processes
 
 CHECK = [sys.executable, "-m", "steadyrun", "check"]

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from steadyrun.check._trace import Trace
+from steadyrun._check._trace import Trace
 from tests.check.conftest import TRAIN, call, check
 
 slow = pytest.mark.slow

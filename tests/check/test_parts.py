@@ -10,9 +10,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from steadyrun.check import _plan
-from steadyrun.run._probe import _variables
-from steadyrun.run._probe._digest import by_key, digest
+from steadyrun._check import _plan
+from steadyrun._session._probe import _variables
+from steadyrun._session._probe._digest import by_key, digest
 
 
 @given(st.integers(1, 50), st.integers(1, 300), st.integers(1, 400))

@@ -201,5 +201,5 @@ def test_wrong_calls(words, said):
 def test_the_checking_process_does_not_import_torch():
     words = [sys.executable, "-X", "importtime", *CHECK[1:], "true"]
     done = subprocess.run(words, capture_output=True, text=True)
-    assert "steadyrun.check._check" in done.stderr
+    assert "steadyrun._check._check" in done.stderr
     assert " torch" not in done.stderr

@@ -19,7 +19,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import steadyrun as sr
-from steadyrun.checkpoint import _files, _manifest
+from steadyrun._format import _manifest
+from steadyrun._format._manifest import read_manifest
+from steadyrun._tensors import _files
 from steadyrun.checkpoint._reader import Reader
 from steadyrun.errors import CheckpointError, DamagedCheckpointError, SaveError, StateError
 from tests.support.bits import bits, contents, flip_bit
@@ -65,7 +67,7 @@ def everything():
 
 
 def read(folder):
-    return Reader(_manifest.read(folder)).read()
+    return Reader(read_manifest(folder)).read()
 
 
 @pytest.mark.parametrize("load", [sr.checkpoint.load, read])

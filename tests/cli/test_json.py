@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from steadyrun.check import _check
-from steadyrun.check._compare import Difference
-from steadyrun.check._result import Covered, Kill, Result
+from steadyrun._check import _check
+from steadyrun._check._compare import Difference
+from steadyrun._check._result import Covered, Kill, Result
 from tests.cli.runs import train
 
 LS = """dir status step total_steps checkpoint seed forked_from best(mode key value step) config(lr)

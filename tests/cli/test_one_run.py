@@ -7,7 +7,10 @@ import torch
 from safetensors.torch import load_file
 
 import steadyrun as sr
-from steadyrun.checkpoint import _series, _verify
+from steadyrun._format import _verify
+from steadyrun._format._layout import folder_for
+from steadyrun._format._verify import verify_checkpoint
+from steadyrun.checkpoint._series import remove_checkpoint
 from tests.cli.runs import edit_record, snapshot, train
 
 
@@ -33,7 +36,7 @@ def test_show_tells_the_whole_story(cli, tmp_path):
 
 
 def test_show_names_a_forks_parent(cli, run, tmp_path):
-    fork = train(tmp_path / "fork", {"optim": {"lr": 0.1}}, fork_from=_series.folder_for(run, 8))
+    fork = train(tmp_path / "fork", {"optim": {"lr": 0.1}}, fork_from=folder_for(run, 8))
     parent = "../run/checkpoints/step-00000008"
     assert f"forked from {parent}" in cli("show", fork).out
     assert [cli("show", r, "--json").json["forked_from"] for r in (fork, run)] == [parent, None]
@@ -75,7 +78,7 @@ def flip(path):
 
 
 def tensors(run, step):
-    return next(_series.folder_for(run, step).glob("*.safetensors"))
+    return next(folder_for(run, step).glob("*.safetensors"))
 
 
 def replace(path, old, new):
@@ -88,8 +91,8 @@ def replace(path, old, new):
         (lambda run: flip(tensors(run, 8)), "step-00000008"),
         (lambda run: tensors(run, 10).unlink(), "step-00000010"),
         (lambda run: tensors(run, 10).write_bytes(b"short"), "step-00000010"),
-        (lambda run: flip(_series.folder_for(run, 8) / "manifest.json"), "step-00000008"),
-        (lambda run: (_series.folder_for(run, 10) / "manifest.json").unlink(), "step-00000010"),
+        (lambda run: flip(folder_for(run, 8) / "manifest.json"), "step-00000008"),
+        (lambda run: (folder_for(run, 10) / "manifest.json").unlink(), "step-00000010"),
         (lambda run: shutil.rmtree(run / "checkpoints"), "step-00000010"),
         (lambda run: replace(run / "metrics.jsonl", "0.5", "0.6"), "metrics.jsonl"),
         (lambda run: (run / "run.json").write_text("{"), "run.json"),
@@ -108,18 +111,18 @@ def test_verify_names_the_damage_and_changes_nothing(cli, run, damage, named):
 
 def test_verify_one_checkpoint(cli, run):
     flip(tensors(run, 8))
-    assert [cli("verify", _series.folder_for(run, step)).status for step in (8, 10)] == [1, 0]
-    moved = shutil.move(_series.folder_for(run, 10), "moved")
+    assert [cli("verify", folder_for(run, step)).status for step in (8, 10)] == [1, 0]
+    moved = shutil.move(folder_for(run, 10), "moved")
     assert cli("verify", moved, "--json").json["checkpoints"][0]["step"] == 10
 
 
 def test_debris_and_pruning_are_not_damage(cli, run, monkeypatch):
-    _series.folder_for(run, 15).mkdir()
-    rehash = _verify.verify
+    folder_for(run, 15).mkdir()
+    rehash = verify_checkpoint
 
     def pruned_meanwhile(manifest):
         if manifest.meta["step"] == 8:
-            _series.remove(manifest.folder)
+            remove_checkpoint(manifest.folder)
         rehash(manifest)
 
     monkeypatch.setattr(_verify, "verify", pruned_meanwhile)
@@ -168,7 +171,7 @@ def test_a_name_beside_a_run_points_to_it(cli, tmp_path, call):
 
 def test_show_warns_of_lost_checkpoints(cli, run):
     assert cli("show", run).err == ""
-    (_series.folder_for(run, 8) / "manifest.json").write_text("{")
+    (folder_for(run, 8) / "manifest.json").write_text("{")
     assert "step-00000008 is damaged" in cli("show", run).err
     shutil.rmtree(run / "checkpoints")
     result = cli("show", run)

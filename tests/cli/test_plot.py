@@ -8,9 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import steadyrun.report
-from steadyrun.report import _braille, _curves, _figures
-from steadyrun.report._curves import Curve
+import steadyrun._report
+from steadyrun._report import _curves, _figures
+from steadyrun._report._braille import draw_braille
+from steadyrun._report._curves import Curve
+from steadyrun._report._figures import render_figure
 from tests.cli.runs import MARKUP, train
 
 
@@ -21,7 +23,7 @@ def curve(values, steps=None):
 @pytest.fixture
 def drawn(cli, monkeypatch):
     """Runs `plot`, and returns the figure that it wrote."""
-    figures, render = [], _figures.render
+    figures, render = [], render_figure
     monkeypatch.setattr(_figures, "render", lambda f, kind: figures.append(f) or render(f, kind))
 
     def plot(*args):
@@ -66,7 +68,7 @@ def test_thinning_keeps_a_spike(place, spike):
 def test_a_terminal_curve_keeps_a_spike():
     flat = curve(np.zeros(100_000))
     flat.values[50_001] = 1
-    top, _, bottom = _braille.draw(flat, 21, 3, (0, 99_999))
+    top, _, bottom = draw_braille(flat, 21, 3, (0, 99_999))
     assert len(top.strip()) == 1 and top[10] != " " and " " not in bottom
 
 
@@ -127,7 +129,7 @@ def test_wrong_calls_write_nothing(cli, grid, tmp_path, flags, message):
 
 def test_missing_extras_say_what_to_install(cli, grid, monkeypatch):
     monkeypatch.delitem(sys.modules, _figures.__name__)
-    monkeypatch.delattr(steadyrun.report, "_figures")
+    monkeypatch.delattr(steadyrun._report, "_figures")
     for module in ("matplotlib", "plotly.offline"):
         monkeypatch.setitem(sys.modules, module, None)
     for command, package in (("plot", "matplotlib"), ("report", "plotly")):
@@ -142,7 +144,7 @@ def test_a_constant_stays_level_when_smoothed(value):
 
 @pytest.mark.parametrize("flags", [[], ["--over", "seed"]])
 def test_a_metric_with_no_positive_value_keeps_a_linear_axis(cli, monkeypatch, tmp_path, flags):
-    figures, render = [], _figures.render
+    figures, render = [], render_figure
     monkeypatch.setattr(_figures, "render", lambda f, kind: figures.append(f) or render(f, kind))
     run = train(train(tmp_path / "run", acc=(-2, 0), fail_at=7), acc=(-2, 0))  # with a resume
     result = cli("plot", run, "--log", *flags)

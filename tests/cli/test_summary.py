@@ -4,7 +4,7 @@ import pandas
 import pytest
 
 import steadyrun as sr
-from steadyrun.sweep._state import CLAIM
+from steadyrun._sweep._state import CLAIM
 from tests.cli.runs import train
 
 

@@ -16,14 +16,15 @@ import torch
 from torch import nn
 
 import steadyrun as sr
-from steadyrun.checkpoint import _manifest
-from steadyrun.run import _process
+from steadyrun._folder._process import process_age
+from steadyrun._format._manifest import write_manifest
+from steadyrun.checkpoint import _writer
 
 STEPS = 200
 
 
 def train(mishap):
-    limit = _process.age() + 15 if mishap == "limit" else None
+    limit = process_age() + 15 if mishap == "limit" else None
     with sr.Run("run", save_every=10, time_limit=limit) as run:
         layers = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1)
         model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
@@ -49,7 +50,7 @@ def train(mishap):
 
 def suffer(mishap, step):
     if mishap == "stuck" and step == 1:
-        _manifest.write = write_until_step_10
+        _writer.write_manifest = write_until_step_10
     elif mishap in ("slow", "limit"):
         with open("slow_steps", "a") as file:
             print(step, file=file)
@@ -61,7 +62,7 @@ def suffer(mishap, step):
             raise RuntimeError("rank 1 has a bad batch")
 
 
-def write_until_step_10(manifest, write=_manifest.write):
+def write_until_step_10(manifest, write=write_manifest):
     if manifest.meta["step"] > 10:
         Path("stuck").touch()
         time.sleep(600)

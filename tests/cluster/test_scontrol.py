@@ -4,7 +4,8 @@ import time
 
 import pytest
 
-from steadyrun.run import _slurm
+from steadyrun._session import _slurm
+from steadyrun._session._slurm import requeue_job
 
 RUNNING = {
     "JobState": "RUNNING",
@@ -84,7 +85,7 @@ def test_a_controller_that_hangs_is_given_up(scontrol, monkeypatch):
 )
 def test_requeue(scontrol, job, expected):
     calls = scontrol(**job)
-    _slurm.requeue("SIGTERM")
+    requeue_job("SIGTERM")
     assert calls() == expected
 
 
@@ -101,13 +102,13 @@ def test_which_job_is_requeued(scontrol, monkeypatch, variables, expected):
     calls = scontrol()
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    _slurm.requeue("SIGUSR1")
+    requeue_job("SIGUSR1")
     assert calls() == expected
 
 
 def test_a_failed_requeue_is_reported(scontrol, caplog):
-    _slurm.requeue("SIGUSR1")
+    requeue_job("SIGUSR1")
     assert "Could not requeue job 7: `scontrol requeue Incomplete 7` could not be" in caplog.text
     scontrol(on_requeue="echo Access denied >&2; exit 1")
-    _slurm.requeue("SIGUSR1")
+    requeue_job("SIGUSR1")
     assert "Could not requeue job 7: scontrol said 'Access denied'" in caplog.text

@@ -40,10 +40,10 @@ def main(root):
 def _targets(root):
     """Each parser, and an input that it accepts. Only what is imported in here is instrumented."""
     import steadyrun as sr
+    from steadyrun._session import _provenance
+    from steadyrun._sweep._file import read_points
     from steadyrun.config._overrides import apply_overrides
     from steadyrun.errors import ConfigError
-    from steadyrun.run import _provenance
-    from steadyrun.sweep._file import read_points
     from tests.faults.parsers import Specimen
 
     _provenance._git = lambda: None

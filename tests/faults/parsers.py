@@ -10,12 +10,14 @@ import numpy as np
 import torch
 
 import steadyrun as sr
-from steadyrun.checkpoint import _manifest, _verify
+from steadyrun._format import _manifest
+from steadyrun._format._manifest import read_manifest
+from steadyrun._format._verify import verify_checkpoint
+from steadyrun._report import _summary
+from steadyrun._report._checkpoints import verify_run
 from steadyrun.errors import CheckpointError, FolderError
 from steadyrun.metrics import _tail
 from steadyrun.metrics._journal import EMPTY, Journal
-from steadyrun.report import _checkpoints
-from steadyrun.run import _summary
 
 
 class Specimen:
@@ -48,8 +50,8 @@ class Specimen:
             (sr.checkpoint.load, self.checkpoint),
             (sr.load_weights, self.checkpoint),
             (lambda run: sr.load_weights(run, torch.nn.Linear(2, 1), at="best"), self.folder),
-            (lambda folder: _verify.verify(_manifest.read(folder)), self.checkpoint),
-            (_checkpoints.verify, self.folder),
+            (lambda folder: verify_checkpoint(read_manifest(folder)), self.checkpoint),
+            (verify_run, self.folder),
         ):
             with suppress(CheckpointError, FileNotFoundError):  # the latter says "no best"
                 read(source)
@@ -74,7 +76,7 @@ class Specimen:
     def record(self, data):
         self._replace("run.json", data)
         sr.read_runs(self.folder)
-        _checkpoints.verify(self.folder)
+        verify_run(self.folder)
         with suppress(FolderError):
             self.train()
 

@@ -14,7 +14,9 @@ from unittest import mock
 import torch
 
 import steadyrun as sr
-from steadyrun.checkpoint import _manifest, _verify
+from steadyrun._format import _manifest
+from steadyrun._format._manifest import read_manifest
+from steadyrun._format._verify import verify_checkpoint
 from steadyrun.errors import CheckpointError
 from tests.faults.job import train
 from tests.remote.faults import pull
@@ -24,7 +26,7 @@ from tests.support.bits import bits, contents, flip_bit, outcome
 
 def _is_intact(folder):
     with suppress(CheckpointError):
-        _verify.verify(_manifest.read(folder))
+        verify_checkpoint(read_manifest(folder))
         return True
     return False
 
@@ -129,8 +131,7 @@ class Misread(FirstStart):
 
     def act(self):
         errors = [_manifest.damaged(self._checkpoint(2), "it cannot be read"), None]
-        with mock.patch("steadyrun.run._recovery._verify") as module:
-            module.verify.side_effect = errors
+        with mock.patch("steadyrun._session._recovery.verify_checkpoint", side_effect=errors):
             super().act()
 
     def safe(self):

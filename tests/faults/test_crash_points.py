@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 
 from steadyrun import paths
-from steadyrun.checkpoint import _export, _series
-from steadyrun.run import _recovery, _saver
+from steadyrun._format._layout import checkpoint_folders
+from steadyrun._session import _recovery, _saver
+from steadyrun.checkpoint import _export
 from tests.faults import scenarios as s
 from tests.faults import trials
 from tests.faults.power import Disk
@@ -80,7 +81,7 @@ def old_checkpoints_go_before_the_commit():
     commit = _saver._writer.commit
 
     def delete_first(folder, *args):
-        for old in _series.folders(folder.parents[1]).values():
+        for old in checkpoint_folders(folder.parents[1]).values():
             shutil.rmtree(old)
         commit(folder, *args)
 

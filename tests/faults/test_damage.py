@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 import steadyrun as sr
+from steadyrun._session import _provenance
 from steadyrun.errors import SteadyrunError
-from steadyrun.run import _provenance
 from tests.faults.job import train
 from tests.faults.power import read_tree, write_tree
 from tests.run.training import kill_at

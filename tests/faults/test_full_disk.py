@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from steadyrun._session import _saver
 from steadyrun.errors import SteadyrunError
-from steadyrun.run import _saver
 from tests.faults.job import train
 from tests.support.bits import outcome
 from tests.support.require import program, require

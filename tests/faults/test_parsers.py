@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import steadyrun as sr
-from steadyrun.checkpoint import _manifest
+from steadyrun._format import _manifest
+from steadyrun._session import _provenance
 from steadyrun.errors import DamagedCheckpointError
-from steadyrun.run import _provenance
 from tests.faults.parsers import Specimen, edited, places
 from tests.support import processes
 

@@ -14,9 +14,9 @@ import shutil
 import signal
 import traceback
 
-from steadyrun.checkpoint import _threads
+from steadyrun import _threads
+from steadyrun._session import _provenance, _saver
 from steadyrun.errors import SteadyrunError
-from steadyrun.run import _provenance, _saver
 from tests.faults.operations import intercept
 from tests.faults.power import Disk, read_tree, write_tree
 

@@ -6,8 +6,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from steadyrun.checkpoint import _files, _snapshot, _writer
-from steadyrun.checkpoint._staging import Staging
+from steadyrun._tensors import _files
+from steadyrun._tensors._snapshot import take_snapshot
+from steadyrun._tensors._staging import Staging
+from steadyrun.checkpoint import _writer
 from steadyrun.dist._team import Team
 from steadyrun.metrics._pending import Pending
 
@@ -50,7 +52,7 @@ def on_gpu(events):
 def test_one_pinned_block_one_copy_a_tensor_and_one_wait_a_save(events):
     staging = Staging()
     for step in (1, 2):
-        snapshot = _snapshot.take({name: torch.full((9,), step) for name in "abc"})
+        snapshot = take_snapshot({name: torch.full((9,), step) for name in "abc"})
         for leaf in snapshot.leaves:
             leaf.tensor = leaf.tensor.as_subclass(on_gpu(events))
         assert staging.stage(snapshot)
@@ -76,7 +78,7 @@ def test_logged_values_set_off_in_one_copy_and_are_awaited_a_report_later(events
 
 def test_a_save_without_a_second_copy_first_waits_for_the_device(events, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "synchronize", lambda device: events.append("sync"))
-    snapshot = _snapshot.take({name: torch.ones(3, 2).T for name in "ab"})
+    snapshot = take_snapshot({name: torch.ones(3, 2).T for name in "ab"})
     for leaf in snapshot.leaves:
         leaf.tensor = leaf.tensor.as_subclass(on_gpu(events))
     _writer.commit(tmp_path, snapshot, {}, Team(), _files.History())

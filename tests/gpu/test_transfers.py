@@ -7,8 +7,8 @@ from torch.utils.data import DataLoader
 
 import steadyrun as sr
 from steadyrun import seeding
-from steadyrun.checkpoint import _staging
-from steadyrun.run._progress import Progress
+from steadyrun._session._progress import Progress
+from steadyrun._tensors import _staging
 from tests.run.training import column
 from tests.support.bits import bits
 from tests.support.processes import start

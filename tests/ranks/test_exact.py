@@ -10,7 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.utils.data import DataLoader, DistributedSampler
 
 import steadyrun as sr
-from steadyrun.run import _ddp
+from steadyrun._tracking import _ddp
 from tests.ranks import jobs
 from tests.run.training import At, NoisyStream, saved_steps
 from tests.support.bits import bits, outcome

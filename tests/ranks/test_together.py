@@ -14,8 +14,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import steadyrun as sr
+from steadyrun._session import _saver
 from steadyrun.dist import _team
-from steadyrun.run import _saver
 from tests.ranks import jobs
 from tests.run.training import At, NoisyStream, column, record, saved_steps
 from tests.support.bits import flip_bit

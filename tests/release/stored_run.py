@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 import steadyrun as sr
-from steadyrun.run._record import FORMAT
+from steadyrun._folder._record import FORMAT
 
 HOME = Path(__file__).with_name("format-1")
 SCORES = [1, 5, 2, 3, 4, 4, 5, 1, 2, 3, 4, 0]  # step 7 ties with step 2, so the best must be known

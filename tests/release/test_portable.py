@@ -48,4 +48,6 @@ def import_everything_as_on_windows():
 
 def test_every_module_imports_without_posix():
     imported = processes.start(import_everything_as_on_windows).result
-    assert {"steadyrun.run._lock", "steadyrun.cli._check", "steadyrun.viz._grid"} <= set(imported)
+    assert {"steadyrun._folder._lock", "steadyrun.cli._check", "steadyrun.viz._grid"} <= set(
+        imported
+    )

@@ -14,9 +14,9 @@ import traceback
 from pathlib import Path
 from types import SimpleNamespace
 
-from steadyrun.checkpoint import _threads
+from steadyrun import _threads
+from steadyrun._store._folder import FolderStore
 from steadyrun.errors import FolderError
-from steadyrun.remote._folder_store import FolderStore
 from steadyrun.remote._transfer import transfer
 from tests.remote.runs import sound_steps, tree
 

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 import steadyrun as sr
 from steadyrun import cli
-from steadyrun.checkpoint import _manifest, _series, _verify
+from steadyrun._format._layout import checkpoint_folders, folder_for, has_manifest
+from steadyrun._format._manifest import read_manifest
+from steadyrun._format._verify import verify_checkpoint
 from steadyrun.metrics._journal import Journal
 
 
@@ -75,10 +77,10 @@ def tree(folder):
 
 def sound_steps(folder):
     """The steps with a manifest. Each must be intact and able to resume, and run.json truthful."""
-    steps = [step for step, path in _series.folders(folder).items() if _series.has_manifest(path)]
+    steps = [step for step, path in checkpoint_folders(folder).items() if has_manifest(path)]
     for step in steps:
-        manifest = _manifest.read(_series.folder_for(folder, step))
-        _verify.verify(manifest)
+        manifest = read_manifest(folder_for(folder, step))
+        verify_checkpoint(manifest)
         assert Journal(folder / "metrics.jsonl", manifest.meta["metrics"], step).is_intact
     if (folder / "run.json").exists():
         assert record(folder)["checkpoint"] in steps
@@ -87,7 +89,7 @@ def sound_steps(folder):
 
 def tensor_files(folder, step):
     """The trained weights' file, and then the frozen weights'."""
-    files = _series.folder_for(folder, step).glob("*.safetensors")
+    files = folder_for(folder, step).glob("*.safetensors")
     return sorted(files, key=lambda path: path.stat().st_size)
 
 

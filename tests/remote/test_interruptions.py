@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from steadyrun.remote._address import open_store
-from steadyrun.remote._folder_store import FolderStore
+from steadyrun._store._address import open_store
+from steadyrun._store._folder import FolderStore
 from tests.remote.runs import moved, sound_steps, steadyrun, tensor_files, train, tree
 
 

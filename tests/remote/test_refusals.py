@@ -7,10 +7,10 @@ import time
 
 import pytest
 
-from steadyrun.checkpoint import _series
+from steadyrun._folder._lock import SILENCE
+from steadyrun._format._layout import RECORD
+from steadyrun._store._folder import FolderStore
 from steadyrun.remote._destination import Destination
-from steadyrun.remote._folder_store import FolderStore
-from steadyrun.run._lock import SILENCE
 from tests.remote.runs import moved, record, sound_steps, steadyrun, train, tree
 from tests.support import processes
 
@@ -196,7 +196,7 @@ def test_no_best(tmp_path, copy):
 
 
 def test_a_damaged_record_is_named(run, copy, via):
-    (run / _series.RECORD).write_text("{")
+    (run / RECORD).write_text("{")
     done = steadyrun("pull", f"{via}{run}", copy)
     assert done.status == 1 and f"{via}{run}/run.json is damaged" in done.err
 

@@ -10,13 +10,16 @@ import sys
 
 import pytest
 
-from steadyrun.checkpoint import _manifest, _series, _verify
-from steadyrun.remote import _folder_store
-from steadyrun.remote._address import open_store
+from steadyrun._format import _manifest, _verify
+from steadyrun._format._layout import folder_for, has_manifest
+from steadyrun._format._manifest import read_manifest, write_manifest
+from steadyrun._report._summary import run_status
+from steadyrun._store import _folder as _folder_store
+from steadyrun._store._address import open_store
+from steadyrun._store._folder import FolderStore
+from steadyrun._store._store import Stat
+from steadyrun.checkpoint._series import remove_checkpoint
 from steadyrun.remote._destination import Destination
-from steadyrun.remote._folder_store import FolderStore
-from steadyrun.remote._store import Stat
-from steadyrun.run import _summary
 from tests.remote.runs import (
     flip_a_bit,
     moved,
@@ -66,7 +69,7 @@ def test_one_checkpoint(run, copy, uninterrupted, at, step):
     moved("pull", run, copy, "--at", at)
     assert sound_steps(copy) == [step]
     assert not (copy / "large.bin").exists()
-    assert _summary.status(copy) == ("finished" if at == "last" else "stopped")
+    assert run_status(copy) == ("finished" if at == "last" else "stopped")
     assert train(copy) == uninterrupted
     assert record(copy)["attempts"][-1]["from_step"] == step
 
@@ -81,9 +84,9 @@ def test_last_and_best_add_up(run, copy, order):
 
 def test_a_checkpoint_that_was_marked_as_kept_since_is_so_in_the_copy(run, copy):
     moved("pull", run, copy)
-    manifest = _manifest.read(_series.folder_for(run, 8))
+    manifest = read_manifest(folder_for(run, 8))
     manifest.meta["kept"] = True
-    _manifest.write(manifest)
+    write_manifest(manifest)
     assert moved("pull", run, copy)["bytes"] == 0
     assert tree(copy) == tree(run)
 
@@ -91,10 +94,10 @@ def test_a_checkpoint_that_was_marked_as_kept_since_is_so_in_the_copy(run, copy)
 def test_a_run_that_saves_and_prunes_meanwhile(tmp_path, via, copy):
     live, settings = tmp_path / "live", {"steps": 10_000, "pause": 1.0 if via else 0.15}
     child = processes.start(train, live, **settings)
-    processes.wait_until(lambda: _series.has_manifest(_series.folder_for(live, 3)))
+    processes.wait_until(lambda: has_manifest(folder_for(live, 3)))
     while moved("pull", f"{via}{live}", copy)["checkpoint"] < (8 if via else 14):
         assert sound_steps(copy)
-        assert _summary.status(copy) == "stopped"
+        assert run_status(copy) == "stopped"
     assert child.exit_code is None
     steps = sound_steps(copy)[-1] + 2
     assert train(copy, steps=steps) == train(tmp_path / "plain", steps=steps)
@@ -133,7 +136,7 @@ def test_a_checkpoint_that_is_pruned_in_mid_push_leaves_nothing(run, far, copy, 
 
 def test_a_copy_of_a_killed_run_says_so(tmp_path, copy, uninterrupted):
     child = processes.start(train, tmp_path / "live", hold=5)
-    processes.wait_until(lambda: _series.has_manifest(_series.folder_for(tmp_path / "live", 4)))
+    processes.wait_until(lambda: has_manifest(folder_for(tmp_path / "live", 4)))
     child.signal(signal.SIGKILL)
     child.wait()
     moved("pull", tmp_path / "live", copy)
@@ -177,7 +180,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_is_named_and_left_behind(run, via, tmp_path, uninterrupted, damage):
-    DAMAGE[damage](_series.folder_for(run, 8))
+    DAMAGE[damage](folder_for(run, 8))
     copy = tmp_path / "elsewhere/copy"
     done = steadyrun("pull", f"{via}{run}", copy, "--at", "last")
     assert done.status == 1
@@ -231,7 +234,7 @@ def test_damaged_metrics_are_reported_and_replace_no_sound_ones(run, copy, tmp_p
 @pytest.mark.parametrize("damage", ["a flipped bit", "a lost file", "a damaged manifest"])
 def test_a_repeat_mends_the_copy(run, copy, damage):
     moved("pull", run, copy)
-    DAMAGE[damage](_series.folder_for(copy, 8))
+    DAMAGE[damage](folder_for(copy, 8))
     (copy / "metrics.jsonl").write_text('{"step": 99}\n')
     assert moved("pull", run, copy)["copied"] == [8]
     assert tree(copy) == tree(run)
@@ -295,11 +298,11 @@ def test_a_best_checkpoint_that_is_outdone_meanwhile(run, copy, monkeypatch):
 
     def overtaken(store, names, *rest):
         if store.root == run and pending and pending.pop():
-            manifest = _manifest.read(_series.folder_for(run, 8))
+            manifest = read_manifest(folder_for(run, 8))
             get(store, [name for name in names if "step-00000003" not in name], *rest)
             manifest.meta["best"] |= {"step": 8}
-            _manifest.write(manifest)
-            _series.remove(_series.folder_for(run, 3))
+            write_manifest(manifest)
+            remove_checkpoint(folder_for(run, 3))
         else:
             get(store, names, *rest)
 

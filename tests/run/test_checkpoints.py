@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import steadyrun as sr
-from steadyrun.checkpoint import _staging
+from steadyrun._session import _saver
+from steadyrun._tensors import _staging
 from steadyrun.errors import DamagedCheckpointError, SaveError
-from steadyrun.run import _saver
 from tests.run.training import Crash, crash, record, saved_steps, train
 from tests.support import processes
 from tests.support.bits import contents, flip_bit, outcome

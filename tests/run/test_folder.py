@@ -15,8 +15,8 @@ import pytest
 import torch
 
 import steadyrun as sr
+from steadyrun._folder import _lock
 from steadyrun.errors import FolderError, LockedError, UsageError
-from steadyrun.run import _lock
 from tests.run.training import column, crash, record, train
 from tests.support import processes
 from tests.support.bits import contents, outcome

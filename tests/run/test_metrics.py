@@ -17,10 +17,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import steadyrun as sr
-from steadyrun.checkpoint import _manifest
+from steadyrun._format import _manifest
+from steadyrun._session import _progress
 from steadyrun.errors import FolderError
 from steadyrun.metrics import _history, _journal
-from steadyrun.run import _progress
 from tests.run.training import At, Crash, column, crash, kill_at, record, saved_steps, train
 from tests.support import processes
 from tests.support.bits import bits, contents, flip_bit, outcome

@@ -17,9 +17,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
 
 import steadyrun as sr
-from steadyrun.checkpoint import _manifest
+from steadyrun._format._manifest import write_manifest
+from steadyrun._session import _progress, _saver
+from steadyrun.checkpoint import _writer
 from steadyrun.errors import ChangeError, SaveError
-from steadyrun.run import _progress, _saver
 from tests.run.training import column, crash, record, saved_steps
 from tests.support import processes
 from tests.support.bits import bits, contents, outcome
@@ -74,8 +75,11 @@ def test_saving_and_exporting_need_no_temp_folder(tmp_path, monkeypatch):
 
 
 def manifests_written(folder):
-    written, write = [], _manifest.write
-    _manifest.write = lambda manifest: (written.append(manifest.meta["step"]), write(manifest))
+    written, write = [], write_manifest
+    _writer.write_manifest = lambda manifest: (
+        written.append(manifest.meta["step"]),
+        write(manifest),
+    )
     count(folder, 2, save_every=1)
     return written
 

@@ -14,8 +14,9 @@ import psutil
 import pytest
 
 import steadyrun as sr
-from steadyrun.checkpoint import _manifest
-from steadyrun.run import _process
+from steadyrun._folder._process import process_identity
+from steadyrun._format._manifest import write_manifest
+from steadyrun.checkpoint import _writer
 from tests.run.training import At, Crash, column, record, saved_steps, shuffled, train
 from tests.support import processes
 from tests.support.bits import outcome
@@ -52,13 +53,13 @@ def test_one_ctrl_c_saves_and_handlers_are_put_back(tmp_path, uninterrupted):
 def stuck_in_a_save(folder, at_step, **options):
     """The save of one step stops short of its manifest, until the file `go` appears."""
 
-    def write(manifest, real=_manifest.write):
+    def write(manifest, real=write_manifest):
         if manifest.meta["step"] == at_step:
             (folder.parent / "stuck").touch()
             processes.wait_until((folder.parent / "go").exists)
         real(manifest)
 
-    _manifest.write = write
+    _writer.write_manifest = write
     train(folder, **options)
 
 
@@ -295,7 +296,7 @@ def test_a_rerun_deletes_the_folders_of_killed_workers_and_no_others(tmp_path):
         workers = psutil.Process(children["killed"].pid).children()
         children["killed"].signal(signal.SIGKILL, group=True)
         processes.wait_until(
-            lambda: not any(_process.identity(w.pid)["pid_started"] for w in workers)
+            lambda: not any(process_identity(w.pid)["pid_started"] for w in workers)
         )
         assert len(os.listdir(temp)) == 5
         assert processes.start(with_workers, tmp_path / "killed", temp).wait() == 0

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import steadyrun as sr
+from steadyrun._tracking._modules import TrackedModule
+from steadyrun._tracking._optimizers import TrackedOptimizer
 from steadyrun.errors import ChangeError
-from steadyrun.run._tracked_modules import TrackedModule
-from steadyrun.run._tracked_optimizers import TrackedOptimizer
 from tests.run.test_tracking import assert_exact, descend
 from tests.run.training import column
 from tests.support.bits import bits

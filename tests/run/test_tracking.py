@@ -491,7 +491,7 @@ def test_the_gradients_of_a_trial_pass_count_only_in_the_first_step(tmp_path):
 
 
 def test_a_strided_tensor_is_filled_a_few_rows_at_a_time(tmp_path, monkeypatch):
-    monkeypatch.setattr("steadyrun.checkpoint._fill._BUFFER_BYTES", 30)
+    monkeypatch.setattr("steadyrun._tensors._fill._BUFFER_BYTES", 30)
     saved = [torch.randn(3, 7).T, torch.randn(20, 2).T, torch.randn(40)[::2]]
     restored = [torch.zeros(3, 7).T, torch.zeros(20, 2).T, torch.zeros(40)[::2]]
     for tensors in (saved, restored):

@@ -19,7 +19,7 @@ TIMEOUT = 120
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["numpy", "pytest", "torch._dynamo", "torch.distributed.fsdp", "steadyrun.run._run"]
+    ["numpy", "pytest", "torch._dynamo", "torch.distributed.fsdp", "steadyrun._run._run"]
 )
 _children = []
 

@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from steadyrun._sweep._file import read_points
 from steadyrun.config import load
 from steadyrun.config._overrides import SWEPT_VARIABLE, UnknownKeyError
 from steadyrun.config._save import inline
 from steadyrun.config._trees import same
 from steadyrun.errors import ConfigError
-from steadyrun.sweep._file import read_points
 from tests.config.strategies import leaves, noise, texts, values
 
 

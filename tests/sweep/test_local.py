@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import steadyrun as sr
-from steadyrun.sweep._shares import Machine
+from steadyrun._sweep._shares import Machine
 from tests.support.processes import free_port, wait_until
 from tests.sweep.conftest import AWKWARD, SCRIPT
 
@@ -241,7 +241,9 @@ def test_gpus_are_found_and_shared_when_there_are_too_few(monkeypatch, tmp_path)
 
 
 def test_a_sweep_imports_no_torch():
-    code = "import sys, steadyrun.cli._sweep_display, steadyrun.sweep._element; print(*sys.modules)"
+    code = (
+        "import sys, steadyrun.cli._sweep_display, steadyrun._sweep._element; print(*sys.modules)"
+    )
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
     assert b"torch" not in loaded.stdout.split()
 

@@ -6,20 +6,20 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from steadyrun.checkpoint._export import export
     from steadyrun.checkpoint._find import find, find_last_version
-    from steadyrun.checkpoint._reader import load
-    from steadyrun.checkpoint._strip import strip_wrappers
-    from steadyrun.checkpoint._writer import save
-else:
-    __getattr__, __dir__ = lazy_names(
-        __name__,
-        {
-            "export": "_export",
-            "find": "_find",
-            "find_last_version": "_find",
-            "load": "_reader",
-            "save": "_writer",
-            "strip_wrappers": "_strip",
-        },
+    from steadyrun.checkpoint._reader import Into, Reader, load
+    from steadyrun.checkpoint._series import (
+        Standing,
+        candidates,
+        remove_checkpoint,
+        saving,
+        set_aside,
+        surplus,
     )
+    from steadyrun.checkpoint._strip import strip_wrappers
+    from steadyrun.checkpoint._weights import load_weights
+    from steadyrun.checkpoint._wrappers import cleaner
+    from steadyrun.checkpoint._writer import commit, save, save_error
+else:
+    __getattr__, __dir__ = lazy_names(__name__)
 
 __all__ = ["export", "find", "find_last_version", "load", "save", "strip_wrappers"]

@@ -17,7 +17,8 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from steadyrun import console, paths
-from steadyrun.checkpoint import _series, _writer
+from steadyrun._format import is_our_checkpoint
+from steadyrun.checkpoint import _writer
 from steadyrun.checkpoint._foreign._layout import INDEX_SUFFIX
 from steadyrun.checkpoint._foreign._outline import Stored
 from steadyrun.checkpoint._source import Source, checked_prefix, use_source
@@ -62,7 +63,7 @@ def export(
         raise ValueError(f"shard_bytes is a positive integer, not {shard_bytes!r}")
     if path.is_dir() if is_file else path.is_file() or _FILE_SUFFIX.fullmatch(path.suffix):
         raise ValueError(f"Cannot export to {path}: give a .safetensors file, or a folder.")
-    if _series.is_our_checkpoint(folder):
+    if is_our_checkpoint(folder):
         raise ValueError(f"Cannot export to {path}: it is inside a checkpoint.")
 
     def write(found: Source) -> None:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from steadyrun._format import is_run
 from steadyrun.checkpoint import _series
 from steadyrun.checkpoint._names import (
     contents_of,
@@ -70,14 +71,14 @@ def checked_choice(which: object) -> str | int:
 def is_series(folder: Path, which: str | int) -> bool:
     """Whether `folder` is a run, whose manifests say which checkpoint `which` is."""
     by_manifest = isinstance(which, int) or which in ("last", "best")
-    return by_manifest and folder.is_dir() and _series.is_run(folder)
+    return by_manifest and folder.is_dir() and is_run(folder)
 
 
 def locate(folder: Path, which: str | int) -> Path:
     """The checkpoint that `which` means, or the run that can tell."""
     if not folder.exists():
         raise FileNotFoundError(f"{folder} does not exist.")
-    if folder.name == "checkpoints" and _series.is_run(folder.parent):
+    if folder.name == "checkpoints" and is_run(folder.parent):
         folder = folder.parent
     if is_series(folder, which):
         return folder
@@ -142,7 +143,7 @@ def _homes(folder: Path) -> Iterator[Path]:
     """The runs and the folders with checkpoints, from `folder` down."""
     for name, subfolders, _ in os.walk(folder):
         home = Path(name)
-        if _series.is_run(home):
+        if is_run(home):
             subfolders.clear()
             yield home
             continue

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from steadyrun.checkpoint import _series
+from steadyrun._format import STEP_FOLDER, is_our_checkpoint
 from steadyrun.checkpoint._foreign._best import recorded_best
 from steadyrun.checkpoint._foreign._layout import SHARD, is_checkpoint_folder, is_ema
 from steadyrun.errors import ChoiceError
@@ -42,7 +42,7 @@ class Entry(NamedTuple):
 
 
 def is_checkpoint(path: Path) -> bool:
-    return path.is_file() or _series.is_our_checkpoint(path) or is_checkpoint_folder(path)
+    return path.is_file() or is_our_checkpoint(path) or is_checkpoint_folder(path)
 
 
 def contents_of(folder: Path) -> list[Path]:
@@ -63,7 +63,7 @@ def _is_entry(path: Path) -> bool:
         return False
     if not path.is_dir():
         return bool(_SUFFIX.search(path.name)) and path.is_file()
-    if _series.STEP_FOLDER.fullmatch(path.name):  # without a manifest it is debris
+    if STEP_FOLDER.fullmatch(path.name):  # without a manifest it is debris
         return is_checkpoint(path)
     if _SUFFIX.search(path.name) or _NUMBERED_FOLDER.fullmatch(path.name):
         return True

@@ -12,11 +12,24 @@ from typing import Any
 import numpy as np
 import torch
 
-from steadyrun.checkpoint import _fill, _manifest, _series, _verify
-from steadyrun.checkpoint._manifest import Entry, Manifest, digest, interpreting, reading
-from steadyrun.checkpoint._memory import dtype_named, raw_bytes
-from steadyrun.checkpoint._threads import in_threads
-from steadyrun.checkpoint._values import Decoder, Json, Place
+from steadyrun._format import (
+    Decoder,
+    Entry,
+    Json,
+    Manifest,
+    Place,
+    check_hash,
+    check_size,
+    digest,
+    file_spans,
+    interpreting,
+    is_run,
+    read_manifest,
+    reading,
+    verify_pieces,
+)
+from steadyrun._tensors import Transfer, dtype_named, fill, raw_bytes, transfers
+from steadyrun._threads import in_threads
 
 # Given a place and a meta tensor like the one stored there, a tensor to read into, or None.
 Into = Callable[[Place, torch.Tensor], "torch.Tensor | None"]
@@ -37,11 +50,11 @@ def load(dir: str | os.PathLike[str]) -> Any:
         raise FileNotFoundError(
             f"{folder} is not a checkpoint's folder. For another tool's file, use sr.load_weights."
         )
-    if _series.is_run(folder):
+    if is_run(folder):
         raise FileNotFoundError(
             f"{folder} is a run, not one checkpoint. Pass sr.checkpoint.find({str(folder)!r})."
         )
-    manifest = _manifest.read(folder)
+    manifest = read_manifest(folder)
     builder = _Mapper(manifest)
     with interpreting(folder):
         return builder.decode(manifest.state)
@@ -173,19 +186,19 @@ class _Builder(_Outliner):
     ) -> None:
         super().__init__(tensors)
         self._manifest, self._verified, self._into, self._device = manifest, verified, into, device
-        self._todo: list[_fill.Transfer] = []
+        self._todo: list[Transfer] = []
 
     def fill(self) -> None:
         if not self._verified:
-            _verify.verify_pieces(self._manifest, (transfer.piece for transfer in self._todo))
-        _fill.fill(self._manifest.folder, self._todo)
+            verify_pieces(self._manifest, (transfer.piece for transfer in self._todo))
+        fill(self._manifest.folder, self._todo)
         self._todo = []
 
     def tensor(self, node: Json, place: Place) -> torch.Tensor:
         like = super().tensor(node, place)
         supplied = self._into(place, like) if self._into and node["$"] == "tensor" else None
         if supplied is not None:
-            self._todo += _fill.transfers(self._tensors[node["key"]], supplied)
+            self._todo += transfers(self._tensors[node["key"]], supplied)
             return supplied
         tensor = self.allocate(node, like)
         if node.get("parameter"):
@@ -196,10 +209,10 @@ class _Builder(_Outliner):
         entry = self._tensors[node["key"]]
         for name in {piece.file for piece in entry.pieces}:  # before trusting the stated size
             with reading(self._manifest.folder, name):
-                _verify.check_size(self._manifest.folder / name, self._manifest.files[name].size)
+                check_size(self._manifest.folder / name, self._manifest.files[name].size)
         device = self._device if self._device is not None and "device" in node else "cpu"
         tensor = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
-        self._todo += _fill.transfers(entry, tensor)
+        self._todo += transfers(entry, tensor)
         return tensor
 
     def sparse(self, node: Json, place: Place) -> torch.Tensor:
@@ -230,18 +243,18 @@ class _Mapper(_Builder):
     def __init__(self, manifest: Manifest) -> None:
         super().__init__(manifest, manifest.tensors, verified=True)
         pieces = (piece for _, entry in manifest.entries() for piece in entry.pieces)
-        self._spans = _verify.spans(manifest, pieces)
+        self._spans = file_spans(manifest, pieces)
         names = list(self._spans)
         self._maps = dict(zip(names, in_threads(self._map, names), strict=True))
 
     def _map(self, name: str) -> Any:
         path, size = self._manifest.folder / name, self._manifest.files[name].size
         with reading(path.parent, name), open(path, "rb"):  # torch's own error has no errno
-            _verify.check_size(path, size)
+            check_size(path, size)
         mapped = torch.from_file(str(path), False, size, dtype=torch.uint8, device="cpu")
         data = raw_bytes(mapped)
         for span in self._spans[name]:
-            _verify.check_hash(path, span, digest(data[span.start : span.start + span.size]))
+            check_hash(path, span, digest(data[span.start : span.start + span.size]))
         return mapped.untyped_storage()
 
     def allocate(self, node: Json, like: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""A run's checkpoints as a series: where they lie, which to read, and which to keep.
+"""A run's checkpoints as a series: which to read, and which to keep.
 
 This module imports no torch.
 """
@@ -6,7 +6,6 @@ This module imports no torch.
 from __future__ import annotations
 
 import itertools
-import re
 import shutil
 import threading
 from collections.abc import Iterator, Sequence
@@ -14,13 +13,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from steadyrun import console, paths
-from steadyrun.checkpoint import _manifest
-from steadyrun.checkpoint._manifest import MANIFEST, Manifest
+from steadyrun._format import (
+    MANIFEST,
+    Manifest,
+    checkpoint_folders,
+    has_manifest,
+    read_manifest,
+)
 from steadyrun.errors import DamagedCheckpointError
-
-CHECKPOINTS = "checkpoints"
-RECORD = "run.json"
-STEP_FOLDER = re.compile(r"step-(\d{8,})", re.ASCII)
 
 # This process's newest save to each run, so that reading "best" right after it is not stale.
 saving: dict[Path, threading.Thread] = {}
@@ -39,38 +39,13 @@ class Standing(NamedTuple):
         return cls(meta["step"], best is not None and best["step"] == meta["step"], meta["kept"])
 
 
-def is_run(folder: Path) -> bool:
-    return (folder / RECORD).is_file() or any(map(has_manifest, folders(folder).values()))
-
-
-def has_manifest(folder: Path) -> bool:
-    return (folder / MANIFEST).exists()
-
-
-def is_our_checkpoint(folder: Path) -> bool:
-    """For a folder that the user names, where a manifest.json may be another tool's."""
-    return has_manifest(folder) and not _manifest.is_foreign(folder)
-
-
-def folder_for(run_dir: Path, step: int) -> Path:
-    return run_dir / CHECKPOINTS / f"step-{step:08d}"
-
-
-def folders(run_dir: Path) -> dict[int, Path]:
-    """The checkpoint folders by step, newest first, complete or not."""
-    try:
-        names = [STEP_FOLDER.fullmatch(path.name) for path in (run_dir / CHECKPOINTS).iterdir()]
-    except (FileNotFoundError, NotADirectoryError):
-        return {}
-    steps = sorted((int(name[1]) for name in names if name), reverse=True)
-    return {step: folder_for(run_dir, step) for step in steps}
-
-
 def candidates(run_dir: Path, at: str | int) -> Iterator[Manifest]:
     """The checkpoints that can serve as `at`, in order of preference. Their tensors are unread."""
     if (thread := saving.get(run_dir.resolve())) is not None:
         thread.join()
-    complete = {step: folder for step, folder in folders(run_dir).items() if has_manifest(folder)}
+    complete = {
+        step: folder for step, folder in checkpoint_folders(run_dir).items() if has_manifest(folder)
+    }
     listing = ", ".join(map(str, sorted(complete)))
     if not complete:
         raise FileNotFoundError(f"The run in {run_dir} has no checkpoint yet.")
@@ -88,11 +63,11 @@ def candidates(run_dir: Path, at: str | int) -> Iterator[Manifest]:
                 f"The best checkpoint of {run_dir}, at step {best['step']}, is not there: it was "
                 f"deleted, or could not be saved. Choose one of the steps {listing}."
             )
-        yield _manifest.read(complete[best["step"]])
+        yield read_manifest(complete[best["step"]])
     elif isinstance(at, bool) or not str(at).isdecimal():
         raise ValueError(f"at={at!r} is not understood. Use 'last', 'best' or a step.")
     elif int(at) in complete:
-        yield _manifest.read(complete[int(at)])
+        yield read_manifest(complete[int(at)])
     else:
         raise FileNotFoundError(
             f"The run in {run_dir} has no checkpoint at step {at}, only at {listing}."
@@ -102,7 +77,7 @@ def candidates(run_dir: Path, at: str | int) -> Iterator[Manifest]:
 def _readable(newest_first: list[Path]) -> Iterator[Manifest]:
     for folder in newest_first:
         try:
-            yield _manifest.read(folder)
+            yield read_manifest(folder)
         except DamagedCheckpointError as error:
             if folder == newest_first[-1]:
                 raise
@@ -115,7 +90,7 @@ def surplus(oldest_first: Sequence[Standing], keep: int) -> list[Standing]:
     return [old for old in oldest_first[:-keep] if not old.kept and old not in best]
 
 
-def remove(folder: Path) -> None:
+def remove_checkpoint(folder: Path) -> None:
     """Delete a checkpoint or debris, manifest first, so that a kill leaves only debris."""
     if has_manifest(folder):
         (folder / MANIFEST).unlink()

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from steadyrun import console
-from steadyrun.checkpoint import _find, _manifest, _series
+from steadyrun._format import MANIFEST, Manifest, interpreting, is_our_checkpoint, read_manifest
+from steadyrun.checkpoint import _find, _series
 from steadyrun.checkpoint._foreign._choose import Nameless, choose, under
 from steadyrun.checkpoint._foreign._layout import SHARD, is_ema
 from steadyrun.checkpoint._foreign._nameless import Hints, name_averages
@@ -98,7 +99,7 @@ def use_source(
 
 def _resolve(path: Path, at: str | int) -> Path:
     """The checkpoint that is meant, or the run that can tell."""
-    if path.name == _manifest.MANIFEST and path.is_file():
+    if path.name == MANIFEST and path.is_file():
         path = path.parent
     if _find.is_series(path, at) or (at == "last" and path.exists() and is_checkpoint(path)):
         return path
@@ -119,15 +120,15 @@ def _refuse_loose_shards(folder: Path) -> None:
 
 
 def _open(path: Path, name: str | None) -> Source:
-    if _series.is_our_checkpoint(path):
-        return _ours(_manifest.read(path), name)
+    if is_our_checkpoint(path):
+        return _ours(read_manifest(path), name)
     try:
         return Source(path, *choose(*open_foreign(path, name), path))
     except RecursionError:
         raise CheckpointError(f"{path} is nested too deeply to be a checkpoint.") from None
 
 
-def _ours(manifest: _manifest.Manifest, name: str | None) -> Source:
+def _ours(manifest: Manifest, name: str | None) -> Source:
     reader, path = Reader(manifest), manifest.folder
     kinds: dict[str, str] = manifest.meta.get("kinds", {})
     modules = [key for key, kind in kinds.items() if kind in ("module", "trainable")]
@@ -145,7 +146,7 @@ def _ours(manifest: _manifest.Manifest, name: str | None) -> Source:
         raise ChoiceError(f"{path} {problem}. Pass name= one of {names}.")
 
     place = (matches[0], "weights") if matches[0] in averaged else (matches[0],)
-    with _manifest.interpreting(path):
+    with interpreting(path):
         outline = outline_of(reader.outline(*place), lambda *rest: reader.read(*place, *rest))
         weights = dict(outline.items())
         if not all(type(key) is str for key in weights):

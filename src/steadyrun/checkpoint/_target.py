@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from steadyrun._tensors import is_sharded
 from steadyrun.checkpoint._foreign._nameless import Hints
 from steadyrun.checkpoint._foreign._outline import Stored
-from steadyrun.checkpoint._memory import is_sharded
 from steadyrun.checkpoint._wrappers import cleaner
 from steadyrun.errors import CheckpointError
 

@@ -10,13 +10,31 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from steadyrun import paths
-from steadyrun.checkpoint import _files, _manifest, _snapshot
-from steadyrun.checkpoint._files import Content, History, Written
-from steadyrun.checkpoint._manifest import MANIFEST, Entry, Manifest, View
-from steadyrun.checkpoint._memory import dtype_name, wait_for_gpus
-from steadyrun.checkpoint._snapshot import Leaf, Snapshot
-from steadyrun.checkpoint._values import Json
-from steadyrun.dist._team import Team, attempt, unwrap
+from steadyrun._format import (
+    MANIFEST,
+    Entry,
+    Json,
+    Manifest,
+    View,
+    digest,
+    is_foreign,
+    read_manifest,
+    write_manifest,
+)
+from steadyrun._tensors import (
+    Content,
+    History,
+    Leaf,
+    Snapshot,
+    Written,
+    dtype_name,
+    hash_leaves,
+    keep_own_share,
+    take_snapshot,
+    wait_for_gpus,
+    write_leaves,
+)
+from steadyrun.dist import Team, attempt, unwrap
 from steadyrun.errors import CheckpointError, SaveError, StateError
 
 # A save that replaces another uses the next generation, so that it overwrites no file.
@@ -44,9 +62,9 @@ def save(dir: str | os.PathLike[str], state: Mapping[Any, Any]) -> None:
     """
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict, not a {type(state).__name__}: use {{'name': x}}.")
-    snapshot = _snapshot.take(state)
+    snapshot = take_snapshot(state)
     team = Team.form() if snapshot.sharded else Team()
-    _snapshot.keep_own_share(snapshot, team)
+    keep_own_share(snapshot, team)
     commit(Path(dir).expanduser(), snapshot, {}, team, History())
     team.disband()
 
@@ -64,13 +82,13 @@ def commit(
     written: list[Written] = []
 
     def offer() -> list[Content]:
-        leaves.update(_files.hash_leaves(snapshot.leaves))
+        leaves.update(hash_leaves(snapshot.leaves))
         return [content for content, leaf in leaves.items() if leaf.kind == "own"]
 
     def write() -> _Report:
         mine = {c: leaf for c, leaf in leaves.items() if writers.get(c, team.rank) == team.rank}
         folder.mkdir(parents=True, exist_ok=True)  # this host may not see the leader's yet
-        written.extend(_files.write(folder, f"gen{generation}-rank{team.rank}", mine, history))
+        written.extend(write_leaves(folder, f"gen{generation}-rank{team.rank}", mine, history))
         paths.sync_dir(folder)
         shapes = {content: leaf.shape for content, leaf in mine.items() if content not in writers}
         return _Report(snapshot.tree, shapes, written)
@@ -101,7 +119,7 @@ def _prepare(folder: Path) -> int:
     # The folder's own entry is synced even if it is there: whoever made it may have been killed.
     for level in {folder, *missing}:
         paths.sync_dir(level.parent)
-    if _manifest.is_foreign(folder):
+    if is_foreign(folder):
         raise CheckpointError(
             f"{folder} holds a {MANIFEST} that steadyrun did not write. Save to another folder."
         )
@@ -117,7 +135,7 @@ def _choose_writers(offers: list[list[Content]]) -> dict[Content, int]:
             holders.setdefault(content, []).append(rank)
     # By the key's hash: the choice must not move between saves, or frozen files would change.
     return {
-        content: ranks[int(_manifest.digest(content.key.encode()), 16) % len(ranks)]
+        content: ranks[int(digest(content.key.encode()), 16) % len(ranks)]
         for content, ranks in holders.items()
     }
 
@@ -150,7 +168,7 @@ def _merge(
 
 
 def _publish(manifest: Manifest) -> None:
-    _manifest.write(manifest)
+    write_manifest(manifest)
     with suppress(OSError):  # the save stands; what is left over is only waste
         for path in manifest.folder.iterdir():
             if _OUR_FILE.fullmatch(path.name) and path.name not in manifest.files:
@@ -160,7 +178,7 @@ def _publish(manifest: Manifest) -> None:
 def _discard(folder: Path, generation: int) -> None:
     """Take a failed save's files away, unless its manifest made it into place."""
     with suppress(OSError, CheckpointError):
-        needed = _manifest.read(folder).files if (folder / MANIFEST).exists() else {}
+        needed = read_manifest(folder).files if (folder / MANIFEST).exists() else {}
         for path in folder.glob(f"gen{generation}-rank*.safetensors"):
             if path.name not in needed:
                 path.unlink()

@@ -75,7 +75,7 @@ def check(
       steadyrun check -- torchrun --nproc-per-node 2 train.py
       steadyrun check --steps 500 --ignore 'perf/*' -- python train.py
     """
-    from steadyrun.check import _check
+    from steadyrun._check import Settings, check_script
     from steadyrun.cli._check_display import Progress, show
 
     if os.name != "posix":
@@ -84,10 +84,10 @@ def check(
         fail(f"{command[0]!r} is not a program. {_repair(command)}", WRONG_CALL)
     seconds = _seconds("--time", time) if time else None if steps else _DEFAULT_SECONDS
     patience = _seconds("--timeout", timeout)
-    settings = _check.Settings(steps, seconds, patience, scratch, loop, ignore or [])
+    settings = Settings(steps, seconds, patience, scratch, loop, ignore or [])
 
     with _unwinding_on_signals(), Progress(quiet=as_json) as progress:
-        result = _check.check(command, settings, progress)
+        result = check_script(command, settings, progress)
     if as_json:
         print_json(dataclasses.asdict(result))
     else:

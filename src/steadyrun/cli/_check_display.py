@@ -5,9 +5,7 @@ from __future__ import annotations
 from rich.status import Status
 from rich.table import Table
 
-from steadyrun.check._advice import listing
-from steadyrun.check._result import Covered, Result
-from steadyrun.check._trace import Trace
+from steadyrun._check import Covered, Result, Trace, listing
 from steadyrun.cli._output import console, text
 
 _LABEL_WIDTH = 14

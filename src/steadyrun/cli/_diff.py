@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from steadyrun._report import LIMIT, format_number
 from steadyrun.cli import _runs
 from steadyrun.cli._output import Json, console, print_json, table, text, wrong_call
-from steadyrun.report import _words
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -27,8 +27,7 @@ def diff(
       steadyrun diff runs/baseline runs/wider
       steadyrun diff runs/baseline runs/wider --json
     """
-    from steadyrun.report._compare import compare
-    from steadyrun.run._summary import summarize
+    from steadyrun._report import compare, summarize
 
     with wrong_call():
         runs = summarize(a.expanduser()), summarize(b.expanduser())
@@ -55,8 +54,8 @@ def _settings(sides: dict[str, Any]) -> list[Text]:
 def _results(sides: dict[str, Any]) -> list[Text]:
     if isinstance(sides.get("a"), str):
         return [_runs.status_text(status) for status in sides.values()]
-    cells = [text(_words.number(sides[s])) if s in sides else text("-", "dim") for s in "ab"]
-    if len(sides) == 2 and all(abs(value) < _words.LIMIT for value in sides.values()):
+    cells = [text(format_number(sides[s])) if s in sides else text("-", "dim") for s in "ab"]
+    if len(sides) == 2 and all(abs(value) < LIMIT for value in sides.values()):
         change = sides["b"] - sides["a"]
-        cells.append(text("+" * (change > 0) + _words.number(change, 3), "dim"))
+        cells.append(text("+" * (change > 0) + format_number(change, 3), "dim"))
     return cells

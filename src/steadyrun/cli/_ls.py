@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from steadyrun._report import format_number, format_span
 from steadyrun.cli import _runs
 from steadyrun.cli._output import (
     STATUS_STYLES,
@@ -20,12 +21,11 @@ from steadyrun.cli._output import (
     wrong_call,
 )
 from steadyrun.cli._runs import Metrics, Root, Where
-from steadyrun.report import _words
 
 if TYPE_CHECKING:
     from rich.text import Text
 
-    from steadyrun.run._summary import Summary
+    from steadyrun._report import Summary
 
 _BAR = 8  # characters
 _NAME, _SETTING = 40, 28  # the widths down to which a name may be folded, and a setting cut
@@ -53,17 +53,21 @@ def ls(
       steadyrun ls runs --where status=killed --json
       steadyrun ls runs --where 'lr<0.01' --sort best --metric loss
     """
-    from steadyrun.report import _select
+    from steadyrun._report import (
+        check_metrics,
+        ordered_runs,
+        select_runs,
+    )
 
     _runs.one_format(as_json, as_csv)
     metrics = list(dict.fromkeys(metric or ()))
     with wrong_call():
-        runs = _select.select([root], where or ())
+        runs = select_runs([root], where or ())
         if runs and sort:
-            runs = _select.ordered(runs, sort, reverse=reverse)
+            runs = ordered_runs(runs, sort, reverse=reverse)
         elif reverse:
             runs.reverse()
-        _select.check_metrics(runs, metrics)
+        check_metrics(runs, metrics)
     values = [run.last_values(metrics) if metrics else {} for run in runs]
     if as_json:
         print_json([_runs.describe(r) | {"metrics": v} for r, v in zip(runs, values, strict=True)])
@@ -77,7 +81,7 @@ def ls(
 
 
 def _csv_rows(runs: list[Summary], metrics: list[str], values: list[Any]) -> list[list[Any]]:
-    from steadyrun.run._summary import FIELDS, column_names
+    from steadyrun._report import FIELDS, column_names
 
     fields = [*FIELDS, "best_key", "best", "best_step", "updated"]
     settings = column_names([key for run in runs for key in run.config], fields, "config")
@@ -95,25 +99,30 @@ def _csv_rows(runs: list[Summary], metrics: list[str], values: list[Any]) -> lis
 
 
 def _print_table(runs: list[Summary], root: Path, metrics: list[str], values: list[Any]) -> None:
-    from steadyrun.report import _select
+    from steadyrun._report import (
+        column_headings,
+        differing_settings,
+        progress_of,
+        settings_of,
+    )
 
-    keys, metric_keys = _select.headings(_select.differing(runs), metrics)
+    keys, metric_keys = column_headings(differing_settings(runs), metrics)
     names = [run.dir.relative_to(root.expanduser()) for run in runs]
     columns = [
         ("run", [text(name if name.name else root, "bold") for name in names]),
         ("status", [_runs.status_text(run.status) for run in runs]),
-        ("step", [text(_words.number(run.step)) for run in runs]),
-        ("progress", [_bar(_select.progress(run), run.status) for run in runs]),
+        ("step", [text(format_number(run.step)) for run in runs]),
+        ("progress", [_bar(progress_of(run), run.status) for run in runs]),
         *_best_column(runs),
         *(
-            (heading, [text(_words.number(last.get(key))) for last in values])
+            (heading, [text(format_number(last.get(key))) for last in values])
             for key, heading in metric_keys.items()
         ),
         ("age", [text(_age(run), "dim") for run in runs]),
     ]
     terminal, numeric = console(), tuple(heading for heading, _ in columns[2:])
     settings = [
-        (heading, [_runs.setting_text(_select.settings(run), key) for run in runs])
+        (heading, [_runs.setting_text(settings_of(run), key) for run in runs])
         for key, heading in keys.items()
     ]
     if sum(map(_width, columns + settings)) > terminal.width:
@@ -145,12 +154,12 @@ def _width(column: tuple[str, list[Text]]) -> int:
 
 
 def _age(run: Summary) -> str:
-    return _words.span(time.time() - run.updated) if run.updated else ""
+    return format_span(time.time() - run.updated) if run.updated else ""
 
 
 def _best_column(runs: list[Summary]) -> list[tuple[str, list[Text]]]:
     keys = {run.best["key"] for run in runs if run.best}
-    cells = [text(_words.number(run.best["value"]) if run.best else "") for run in runs]
+    cells = [text(format_number(run.best["value"]) if run.best else "") for run in runs]
     if len(keys) <= 1:
         return [(f"best {key}", cells) for key in keys]
     notes = [text(f"{run.best['key']} " if run.best else "", "dim") for run in runs]

@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
+from steadyrun._report import counted, format_size
 from steadyrun.cli import _output
-from steadyrun.report import _words
 
 At = Annotated[
     str | None,
@@ -24,9 +24,8 @@ _SECONDS_A_LINE = 30
 
 
 def move(command: str, source: str, dest: str, at: str | None, as_json: bool) -> None:
-    from steadyrun.remote._address import open_store
-    from steadyrun.remote._folder_store import FolderStore
-    from steadyrun.remote._transfer import transfer
+    from steadyrun._store import FolderStore, open_store
+    from steadyrun.remote import transfer
 
     with _output.wrong_call():
         stores = open_store(source), open_store(dest)
@@ -55,7 +54,7 @@ def move(command: str, source: str, dest: str, at: str | None, as_json: bool) ->
 def _summary(dest: str, copied: list[int], checkpoint: int | None) -> str:
     if checkpoint is None:
         return f"Copied the run to {dest}. It has no checkpoint yet."
-    news = f"Copied {_words.counted(len(copied), 'checkpoint')}" if copied else "No new checkpoint"
+    news = f"Copied {counted(len(copied), 'checkpoint')}" if copied else "No new checkpoint"
     return f"{news}. {dest} resumes from step {checkpoint:,}."
 
 
@@ -89,7 +88,7 @@ class _Display:
     def begin(self, what: str, size: int) -> None:
         self._bars.add_task(what, total=size, visible=size > 0)
         if self._plain:
-            self._say(f"Copying {what} ({_words.size(size)} to move)")
+            self._say(f"Copying {what} ({format_size(size)} to move)")
         else:
             self._bars.start()  # only now: it would draw over ssh's question for a password
 
@@ -99,7 +98,7 @@ class _Display:
             self.moved += count
             self._bars.advance(task.id, count)
             if self._plain and time.monotonic() - self._said >= _SECONDS_A_LINE:
-                self._say(f"  {_words.size(task.completed)} of {_words.size(task.total or 0)}")
+                self._say(f"  {format_size(task.completed)} of {format_size(task.total or 0)}")
 
     def _say(self, line: str) -> None:
         self._said = time.monotonic()

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from steadyrun._report import printable
 from steadyrun.errors import SteadyrunError
-from steadyrun.report._words import printable
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
+from steadyrun._report import counted, format_size
 from steadyrun.cli import _runs
 from steadyrun.cli._output import WRONG_CALL, console, fail, text, wrong_call
 from steadyrun.cli._runs import At, Over, Root, Where
-from steadyrun.report import _words
 
 
 def report(
@@ -34,14 +34,14 @@ def report(
       steadyrun report runs/sweep --metric val_acc --at best --out sweep.html
     """
     from steadyrun import paths
-    from steadyrun.report import _page, _select
+    from steadyrun._report import build_page, require_columns
 
     if out.suffix.lower() not in (".html", ".htm"):
         fail(f"Cannot write {out}: its name must end in .html.", WRONG_CALL)
     with wrong_call():
-        runs = _select.require([root], where or ())
-        page = _page.build(root, runs, metric, over or ["seed"], at).encode()
+        runs = require_columns([root], where or ())
+        page = build_page(root, runs, metric, over or ["seed"], at).encode()
     paths.atomic_write(out.expanduser(), page)
     _runs.warn_of_damage(runs)
-    facts = f"{_words.counted(len(runs), 'run')}, {_words.size(len(page))}"
+    facts = f"{counted(len(runs), 'run')}, {format_size(len(page))}"
     console().print(text(f"Wrote {out} ({facts})"), soft_wrap=True)

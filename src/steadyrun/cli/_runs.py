@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from steadyrun._report import as_csv, format_setting
 from steadyrun.cli._output import STATUS_STYLES, WRONG_CALL, fail, text, warn
-from steadyrun.report import _words
 
 if TYPE_CHECKING:
     from rich.text import Text
 
-    from steadyrun.run._summary import Summary
+    from steadyrun._report import Summary
 
 Root = Annotated[Path, typer.Argument(help="A folder with runs at any depth.")]
 Where = Annotated[
@@ -43,7 +43,7 @@ def status_text(status: object) -> Text:
 
 
 def setting_text(settings: dict[str, Any], key: str) -> Text:
-    return text(_words.setting(settings[key])) if key in settings else text("-", "dim")
+    return text(format_setting(settings[key])) if key in settings else text("-", "dim")
 
 
 def warn_of_damage(runs: Iterable[Summary]) -> None:
@@ -59,7 +59,7 @@ def one_format(as_json: bool, as_csv: bool) -> None:
 
 def print_csv(rows: Iterable[Iterable[Any]]) -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    print(_words.as_csv(rows).encode(encoding, "backslashreplace").decode(encoding), end="")
+    print(as_csv(rows).encode(encoding, "backslashreplace").decode(encoding), end="")
 
 
 def describe(run: Summary) -> dict[str, Any]:

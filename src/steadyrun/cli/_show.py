@@ -11,18 +11,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from steadyrun._report import format_number, format_setting, format_size, format_span
 from steadyrun.cli import _runs
 from steadyrun.cli._output import Json, console, print_json, table, text, warn, wrong_call
 from steadyrun.cli._runs import Metrics
-from steadyrun.report import _words
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
     from rich.text import Text
 
-    from steadyrun.report._checkpoints import Checkpoint
-    from steadyrun.report._curves import Curve
-    from steadyrun.run._summary import Summary
+    from steadyrun._report import Checkpoint, Curve, Summary
 
 _CURVES, _ROWS, _TRACEBACK = 6, 10, 12  # the most curves, table rows and lines that are shown
 _WIDTH, _HEIGHT = 110, 6  # of the display at most, and of a curve
@@ -41,14 +39,18 @@ def show(
       steadyrun show runs/digits --metric val_acc
       steadyrun show runs/digits --json
     """
-    from steadyrun.report import _checkpoints, _select
-    from steadyrun.run._summary import summarize
+    from steadyrun._report import (
+        check_metrics,
+        inspect_checkpoints,
+        record_problem,
+        summarize,
+    )
 
     with wrong_call():
         found = summarize(run.expanduser())
-        _select.check_metrics([found], metric or ())
-    checkpoints, last = _checkpoints.inspect(found.dir, rehash=False), found.last_values(metric)
-    damage = [each.problem for each in checkpoints] + [_checkpoints.record_problem(found.dir)]
+        check_metrics([found], metric or ())
+    checkpoints, last = inspect_checkpoints(found.dir, rehash=False), found.last_values(metric)
+    damage = [each.problem for each in checkpoints] + [record_problem(found.dir)]
     if as_json:
         details = {"attempts": found.attempts, "checkpoints": list(map(asdict, checkpoints))}
         print_json(_runs.describe(found) | details | {"metrics": last, "error": found.error})
@@ -73,8 +75,8 @@ def show(
 def _headline(run: Summary) -> Text:
     facts = [f"step {run.step:,}" + (f" of {run.total_steps:,}" if run.total_steps else "")]
     if best := run.best:
-        facts.append(f"best {best['key']} {_words.number(best['value'])} at step {best['step']:,}")
-    facts.append(f"updated {_words.span(time.time() - (run.updated or 0))} ago")
+        facts.append(f"best {best['key']} {format_number(best['value'])} at step {best['step']:,}")
+    facts.append(f"updated {format_span(time.time() - (run.updated or 0))} ago")
     status = _runs.status_text(run.status)
     headline = text("") + text(run.dir, "bold") + "  " + status + "\n" + text(" · ".join(facts))
     if run.forked_from:
@@ -85,18 +87,18 @@ def _headline(run: Summary) -> Text:
 def _config(run: Summary) -> list[RenderableType]:
     from rich.table import Table
 
-    from steadyrun.report._select import settings
+    from steadyrun._report import settings_of
 
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="dim", overflow="fold")
     grid.add_column(overflow="fold")
-    for key, value in settings(run).items():
-        grid.add_row(text(key), text(_words.setting(value)))
+    for key, value in settings_of(run).items():
+        grid.add_row(text(key), text(format_setting(value)))
     return [grid]
 
 
 def _attempts(run: Summary) -> list[RenderableType]:
-    from steadyrun.report._compare import mapping
+    from steadyrun._report import mapping
 
     rows = table("#", "started", "took", "steps", "status", "host", "commit", "note", right=("#",))
     for count, attempt in list(enumerate(run.attempts, 1))[-_ROWS:]:
@@ -110,7 +112,7 @@ def _attempts(run: Summary) -> list[RenderableType]:
         rows.add_row(
             text(count, "dim"),
             text(f"{started:%b %d %H:%M}" if started else ""),
-            text(_words.span((ended - started).total_seconds()) if started and ended else ""),
+            text(format_span((ended - started).total_seconds()) if started and ended else ""),
             text(" → ".join(f"{step:,}" for step in steps if type(step) is int)),
             _runs.status_text(attempt.get("status")),
             text(f"{attempt.get('host', '')}{f' job {job}' if job else ''}"),
@@ -142,8 +144,8 @@ def _checkpoint_table(run: Summary, checkpoints: list[Checkpoint]) -> list[Rende
         notes = {"last": each.step == run.checkpoint, "best": is_best, "kept": each.kept}
         note = text(", ".join(name for name, applies in notes.items() if applies))
         rows.add_row(
-            text(_words.number(each.step)),
-            text(_words.size(each.bytes) if each.bytes else ""),
+            text(format_number(each.step)),
+            text(format_size(each.bytes) if each.bytes else ""),
             note if each.status == "complete" else _runs.status_text(each.status),
         )
     return [rows, *_earlier(len(checkpoints))]
@@ -154,10 +156,10 @@ def _metrics(
 ) -> list[RenderableType]:
     from rich.table import Table
 
-    from steadyrun.report import _curves, _select
+    from steadyrun._report import leading_metrics, read_curves
 
-    drawn = list(last) if chosen else _select.leading_metrics([run], list(last))[:_CURVES]
-    curves = _curves.read(run, drawn)
+    drawn = list(last) if chosen else leading_metrics([run], list(last))[:_CURVES]
+    curves = read_curves(run, drawn)
     across = 2 if width >= 76 and len(curves) > 1 else 1
     steps = [step for curve in curves.values() for step in curve.steps[[0, -1]]]
     charts = [
@@ -168,26 +170,26 @@ def _metrics(
     grid = Table.grid(padding=(0, 3, 0, 0))
     for start in range(0, len(charts), across):
         grid.add_row(*charts[start : start + across])
-    others = " · ".join(f"{k} {_words.number(v)}" for k, v in last.items() if k not in curves)
+    others = " · ".join(f"{k} {format_number(v)}" for k, v in last.items() if k not in curves)
     return [*[grid] * bool(charts), *[text(others, "dim")] * bool(others)]
 
 
 def _chart(key: str, curve: Curve, width: int, steps: tuple[float, float]) -> Text:
     import numpy as np
 
-    from steadyrun.report import _braille, _curves
+    from steadyrun._report import Curve, draw_braille
 
-    chart = text("") + text(key, "bold") + f"  {_words.number(curve.values[-1])}"
+    chart = text("") + text(key, "bold") + f"  {format_number(curve.values[-1])}"
     finite = np.isfinite(curve.values)
     if not finite.all():
         chart.append(f"  first NaN or inf at step {curve.steps[finite.argmin()]:,.0f}", "red")
     if finite.any():
-        curve = _curves.Curve(curve.steps[finite], curve.values[finite])
-        high, low = _words.number(curve.values.max()), _words.number(curve.values.min())
+        curve = Curve(curve.steps[finite], curve.values[finite])
+        high, low = format_number(curve.values.max()), format_number(curve.values.min())
         margin = max(len(high), len(low), 6)
         room = max(width - margin - 2, 8)
         labels = [high, *[""] * (_HEIGHT - 2), low]
-        for label, line in zip(labels, _braille.draw(curve, room, _HEIGHT, steps), strict=True):
+        for label, line in zip(labels, draw_braille(curve, room, _HEIGHT, steps), strict=True):
             chart.append(f"\n{label:>{margin}} {'┤' if label else '│'}", "dim")
             chart.append(line, "cyan")
         first, final = (f"{step:,.0f}" for step in steps)

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from steadyrun._report import counted, decimals
 from steadyrun.cli import _runs
 from steadyrun.cli._output import Csv, Json, console, print_json, table, text, warn, wrong_call
 from steadyrun.cli._runs import At, Over, Root, Where
-from steadyrun.report import _words
 
 if TYPE_CHECKING:
-    from steadyrun.report._groups import Group, Measure
+    from steadyrun._report import Group, Measure
 
 _FIGURES = ("mean", "std", "count", "left_out")
 
@@ -45,14 +45,14 @@ def summary(
       steadyrun summary runs/sweep --metric min:val_loss --at best --csv
       steadyrun summary runs/folds --over seed --over data.fold
     """
-    from steadyrun.report import _groups, _select
+    from steadyrun._report import group_axes, group_runs, measure_runs, require_columns
 
     _runs.one_format(as_json, as_csv)
     over = over or ["seed"]
     with wrong_call():
-        runs = _select.require([root], where or ())
-        by = _groups.measure(runs, metric, at)
-        keys, groups = _groups.axes(runs, over), _groups.group(runs, over, by)
+        runs = require_columns([root], where or ())
+        by = measure_runs(runs, metric, at)
+        keys, groups = group_axes(runs, over), group_runs(runs, over, by)
     if as_json:
         print_json([_describe(group, by) for group in groups])
     elif as_csv:
@@ -64,12 +64,12 @@ def summary(
 
 
 def _warn_of_points_without_a_run(root: Path) -> None:
-    from steadyrun.checkpoint._series import is_run
-    from steadyrun.sweep._state import CLAIM
+    from steadyrun._format import is_run
+    from steadyrun._sweep import CLAIM
 
     if names := sorted(c.parent.name for c in root.glob(f"*/{CLAIM}") if not is_run(c.parent)):
         listing = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
-        count = _words.counted(len(names), "point")
+        count = counted(len(names), "point")
         warn(f"Left out {count} of the sweep whose script has opened no Run: {listing}")
 
 
@@ -88,7 +88,7 @@ def _describe(group: Group, by: Measure) -> dict[str, Any]:
 
 
 def _csv_rows(groups: list[Group], keys: list[str]) -> list[list[Any]]:
-    from steadyrun.run._summary import column_names
+    from steadyrun._report import column_names
 
     return [[*column_names(keys, _FIGURES, "config").values(), *_FIGURES]] + [
         [*map(g.settings.get, keys), g.mean, g.std, len(g.values), g.left_out] for g in groups
@@ -96,18 +96,18 @@ def _csv_rows(groups: list[Group], keys: list[str]) -> list[list[Any]]:
 
 
 def _print_table(groups: list[Group], keys: list[str], by: Measure, over: list[str]) -> None:
-    from steadyrun.report._groups import winner
+    from steadyrun._report import winner
 
     best, terminal = winner(groups, by), console()
     notes = "left out" * any(group.left_out for group in groups)
     rows = table(*keys, "mean", "std", "count", "", notes, right=_FIGURES)
     for column in rows.columns:
         column.overflow = "fold"
-    decimals = _words.decimals([mean for group in groups if (mean := group.mean) is not None])
+    places = decimals([mean for group in groups if (mean := group.mean) is not None])
     for group in groups:
         rows.add_row(
             *(_runs.setting_text(group.settings, key) for key in keys),
-            *(text("" if v is None else format(v, decimals)) for v in (group.mean, group.std)),
+            *(text("" if v is None else format(v, places)) for v in (group.mean, group.std)),
             text(len(group.values)),
             text("★" * (group is best)),
             text(group.left_out, "yellow"),

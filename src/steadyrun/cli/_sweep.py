@@ -53,26 +53,24 @@ def sweep(
       steadyrun sweep grid.yaml --dir runs/grid --slurm \\
           --sbatch '--time=4:00:00 --gpus=1' -- python train.py
     """
+    from steadyrun._session import requeue_job
+    from steadyrun._sweep import LocalRunner, Sweep, find_queued, sbatch_options, submit_array
     from steadyrun.cli import _sweep_display as display
     from steadyrun.errors import Stopped
-    from steadyrun.run._slurm import requeue
-    from steadyrun.sweep import _arrays
-    from steadyrun.sweep._local import LocalRunner
-    from steadyrun.sweep._sweep import Sweep
 
     if not command and not dry_run:
         fail("Give the command to run at the end, as in `-- python train.py`.", WRONG_CALL)
     if sbatch and not slurm:
         fail("--sbatch has no effect without --slurm. Add that, or remove this.", WRONG_CALL)
     with wrong_call():
-        options = _arrays.sbatch_options(sbatch or [])
+        options = sbatch_options(sbatch or [])
         plan = Sweep(file, root, command or [])
         if dry_run:
             if slurm:
-                _arrays.find_queued(plan)
+                find_queued(plan)
             return display.listing(plan, as_json)
         if slurm:
-            return display.submission(plan, _arrays.submit(plan, options, jobs), as_json)
+            return display.submission(plan, submit_array(plan, options, jobs), as_json)
         plan.require_program()
 
     runner = LocalRunner(plan, jobs or 1)
@@ -86,5 +84,5 @@ def sweep(
         raise typer.Exit(_INTERRUPTED)
     if statuses != {"finished"}:
         if runner.signal or runner.interrupted:  # if the whole sweep is one batch job
-            requeue(runner.signal or "points stopped before their end")
+            requeue_job(runner.signal or "points stopped before their end")
         raise typer.Exit(FAILURE) if runner.failed else Stopped()

@@ -14,14 +14,11 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
+from steadyrun._format import METRICS
+from steadyrun._report import counted
+from steadyrun._sweep import OUTPUT, Array, Entry, LocalRunner, Sweep, sweep_summary
 from steadyrun.cli._output import STATUS_STYLES, console, print_json, table, text
-from steadyrun.metrics import _tail
-from steadyrun.metrics._history import METRICS
-from steadyrun.report._words import counted
-from steadyrun.sweep import _state
-from steadyrun.sweep._arrays import Array
-from steadyrun.sweep._local import LocalRunner
-from steadyrun.sweep._sweep import Entry, Sweep
+from steadyrun.metrics import last_row
 
 _REDRAW = 0.5  # seconds
 _ORDER = (
@@ -68,7 +65,7 @@ def outcome(runner: LocalRunner, as_json: bool) -> None:
     out = console()
     for entry in runner.ended:
         if entry.note.error and not entry.note.unknown_key:
-            out.print(_line(entry, _short(entry.folder / _state.OUTPUT)), soft_wrap=True)
+            out.print(_line(entry, _short(entry.folder / OUTPUT)), soft_wrap=True)
             out.print(_error(entry), soft_wrap=True)
     counts = sweep.counts()
     out.print(_tally(counts))
@@ -124,7 +121,7 @@ def _live_table(runner: LocalRunner, out: Console, fixed: set[str]) -> Group:
         column.no_wrap = True
     running = runner.running
     for entry in [*running, *runner.elsewhere][: max(out.height - 6, 1)]:
-        run = _state.summary(entry.folder)
+        run = sweep_summary(entry.folder)
         status, step, latest = "starting", "", ""
         if run is not None:
             status = "running" if run.status in ("running", "finished") else status
@@ -145,7 +142,7 @@ def _live_table(runner: LocalRunner, out: Console, fixed: set[str]) -> Group:
 
 def _latest(folder: Path) -> dict[str, float]:
     with suppress(OSError):
-        row = _tail.last_row(folder / METRICS) or {}
+        row = last_row(folder / METRICS) or {}
         return {key: value for key, value in row.items() if isinstance(value, float)}
     return {}
 

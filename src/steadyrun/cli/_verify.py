@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
+from steadyrun._report import counted, format_size
 from steadyrun.cli._output import FAILURE, Json, console, print_json, text, wrong_call
-from steadyrun.report import _words
 
 _LOOKS = {"intact": ("✓", "green"), "damaged": ("✗", "bold red"), "incomplete": ("·", "dim")}
 
@@ -24,10 +24,10 @@ def verify(
       steadyrun verify runs/digits
       steadyrun verify runs/digits/checkpoints/step-00000200 --json
     """
-    from steadyrun.report import _checkpoints
+    from steadyrun._report import verify_run
 
     with wrong_call():
-        checkpoints, problems = _checkpoints.verify(run.expanduser())
+        checkpoints, problems = verify_run(run.expanduser())
     if as_json:
         verdict = {"dir": run, "ok": not problems}
         print_json(verdict | {"checkpoints": checkpoints, "problems": problems})
@@ -35,13 +35,13 @@ def verify(
         lines = []
         for each in checkpoints:
             sign, style = _LOOKS[each.status]
-            size = f", {_words.size(each.bytes)}" * (each.status == "intact")
+            size = f", {format_size(each.bytes)}" * (each.status == "intact")
             lines.append(
                 text("") + text(sign, style) + text(f" {each.dir.name}  {each.status}{size}")
             )
         lines += [text(problem, "red") for problem in problems]
         if not problems:
-            intact = _words.counted(sum(c.status == "intact" for c in checkpoints), "checkpoint")
+            intact = counted(sum(c.status == "intact" for c in checkpoints), "checkpoint")
             lines.append(text(f"Nothing is damaged: {intact} rehashed.", "green"))
         console().print(*lines, sep="\n", soft_wrap=True)
     if problems:

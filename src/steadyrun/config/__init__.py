@@ -5,30 +5,20 @@ from steadyrun._lazy import lazy_names
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from steadyrun.config._config import Config
+    from steadyrun.config._files import parse_text, read_file, read_text, unmark
+    from steadyrun.config._hints import did_you_mean
     from steadyrun.config._instantiate import import_object, instantiate
+    from steadyrun.config._limits import MAX_DEPTH
     from steadyrun.config._load import load
+    from steadyrun.config._overrides import SWEPT_VARIABLE, format_override
     from steadyrun.config._plain import to_plain
     from steadyrun.config._rewrite import rewrite
-    from steadyrun.config._save import save
-    from steadyrun.config._trees import convert, diff, flatten, sort_keys, unflatten
+    from steadyrun.config._save import inline, mark, save
+    from steadyrun.config._scalars import read_word
+    from steadyrun.config._trees import convert, diff, flatten, mixed_order, sort_keys, unflatten
+    from steadyrun.config._typed import AMBIGUOUS
 else:
-    __getattr__, __dir__ = lazy_names(
-        __name__,
-        {
-            "Config": "_config",
-            "convert": "_trees",
-            "diff": "_trees",
-            "flatten": "_trees",
-            "import_object": "_instantiate",
-            "instantiate": "_instantiate",
-            "load": "_load",
-            "rewrite": "_rewrite",
-            "save": "_save",
-            "sort_keys": "_trees",
-            "to_plain": "_plain",
-            "unflatten": "_trees",
-        },
-    )
+    __getattr__, __dir__ = lazy_names(__name__)
 
 __all__ = [
     "Config",

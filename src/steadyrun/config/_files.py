@@ -28,7 +28,7 @@ _MARKS = {
 
 def read_file(path: str | os.PathLike[str]) -> dict[Any, Any]:
     """A file's plain data, with no includes and no interpolation."""
-    return unmark(parse(read_text(Path(path)), Path(path)))
+    return unmark(parse_text(read_text(Path(path)), Path(path)))
 
 
 def unmark(tree: dict[Any, Any]) -> dict[Any, Any]:
@@ -83,7 +83,7 @@ def is_read_as_yaml(path: Path) -> bool:
     return path.suffix.lower() not in (".json", ".toml")
 
 
-def parse(text: str, path: Path, word: Callable[[str], Any] = read_word) -> dict[Any, Any]:
+def parse_text(text: str, path: Path, word: Callable[[str], Any] = read_word) -> dict[Any, Any]:
     """The settings in `text`, in the format that the name of `path` implies.
 
     `word` gives the meaning of each unquoted value in YAML.
@@ -173,7 +173,7 @@ def with_bases(tree: dict[Any, Any], path: Path | None) -> dict[Any, Any]:
             if (files := files + 1) > MAX_FILES:
                 raise ConfigError(f"{source}: includes more than the limit of {MAX_FILES} files.")
             try:
-                included = parse(read_text(base), base)
+                included = parse_text(read_text(base), base)
             except ConfigError as error:
                 raise ConfigError(f"{error} (It is a `_base_` of {source}.)") from None
             if base.resolve() in map(Path.resolve, chain):

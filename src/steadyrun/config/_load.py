@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from steadyrun.config._config import Config
-from steadyrun.config._files import parse, read_text, unmark, with_bases
+from steadyrun.config._files import parse_text, read_text, unmark, with_bases
 from steadyrun.config._interpolate import interpolate
 from steadyrun.config._overrides import Overrides, apply_overrides, as_words
 from steadyrun.config._plain import plain
@@ -48,7 +48,7 @@ def load(
 def _load(path_or_mapping: Any, overrides: Overrides, resolve: bool) -> Config:
     if isinstance(path_or_mapping, str | os.PathLike):
         path = Path(os.path.expanduser(path_or_mapping))
-        source, tree = str(path), with_bases(parse(read_text(path), path), path)
+        source, tree = str(path), with_bases(parse_text(read_text(path), path), path)
     else:
         source, tree = "The config", with_bases(_copy(path_or_mapping, resolve), None)
     if not isinstance(overrides, Mapping):

@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from steadyrun.config._files import base_keys, base_names, parse, read_text, with_bases
+from steadyrun.config._files import base_keys, base_names, parse_text, read_text, with_bases
 from steadyrun.config._overrides import apply_overrides
 from steadyrun.config._save import dump, inline, require_yaml
 from steadyrun.config._scalars import read_key
@@ -46,7 +46,7 @@ def rewrite(
     require_yaml(source)
     require_yaml(target)
     text = read_text(source)
-    own = parse(text, source)
+    own = parse_text(text, source)
     before = with_bases(own, source)
     after = apply_overrides(before, overrides)
     wanted = _not_inherited(after, before, own)
@@ -58,7 +58,7 @@ def rewrite(
         while not same(own, wanted, exact=True) and text not in seen:
             seen.add(text)
             text = _Editor(text).edited(own, wanted)
-            own = parse(text, target)
+            own = parse_text(text, target)
         faithful = same(with_bases(own | bases, source), after, exact=True)
     except ConfigError:
         faithful = False

@@ -7,9 +7,12 @@ import torch
 
 from steadyrun.dist import _launcher
 from steadyrun.dist._beacon import LOOPBACK
-from steadyrun.dist._devices import backend_for, claim_device
+from steadyrun.dist._devices import backend_for
+from steadyrun.dist._devices import claim_device
 from steadyrun.dist._hosts import first_host
-from steadyrun.dist._ranks import get_rank, get_world_size, is_initialized
+from steadyrun.dist._ranks import get_rank
+from steadyrun.dist._ranks import get_world_size
+from steadyrun.dist._ranks import is_initialized
 
 _START_TIMEOUT = timedelta(minutes=30)
 
@@ -53,12 +56,13 @@ def init(
     rank, world_size = _position(rank, world_size)
     device = claim_device(rank, local_rank, world_size, share=backend == "gloo")
     if world_size > 1:
-        from steadyrun.dist._rendezvous import Meeting, meet  # not in every build of torch
+        from steadyrun.dist._rendezvous import Meeting
+        from steadyrun.dist._rendezvous import meet
 
         place = _place(address, port, world_size)
         store = meet(Meeting(*place, rank, world_size, timeout or _START_TIMEOUT))
     elif _launcher.is_torchrun():  # a script written for torchrun expects a group, even of one
-        store = torch.distributed.HashStore()  # type: ignore[attr-defined]
+        store = torch.distributed.HashStore()
     else:
         return device
     torch.distributed.init_process_group(

@@ -7,7 +7,7 @@ import uuid
 from dataclasses import dataclass
 from datetime import timedelta
 
-from torch.distributed import (  # type: ignore[attr-defined]  # public, but not in its __all__
+from torch.distributed import (  # public, but not in its __all__
     DistError,
     DistNetworkError,
     PrefixStore,

@@ -9,10 +9,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from steadyrun.checkpoint._series import is_run
+from steadyrun._format import METRICS, is_run
 from steadyrun.errors import FolderError
 
-METRICS = "metrics.jsonl"
 Row = dict[str, Any]
 
 _ROW_START = b'{"step": '

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, SupportsFloat
 
 from steadyrun._numbers import real_number
-from steadyrun.dist._ranks import get_world_size, has_peers
+from steadyrun.dist import get_world_size, has_peers
 
 if TYPE_CHECKING:
     from torch import Tensor

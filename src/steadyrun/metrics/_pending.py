@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from steadyrun.checkpoint._memory import whole
+from steadyrun._tensors import whole
 from steadyrun.metrics._history import Row
 
 Values = dict[int, dict[str, list[Any]]]  # by step and key, as often as each was logged

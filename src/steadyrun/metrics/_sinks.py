@@ -16,7 +16,7 @@ from steadyrun.metrics._history import Row
 Sink = str | Callable[[Row], object]
 
 
-def checked(log_to: Sink | Iterable[Sink]) -> list[Sink]:
+def checked_sinks(log_to: Sink | Iterable[Sink]) -> list[Sink]:
     sinks = [log_to] if isinstance(log_to, str) or callable(log_to) else list(log_to)
     for sink in sinks:
         if sink != "tensorboard" and not callable(sink):

@@ -4,6 +4,7 @@ from steadyrun._lazy import lazy_names
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from steadyrun.optim._accumulate import accumulate
     from steadyrun.optim._ema import EMA
     from steadyrun.optim._groups import build_param_groups, describe_parameters
     from steadyrun.optim._rates import get_lr, set_lr
@@ -14,20 +15,7 @@ if TYPE_CHECKING:
         warmup_stable_decay_lr,
     )
 else:
-    __getattr__, __dir__ = lazy_names(
-        __name__,
-        {
-            "EMA": "_ema",
-            "build_param_groups": "_groups",
-            "cosine_lr": "_schedules",
-            "describe_parameters": "_groups",
-            "exponential_lr": "_schedules",
-            "get_lr": "_rates",
-            "linear_lr": "_schedules",
-            "set_lr": "_rates",
-            "warmup_stable_decay_lr": "_schedules",
-        },
-    )
+    __getattr__, __dir__ = lazy_names(__name__)
 
 __all__ = [
     "EMA",

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from steadyrun._numbers import real_number
-from steadyrun.dist._ranks import has_peers, is_initialized
+from steadyrun.dist import has_peers, is_initialized
 
 T = TypeVar("T")
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from steadyrun._numbers import real_number, whole_number
+from steadyrun._tensors import is_sharded
 from steadyrun._torch_private import foreach_copy, foreach_lerp
-from steadyrun.checkpoint._memory import is_sharded
-from steadyrun.checkpoint._wrappers import cleaner
+from steadyrun.checkpoint import cleaner
 from steadyrun.errors import CheckpointError, UsageError
 from steadyrun.optim._slots import find_slots
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from steadyrun._numbers import real_number
-from steadyrun.checkpoint._wrappers import cleaner
+from steadyrun.checkpoint import cleaner
 
 
 def build_param_groups(

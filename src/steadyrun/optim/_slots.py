@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from steadyrun.checkpoint._memory import is_sharded
-from steadyrun.checkpoint._wrappers import cleaner
+from steadyrun._tensors import is_sharded
+from steadyrun.checkpoint import cleaner
 from steadyrun.errors import UsageError
 
 

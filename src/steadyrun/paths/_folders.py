@@ -5,8 +5,7 @@ import re
 from typing import overload
 
 from steadyrun import dist
-from steadyrun.dist import _launcher
-from steadyrun.dist._messages import broadcast
+from steadyrun.dist import broadcast, srun_tasks
 from steadyrun.errors import UsageError
 from steadyrun.paths._path import Path, StrPath
 
@@ -63,7 +62,7 @@ def new_version(root: StrPath) -> Path:
     if dist.get_world_size() == 1:
         return _claim_version(root)
     if not dist.is_initialized():
-        if "RANK" not in os.environ and not _launcher.srun_tasks():
+        if "RANK" not in os.environ and not srun_tasks():
             raise UsageError(
                 "This rank was not started by torchrun or srun, so it cannot ask rank 0 for the "
                 "folder yet. Lightning's own launcher does that: call new_version in setup(), "

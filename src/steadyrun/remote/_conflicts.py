@@ -4,21 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from steadyrun.checkpoint import _manifest
-from steadyrun.checkpoint._manifest import Manifest
-from steadyrun.checkpoint._series import RECORD
+from steadyrun._folder import LOCK, Record
+from steadyrun._format import RECORD, Manifest, digest
+from steadyrun._store import TRANSIT
 from steadyrun.errors import FolderError, LockedError
-from steadyrun.remote._store import TRANSIT
 from steadyrun.remote._view import View
-from steadyrun.run._lock import LOCK
-from steadyrun.run._record import Record
 
 Attempts = list[dict[str, Any]]
 
 
 def claim_for(record: Record) -> str:
     """The file that says which run a first copy belongs to, until its run.json arrives."""
-    return f"{TRANSIT}-{_manifest.digest(ascii(record['id']).encode())}"
+    return f"{TRANSIT}-{digest(ascii(record['id']).encode())}"
 
 
 def _same_state(one: Manifest, other: Manifest) -> bool:

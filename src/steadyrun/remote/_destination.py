@@ -13,17 +13,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from steadyrun import paths
-from steadyrun.checkpoint import _manifest, _series
-from steadyrun.checkpoint._manifest import MANIFEST
-from steadyrun.checkpoint._series import CHECKPOINTS, RECORD
+from steadyrun._folder import Record
+from steadyrun._format import CHECKPOINTS, MANIFEST, RECORD, checkpoint_folders, digest
+from steadyrun._store import TRANSIT, FolderStore, Progress, Stat, folders_above, unwatched
 from steadyrun.errors import DamagedCheckpointError, FolderError, LockedError
 from steadyrun.remote import _conflicts, _hashes
 from steadyrun.remote._copied_record import as_copied
-from steadyrun.remote._folder_store import FolderStore
 from steadyrun.remote._hashes import Content
-from steadyrun.remote._store import TRANSIT, Progress, Stat, folders_above, unwatched
 from steadyrun.remote._view import TEXTS, View, folder_of, manifest_of
-from steadyrun.run._record import Record
 
 
 class Destination:
@@ -43,7 +40,7 @@ class Destination:
         manifest, content = self._source.manifests[step], self._source.read(manifest_of(step))
         expected = _hashes.contents(manifest)
         # Files elsewhere cannot be rehashed, so a label says which manifest is to follow them.
-        label = f"{folder_of(step)}/{TRANSIT}-{_manifest.digest(content)}"
+        label = f"{folder_of(step)}/{TRANSIT}-{digest(content)}"
         is_known = step in self._view.manifests or label in self._files
         if isinstance(self._store, FolderStore):
             missing = list(_hashes.faults(self._store.root, list(expected), expected))
@@ -141,7 +138,7 @@ class Destination:
         self, store: FolderStore, missing: list[str], expected: dict[str, Content]
     ) -> list[str]:
         """Reuse an interrupted transfer's files, and frozen weights. Returns what must move."""
-        for step, folder in _series.folders(store.staging).items():
+        for step, folder in checkpoint_folders(store.staging).items():
             if step not in self._source.manifests:
                 shutil.rmtree(folder)
         donors = {

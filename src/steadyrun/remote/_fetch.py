@@ -4,10 +4,9 @@ import os
 import tempfile
 from pathlib import PurePath, PurePosixPath
 
+from steadyrun._store import check_host, rsync_copy
 from steadyrun.errors import CommandError
-from steadyrun.paths import Path, absolute, ensure_dir, sync_dir
-from steadyrun.paths._path import StrPath
-from steadyrun.remote import _rsync
+from steadyrun.paths import Path, StrPath, absolute, ensure_dir, sync_dir
 
 
 def fetch(path: StrPath, remote_dir: StrPath, local_dir: StrPath, host: str) -> Path:
@@ -26,14 +25,14 @@ def fetch(path: StrPath, remote_dir: StrPath, local_dir: StrPath, host: str) -> 
     Traceback (most recent call last):
     ValueError: The path '../notes.txt' must name something inside '/scratch/runs', without '..'.
     """
-    _rsync.check_host(host)
+    check_host(host)
     remote, local = os.fspath(remote_dir), absolute(local_dir)
     name = _relative(path, remote, local)
     with tempfile.TemporaryDirectory(prefix=".fetch-", dir=ensure_dir(local)) as staging:
         # By content: a file can change, or be damaged here, and keep its size and time.
         options = ["--copy-links", "--checksum", f"--compare-dest={local}"]
         try:
-            _rsync.copy("from", host, remote, [name], staging, options)
+            rsync_copy("from", host, remote, [name], staging, options)
         except CommandError as error:
             raise CommandError(f"Cannot fetch {name!r} from {host}:{remote}. {error}") from None
         _publish(Path(staging), local)

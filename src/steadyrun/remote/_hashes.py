@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from steadyrun.checkpoint import _verify
-from steadyrun.checkpoint._manifest import Manifest
-from steadyrun.checkpoint._threads import in_threads
+from steadyrun._format import Manifest, Span, file_spans, read_header, verify_file
+from steadyrun._threads import in_threads
 from steadyrun.errors import DamagedCheckpointError
 from steadyrun.remote._view import folder_of
 
@@ -17,15 +16,15 @@ class Content(NamedTuple):
     """Files with equal contents are interchangeable."""
 
     size: int
-    spans: tuple[_verify.Span, ...]
+    spans: tuple[Span, ...]
 
 
 def contents(manifest: Manifest) -> dict[str, Content]:
     """By each file's name in the run."""
     pieces = (piece for _, entry in manifest.entries() for piece in entry.pieces)
-    spans, folder = _verify.spans(manifest, pieces), folder_of(manifest.meta["step"])
+    spans, folder = file_spans(manifest, pieces), folder_of(manifest.meta["step"])
     return {
-        f"{folder}/{name}": Content(file.size, tuple(spans.get(name, [_verify.header(file)])))
+        f"{folder}/{name}": Content(file.size, tuple(spans.get(name, [read_header(file)])))
         for name, file in manifest.files.items()
     }
 
@@ -37,7 +36,7 @@ def faults(
 
     def fault(name: str) -> DamagedCheckpointError | None:
         try:
-            _verify.verify_file(root / name, *expected[name])
+            verify_file(root / name, *expected[name])
         except DamagedCheckpointError as error:
             return error
         return None

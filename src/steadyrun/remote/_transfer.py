@@ -7,16 +7,13 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from steadyrun.checkpoint._manifest import MANIFEST
-from steadyrun.checkpoint._series import RECORD
+from steadyrun._folder import Record
+from steadyrun._format import MANIFEST, METRICS, RECORD
+from steadyrun._store import FolderStore, Progress, Store
 from steadyrun.errors import DamagedCheckpointError, FolderError
-from steadyrun.metrics._history import METRICS
 from steadyrun.remote import _conflicts
 from steadyrun.remote._destination import Destination
-from steadyrun.remote._folder_store import FolderStore
-from steadyrun.remote._store import Progress, Store
 from steadyrun.remote._view import View, folder_of, manifest_of, steps_in
-from steadyrun.run._record import Record
 
 _TRIES = 10
 

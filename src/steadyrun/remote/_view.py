@@ -10,22 +10,31 @@ from pathlib import Path
 
 import xxhash
 
-from steadyrun.checkpoint import _manifest, _series
-from steadyrun.checkpoint._manifest import MANIFEST, Manifest
-from steadyrun.checkpoint._series import CHECKPOINTS, RECORD
+from steadyrun._folder import FIRST_ERROR, LOCK, Record, is_live, read_record
+from steadyrun._format import (
+    CHECKPOINTS,
+    CONFIG,
+    LOG,
+    MANIFEST,
+    METRICS,
+    RECORD,
+    Manifest,
+    damaged,
+    folder_for,
+    interpreting,
+    parse_manifest,
+)
+from steadyrun._store import Stat, Store, unwatched
+from steadyrun.checkpoint import Standing
 from steadyrun.errors import CheckpointError, DamagedCheckpointError, FolderError, SteadyrunError
-from steadyrun.metrics._history import METRICS, Row, parse
-from steadyrun.remote._store import Stat, Store, unwatched
-from steadyrun.run import _liveness, _record
-from steadyrun.run._lock import LOCK
-from steadyrun.run._record import CONFIG, FIRST_ERROR, LOG, Record
+from steadyrun.metrics import Row, parse
 
 TEXTS = (METRICS, CONFIG, LOG)
 _A_MANIFEST = re.compile(rf"{CHECKPOINTS}/step-(\d{{8}}|[1-9]\d{{8,}})/{MANIFEST}", re.ASCII)
 
 
 def folder_of(step: int) -> str:
-    return _series.folder_for(Path(), step).as_posix()
+    return folder_for(Path(), step).as_posix()
 
 
 def manifest_of(step: int) -> str:
@@ -63,10 +72,10 @@ class View:
                 raise CheckpointError(self.placed(error)) from None
         if RECORD in self.files:
             try:
-                self.record = _record.read(self.local)
+                self.record = read_record(self.local)
             except FolderError as error:
                 raise FolderError(self.placed(error)) from None
-        self.is_live = self.record is not None and _liveness.is_live(self.record, self._silence)
+        self.is_live = self.record is not None and is_live(self.record, self._silence)
         self._sound_steps = self._check_history()
 
     def placed(self, error: SteadyrunError, local: Path | None = None) -> str:
@@ -123,11 +132,11 @@ class View:
 
     def _read_manifest(self, step: int) -> Manifest:
         folder = self.local / folder_of(step)
-        manifest = _manifest.parse((folder / MANIFEST).read_bytes(), folder)
-        with _manifest.interpreting(folder):
+        manifest = parse_manifest((folder / MANIFEST).read_bytes(), folder)
+        with interpreting(folder):
             meta = manifest.meta
-            if _series.Standing.of(meta).step != step:
-                raise _manifest.damaged(folder, "it is not the checkpoint that its name says")
+            if Standing.of(meta).step != step:
+                raise damaged(folder, "it is not the checkpoint that its name says")
             if type(meta["metrics"]["size"]) is not int or meta["metrics"]["size"] < 0:
                 raise ValueError("its metrics have no size")
             if type(meta["metrics"]["hash"]) is not str:

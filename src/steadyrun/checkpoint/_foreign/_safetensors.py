@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from steadyrun.checkpoint._dtypes import READ_AS
+from steadyrun._tensors import READ_AS
 from steadyrun.checkpoint._foreign._files import Span, parsing
 from steadyrun.checkpoint._foreign._outline import Stored
 from steadyrun.errors import CheckpointError

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
+from steadyrun._tensors import dtype_named
 from steadyrun.checkpoint._foreign._files import Span, damaged, parsing
 from steadyrun.checkpoint._foreign._outline import TENSOR, Stored, outline_of
 from steadyrun.checkpoint._foreign._pickle import Record, unpickle
-from steadyrun.checkpoint._memory import dtype_named
 from steadyrun.errors import CheckpointError
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C

@@ -1,0 +1,16 @@
+"""What differs from the stored run, and whether that is allowed."""
+
+from steadyrun._lazy import lazy_names
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from steadyrun._changes._rule import (
+        UNSET,
+        Change,
+        changes_between,
+        follows_from,
+        is_allowed,
+        refuse_unless_allowed,
+    )
+else:
+    __getattr__, __dir__ = lazy_names(__name__)

@@ -1,0 +1,132 @@
+"""Copies of a sampler's values, which may be lists of millions: cheap to take and to compare."""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections import deque
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from steadyrun._format import Decoder, Encoder, Json, Place
+from steadyrun.errors import StateError
+
+_ARRAYS = (np.ndarray, torch.Tensor)
+_MUTABLE = (list, dict, deque, set, *_ARRAYS)
+_LARGEST = 2**28  # bytes; a larger array is data, not an order
+_DEPTH = 4
+
+
+class Copy:
+    def __init__(self, value: Any) -> None:
+        self._value = _copied(value, _DEPTH)
+
+    def matches(self, value: Any) -> bool:
+        try:
+            return _same(self._value, value)
+        except (ValueError, RuntimeError):  # == met arrays inside other objects
+            return False
+
+    def into(self, live: Any) -> Any:
+        """The value, written into `live` where it fits, so that other names for that still hold."""
+        return _merged(live, _copied(self._value, _DEPTH))
+
+    @cached_property
+    def packed(self) -> Any:
+        """One array, since a long list would swell the manifest. None if it cannot be stored."""
+        value = self._value
+        if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative:
+            return {"array": value}
+        if type(value) is torch.Tensor and value.device.type == "cpu":
+            return {"array": value}
+        try:
+            text = json.dumps(_Encoder().encode(value))
+        except StateError:
+            return None
+        return {"json": np.frombuffer(bytearray(text, "ascii"), np.uint8)}
+
+    @classmethod
+    def unpack(cls, packed: Any) -> Copy:
+        if "array" in packed:
+            return cls(packed["array"])
+        return cls(_Decoder().decode(json.loads(packed["json"].tobytes())))
+
+
+class _Encoder(Encoder):
+    def encode(self, value: Any, place: Place = ()) -> Json:
+        is_plain = type(value) is list and set(map(type, value)) <= {int, str}
+        return value if is_plain else super().encode(value, place)
+
+    def encode_other(self, value: Any, place: Place) -> Json:
+        if type(value) is torch.Tensor:
+            kind = {"dtype": str(value.dtype).removeprefix("torch."), "device": str(value.device)}
+        elif isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufU":
+            kind = {"dtype": value.dtype.str}
+        else:
+            return super().encode_other(value, place)
+        items = self.encode(value.flatten().tolist(), place)
+        return {"$": "array", **kind, "shape": list(value.shape), "items": items}
+
+
+class _Decoder(Decoder):
+    def decode_other(self, node: Json, place: Place) -> Any:
+        items = self.decode(node["items"], place)
+        if "device" not in node:
+            return np.array(items, node["dtype"]).reshape(node["shape"])[()]
+        dtype = vars(torch)[node["dtype"]]
+        return torch.tensor(items, dtype=dtype, device=node["device"]).reshape(node["shape"])
+
+
+def _is_nested(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], _MUTABLE)
+
+
+def _copied(value: Any, depth: int) -> Any:
+    if type(value) is np.ndarray and value.nbytes <= _LARGEST:
+        return value.copy()
+    if type(value) is torch.Tensor and value.layout == torch.strided and value.nbytes <= _LARGEST:
+        return value.detach().clone()
+    if not depth or type(value).__module__ not in ("builtins", "collections"):
+        return value
+    if _is_nested(value):
+        return [_copied(item, depth - 1) for item in value]
+    result: Any = copy.copy(value) if isinstance(value, _MUTABLE) else value
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if isinstance(item, _MUTABLE):
+                result[key] = _copied(item, depth - 1)
+    return result
+
+
+def _same(one: Any, other: Any) -> bool:
+    if one is other or type(one) is not type(other):
+        return one is other
+    if isinstance(one, _ARRAYS):  # NaN equals itself here
+        return one.shape == other.shape and bool(
+            ((one == other) | ((one != one) & (other != other))).all()
+        )
+    if isinstance(one, dict):
+        return list(one) == list(other) and all(map(_same, one.values(), other.values()))
+    if _is_nested(one):
+        return len(one) == len(other) and all(map(_same, one, other))
+    return bool(one == other)
+
+
+def _merged(live: Any, new: Any) -> Any:
+    if type(live) is not type(new) or not isinstance(live, _MUTABLE):
+        return new
+    if isinstance(live, _ARRAYS):
+        if (live.shape, live.dtype) != (new.shape, new.dtype):
+            return new
+        live[...] = new
+        return live
+    if isinstance(live, dict):
+        new = {key: _merged(live.get(key), item) for key, item in new.items()}
+    elif _is_nested(live) and len(set(map(id, live))) == len(live):
+        new[: len(live)] = list(map(_merged, live, new))
+    live.clear()
+    (live.update if isinstance(live, (dict, set)) else live.extend)(new)
+    return live

@@ -1,0 +1,154 @@
+"""Evaluation that counts each sample once, on any number of ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
+
+from steadyrun import dist, seeding
+from steadyrun._data._fetch import Fetcher
+from steadyrun._data._order import Order
+from steadyrun._data._parts import subsets
+from steadyrun._data._source import length_of
+from steadyrun._data._stream import iterates_as_torch_does
+from steadyrun.dist import Team
+from steadyrun.errors import UsageError
+
+
+def predict(fn: Callable[[Any], Any], loader: Iterable[Any]) -> Any:
+    """`fn`'s outputs for every sample of `loader`, once each and in order, on every rank.
+
+    `fn` takes a batch, under `torch.no_grad()`. It returns a tensor, array or list with a row for
+    each sample, or a tuple or dict of those, and the rows are joined. Shuffling and `drop_last`
+    are ignored. All ranks must call, with the same loader; they share the batches. Every call
+    draws the same random numbers, and leaves the global generators as they were. Put the model in
+    eval mode yourself.
+
+    >>> import torch, steadyrun as sr
+    >>> loader = torch.utils.data.DataLoader(range(5), batch_size=2)
+    >>> sr.predict(lambda x: {"square": x * x}, loader)
+    {'square': tensor([ 0,  1,  4,  9, 16])}
+    """
+    team = _team(torch.distributed.group.WORLD) if dist.is_initialized() else Team()
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    outputs = []
+    with seeding.preserved(accelerator), torch.no_grad():
+        for batch, (index, counts) in _batches(loader, team):
+            seeding.reseed(seeding.derive("predict", index), accelerator)
+            output = fn(batch)
+            if counts:
+                outputs.append(output)
+    if team.size > 1:
+        shares = team.exchange(_map_leaves(_Travelling.of, outputs))
+        in_turn = (share[turn : turn + 1] for turn in range(len(shares[0])) for share in shares)
+        outputs = _map_leaves(_Travelling.arrive, list(chain.from_iterable(in_turn)))
+    if not outputs:
+        raise ValueError("sr.predict got an empty loader, so there is nothing to return.")
+    return _join(outputs)
+
+
+@lru_cache(maxsize=1)
+def _team(world: object) -> Team:
+    return Team.form()
+
+
+def _batches(loader: Any, team: Team) -> Iterator[tuple[Any, tuple[int, bool]]]:
+    """This rank's batches, each with its number and whether it counts."""
+    seeding.reseed(seeding.derive("predict"))
+    if isinstance(loader, list):
+        loader = DataLoader(loader, batch_size=None, collate_fn=lambda batch: batch)  # type: ignore[arg-type]
+    if not iterates_as_torch_does(loader) or isinstance(loader.dataset, IterableDataset):
+        if team.size > 1:
+            raise TypeError(
+                "On several ranks sr.predict needs a plain DataLoader over a map-style dataset, "
+                "to share out its samples. For a stream, loop yourself and use sr.dist.mean."
+            )
+        return ((batch, (index, True)) for index, batch in enumerate(loader))
+
+    order = Order(loader, 0, 1, sharded=False)
+    if isinstance(order.sampler, (RandomSampler, WeightedRandomSampler, DistributedSampler)):
+        items: Iterator[Any] = iter(range(len(loader.dataset)))
+    elif isinstance(order.sampler, SubsetRandomSampler):
+        items = iter(order.sampler.indices)
+    else:
+        items = order.draw(seeding.derive("predict"))
+    size = order.batch_size
+    batches = list(iter(lambda: list(islice(items, size)), []) if size else items)
+    if team.size > 1:
+        _check_alike(loader, batches, team)
+    # Every rank calls fn equally often, since a sharded model's forward pass is a collective.
+    padded = len(batches) + -len(batches) % team.size
+    tasks = [
+        (batches[i % len(batches)], seeding.derive("read", i), (i, i < len(batches)))
+        for i in range(team.rank, padded, team.size)
+    ]
+    fetcher = Fetcher(loader, persistent=False, device=None)
+    return fetcher.fetch(tasks, seeding.derive("read", -1))
+
+
+def _check_alike(loader: DataLoader[Any], batches: list[Any], team: Team) -> None:
+    ends = xxhash.xxh3_64_hexdigest(repr(batches[:1] + batches[-1:]).encode())
+    view = len(batches), ends, length_of(loader.dataset), subsets(loader.dataset)
+    if any(other != view for other in team.exchange(view)):
+        raise UsageError(
+            "sr.predict got a different loader on each rank, so some samples would be missed. "
+            "It shares out the work itself: give every rank the same loader, over all the samples."
+        )
+
+
+class _Travelling:
+    """A tensor between ranks. It arrives on the receiver's device of the same type."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        # A copy, since pickling a view would send all of its storage.
+        self._tensor, self._device = tensor.to("cpu", copy=True), tensor.device.type
+
+    @classmethod
+    def of(cls, value: Any) -> Any:
+        return cls(value) if isinstance(value, torch.Tensor) else value
+
+    @classmethod
+    def arrive(cls, value: Any) -> Any:
+        return value._tensor.to(value._device) if isinstance(value, cls) else value
+
+
+def _map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _map_leaves(change, item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return _like(value, [_map_leaves(change, item) for item in value])
+    return change(value)
+
+
+def _like(sequence: Any, items: list[Any]) -> Any:
+    return sequence._make(items) if hasattr(sequence, "_make") else type(sequence)(items)
+
+
+def _join(outputs: list[Any]) -> Any:
+    first = outputs[0]
+    if isinstance(first, Mapping):
+        return {key: _join([output[key] for output in outputs]) for key in first}
+    if isinstance(first, tuple):
+        return _like(first, [_join(list(column)) for column in zip(*outputs, strict=True)])
+    if isinstance(first, list):
+        return list(chain.from_iterable(outputs))
+    if isinstance(first, (torch.Tensor, np.ndarray)) and first.ndim:
+        return torch.cat(outputs) if isinstance(first, torch.Tensor) else np.concatenate(outputs)
+    raise TypeError(
+        f"sr.predict's function returned {first!r}, which has no row for each sample. Return "
+        "per-sample values, as with reduction='none', and average the result."
+    )

@@ -1,0 +1,48 @@
+"""What is stored, as typed records. docs/format.md describes it. This imports no torch."""
+
+from steadyrun._lazy import lazy_names
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from steadyrun._format._layout import (
+        CHECKPOINTS,
+        CONFIG,
+        LOG,
+        METRICS,
+        RECORD,
+        STEP_FOLDER,
+        checkpoint_folders,
+        folder_for,
+        has_manifest,
+        is_our_checkpoint,
+        is_run,
+    )
+    from steadyrun._format._manifest import (
+        MANIFEST,
+        Entry,
+        File,
+        Manifest,
+        Piece,
+        View,
+        damaged,
+        digest,
+        interpreting,
+        is_foreign,
+        parse_manifest,
+        read_manifest,
+        reading,
+        write_manifest,
+    )
+    from steadyrun._format._values import Decoder, Encoder, Json, Place, describe, unstorable
+    from steadyrun._format._verify import (
+        Span,
+        check_hash,
+        check_size,
+        file_spans,
+        read_header,
+        verify_checkpoint,
+        verify_file,
+        verify_pieces,
+    )
+else:
+    __getattr__, __dir__ = lazy_names(__name__)

@@ -1,0 +1,248 @@
+"""manifest.json: what a checkpoint holds, where each tensor lies, and the hash of every byte.
+
+docs/format.md describes the file. This module imports no torch.
+"""
+
+from __future__ import annotations
+
+import errno
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from steadyrun import paths
+from steadyrun._format._values import Decoder, Encoder, Json
+from steadyrun.errors import CheckpointError, DamagedCheckpointError
+
+MANIFEST = "manifest.json"
+FORMAT = 1
+FILE_NAME = re.compile(r"\w[\w.-]*\.safetensors", re.ASCII)  # no separator: it stays in the folder
+
+# The file opens with the hash of all that follows it. Every format version keeps this opening,
+# so that a flipped bit in the version reads as damage and not as a newer format.
+OPENING = b'{"steadyrun_hash":"'
+_BODY_START = len(OPENING) + 32
+# These say that the process is in trouble, not the file.
+_NOT_DAMAGE = {errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE, errno.ENOMEM}
+
+
+class Piece(NamedTuple):
+    """A box within a tensor, stored row-major as `size` bytes from byte `start` of `file`."""
+
+    file: str
+    start: int
+    size: int
+    hash: str
+    offset: Sequence[int]
+    shape: Sequence[int]
+
+
+class Entry(NamedTuple):
+    """A tensor. It has one piece, or one for each shard."""
+
+    dtype: str
+    shape: Sequence[int]
+    pieces: list[Piece]
+
+    @property
+    def is_covered(self) -> bool:
+        corners = [tuple(piece.offset) for piece in self.pieces if piece.size]
+        inside = all(
+            0 <= start <= start + length <= whole
+            for piece in self.pieces
+            for start, length, whole in zip(piece.offset, piece.shape, self.shape, strict=True)
+        )
+        volume = sum(math.prod(piece.shape) for piece in self.pieces)
+        return len(set(corners)) == len(corners) and inside and volume == math.prod(self.shape)
+
+
+class File(NamedTuple):
+    size: int
+    header_size: int
+    header_hash: str
+
+
+class View(NamedTuple):
+    """The state as one rank saw it: a tree of encoded values, and the tensors that it names."""
+
+    state: Json
+    tensors: dict[str, Entry]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    folder: Path
+    meta: dict[str, Any]
+    state: Json
+    tensors: dict[str, Entry]
+    ranks: dict[int, View]  # only the top-level objects and tensors that differ from rank 0's
+    files: dict[str, File]
+
+    def view(self, rank: int) -> View:
+        own = self.ranks.get(rank)
+        if own is None:
+            return View(self.state, self.tensors)
+        return View(self.state | own.state, self.tensors | own.tensors)
+
+    def entries(self) -> Iterator[tuple[str, Entry]]:
+        for tensors in (self.tensors, *(view.tensors for view in self.ranks.values())):
+            yield from tensors.items()
+
+
+def digest(data: bytes | memoryview) -> str:
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def damaged(folder: Path, cause: str) -> DamagedCheckpointError:
+    return DamagedCheckpointError(f"Checkpoint {folder} is damaged: {cause}.")
+
+
+@contextmanager
+def reading(folder: Path, name: str) -> Iterator[None]:
+    """Turn a failure to read one of a checkpoint's files into the right error."""
+    try:
+        yield
+    except FileNotFoundError:
+        raise damaged(folder, f"{name} is missing") from None
+    except OSError as error:
+        if error.errno in _NOT_DAMAGE:
+            raise CheckpointError(f"Cannot read {folder / name}: {error.strerror}.") from error
+        raise damaged(folder, f"{name} cannot be read ({error.strerror})") from error
+
+
+@contextmanager
+def interpreting(folder: Path) -> Iterator[None]:
+    """A manifest can match its hash and still be nonsense, if steadyrun did not write it."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as e:
+        raise damaged(folder, f"{MANIFEST} is malformed ({type(e).__name__}: {e})") from e
+
+
+def is_foreign(folder: Path) -> bool:
+    """Whether `folder` has another tool's manifest.json, and not a damaged one of ours."""
+    try:
+        with open(folder / MANIFEST, "rb") as stream:
+            head = stream.read(2 * _BODY_START).rstrip(b"\0")
+    except OSError:
+        return False
+    # Either side of the hash is proof enough, and so is a file that ends before it.
+    is_ours = b'"steadyrun_hash"' in head or head[_BODY_START:].startswith(b'","format":')
+    return not is_ours and not OPENING.startswith(head)
+
+
+def read_manifest(folder: Path) -> Manifest:
+    with reading(folder, MANIFEST):
+        data = (folder / MANIFEST).read_bytes()
+    return parse_manifest(data, folder)
+
+
+def parse_manifest(data: bytes, folder: Path) -> Manifest:
+    if data[:_BODY_START] != OPENING + digest(data[_BODY_START:]).encode():
+        raise damaged(folder, f"{MANIFEST} does not match its own hash")
+    with interpreting(folder):
+        document = json.loads(data)
+        if document["format"] > FORMAT:
+            raise CheckpointError(
+                f"Checkpoint {folder} has format {document['format']}, and this steadyrun reads "
+                f"formats up to {FORMAT}. Upgrade steadyrun."
+            )
+        manifest = Manifest(
+            folder=folder,
+            meta=dict(Decoder().decode(document["meta"])),
+            state=document["state"],
+            tensors=_parse_tensors(document["tensors"]),
+            ranks={
+                int(rank): View(dict(view["state"]), _parse_tensors(view["tensors"]))
+                for rank, view in document["ranks"].items()
+            },
+            files={name: File(**file) for name, file in document["files"].items()},
+        )
+        _check(manifest)
+    return manifest
+
+
+def write_manifest(manifest: Manifest) -> None:
+    """Commit the checkpoint. Its files must be durable already."""
+    document = {
+        "format": FORMAT,
+        "meta": Encoder().encode(manifest.meta),
+        "files": {name: file._asdict() for name, file in manifest.files.items()},
+        "state": manifest.state,
+        "tensors": _dump_tensors(manifest.tensors),
+        "ranks": {
+            rank: {"state": view.state, "tensors": _dump_tensors(view.tensors)}
+            for rank, view in manifest.ranks.items()
+        },
+    }
+    paths.atomic_write(manifest.folder / MANIFEST, seal(document))
+
+
+def seal(document: dict[str, Json]) -> bytes:
+    text = json.dumps(document, allow_nan=False, separators=(",", ":"))
+    body = f'",{text[1:]}\n'.encode()
+    return OPENING + digest(body).encode() + body
+
+
+def _dump_tensors(tensors: dict[str, Entry]) -> Json:
+    return {
+        key: {"dtype": dtype, "shape": shape, "pieces": [piece._asdict() for piece in pieces]}
+        for key, (dtype, shape, pieces) in tensors.items()
+    }
+
+
+def _parse_tensors(tensors: Json) -> dict[str, Entry]:
+    return {
+        key: Entry(entry["dtype"], entry["shape"], [Piece(**piece) for piece in entry["pieces"]])
+        for key, entry in tensors.items()
+    }
+
+
+def _check(manifest: Manifest) -> None:
+    if manifest.meta and not _is_from_a_run(manifest.meta):
+        raise ValueError("its meta is not a run's")
+    for name, file in manifest.files.items():
+        if not FILE_NAME.fullmatch(name):
+            raise ValueError(f"{name!r} is not a file in the checkpoint's folder")
+        if not _are_counts([file.size, file.header_size]) or file.header_size > file.size:
+            raise ValueError(f"{name} has impossible sizes")
+    for key, entry in manifest.entries():
+        for piece in entry.pieces:
+            numbers = [piece.start, piece.size, *piece.offset, *piece.shape]
+            end = manifest.files[piece.file].size
+            if not _are_counts(numbers) or piece.start + piece.size > end:
+                raise ValueError(f"{key} lies outside {piece.file}")
+            if type(piece.hash) is not str:
+                raise ValueError(f"{key} has no hash")
+        if not _are_counts(entry.shape) or not entry.is_covered:
+            raise ValueError(f"the pieces of {key} do not cover it")
+
+
+def _is_from_a_run(meta: dict[str, Any]) -> bool:
+    """Checks the parts that readers use, and not only a resume."""
+    best, mark = meta["best"], meta["metrics"]
+    texts = [*meta["kinds"].keys(), *meta["kinds"].values(), mark["hash"], mark["tail"]]
+    counts = [meta["step"], mark["size"], 0 if best is None else best["step"]]
+    return (
+        all(type(text) is str for text in texts) and _are_counts(counts) and mark["tail"].isascii()
+    )
+
+
+def _are_counts(numbers: Sequence[int]) -> bool:
+    return all(type(number) is int and 0 <= number < 2**63 for number in numbers)

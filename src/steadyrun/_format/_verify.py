@@ -1,0 +1,77 @@
+"""Rehash a checkpoint's files. This module imports no torch."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from steadyrun._format._manifest import File, Manifest, Piece, damaged, reading
+from steadyrun._threads import in_threads
+
+_CHUNK = 2**20  # small enough to be hashed straight from the processor's cache
+
+
+class Span(NamedTuple):
+    start: int
+    size: int
+    hash: str
+
+
+def verify_checkpoint(manifest: Manifest, *, share: int = 0, shares: int = 1) -> None:
+    """Raise DamagedCheckpointError unless every byte is as written. Ranks each take a share."""
+    by_file = file_spans(
+        manifest, (piece for _, entry in manifest.entries() for piece in entry.pieces)
+    )
+    _verify_files(manifest, {name: by_file[name] for name in sorted(by_file)[share::shares]})
+
+
+def verify_pieces(manifest: Manifest, pieces: Iterable[Piece]) -> None:
+    _verify_files(manifest, file_spans(manifest, pieces))
+
+
+def file_spans(manifest: Manifest, pieces: Iterable[Piece]) -> dict[str, list[Span]]:
+    """What to hash in each file that holds one of `pieces`: they, and its header."""
+    by_file: dict[str, set[Span]] = defaultdict(set)
+    for piece in pieces:
+        by_file[piece.file].add(Span(piece.start, piece.size, piece.hash))
+    return {name: [read_header(manifest.files[name]), *sorted(by_file[name])] for name in by_file}
+
+
+def read_header(file: File) -> Span:
+    return Span(0, file.header_size, file.header_hash)
+
+
+def check_size(path: Path, size: int) -> None:
+    if (found := path.stat().st_size) != size:
+        raise damaged(path.parent, f"{path.name} has {found:,} bytes instead of {size:,}")
+
+
+def check_hash(path: Path, span: Span, found: str) -> None:
+    if found != span.hash:
+        where = f"bytes {span.start:,} to {span.start + span.size:,}"
+        raise damaged(path.parent, f"{path.name} does not match its hash in {where}")
+
+
+def verify_file(path: Path, size: int, file_spans: Iterable[Span]) -> None:
+    # Read, not mapped: a bad sector is then an error, and not a SIGBUS on every rerun.
+    buffer = memoryview(bytearray(min(size, _CHUNK)))
+    with reading(path.parent, path.name), open(path, "rb", buffering=0) as stream:
+        check_size(path, size)
+        for span in file_spans:
+            stream.seek(span.start)
+            hasher, left = xxhash.xxh3_128(), span.size
+            while left and (count := stream.readinto(buffer[: min(left, _CHUNK)])):
+                hasher.update(buffer[:count])
+                left -= count
+            check_hash(path, span, hasher.hexdigest())
+
+
+def _verify_files(manifest: Manifest, by_file: dict[str, list[Span]]) -> None:
+    in_threads(
+        lambda name: verify_file(manifest.folder / name, manifest.files[name].size, by_file[name]),
+        list(by_file),
+    )

@@ -1,0 +1,66 @@
+"""Tables, curves and pages about runs, for the command. Nothing here imports torch."""
+
+from steadyrun._lazy import lazy_names
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from steadyrun._report._braille import draw_braille
+    from steadyrun._report._checkpoints import (
+        Checkpoint,
+        inspect_checkpoints,
+        record_problem,
+        verify_run,
+    )
+    from steadyrun._report._compare import compare, mapping
+    from steadyrun._report._curves import Curve, read_curves
+    from steadyrun._report._figures import (
+        bands_figure,
+        curves_figure,
+        heatmap_figure,
+        render_figure,
+        styled,
+    )
+    from steadyrun._report._groups import (
+        Group,
+        Measure,
+        group_axes,
+        group_runs,
+        measure_runs,
+        winner,
+    )
+    from steadyrun._report._page import build_page
+    from steadyrun._report._select import (
+        check_metrics,
+        column_headings,
+        differing_settings,
+        leading_metrics,
+        metric_names,
+        ordered_runs,
+        progress_of,
+        require_columns,
+        select_runs,
+        settings_of,
+    )
+    from steadyrun._report._summary import (
+        DAMAGED,
+        FIELDS,
+        Summary,
+        column_names,
+        read_runs,
+        run_status,
+        summarize,
+    )
+    from steadyrun._report._words import (
+        LIMIT,
+        as_csv,
+        counted,
+        decimals,
+        find_key,
+        format_number,
+        format_setting,
+        format_size,
+        format_span,
+        printable,
+    )
+else:
+    __getattr__, __dir__ = lazy_names(__name__)

@@ -1,0 +1,44 @@
+"""Where two runs differ: in their settings, their code and their results."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from steadyrun._report import _select
+from steadyrun._report._select import ABSENT, settings_of
+from steadyrun._report._summary import Summary
+
+Differences = dict[str, dict[str, Any]]  # by key, the sides "a" and "b" that have a value
+
+
+def compare(a: Summary, b: Summary) -> dict[str, Differences]:
+    views = {"config": settings_of, "code": code, "results": _results}
+    return {name: _differences(view(a), view(b)) for name, view in views.items()}
+
+
+def code(run: Summary) -> dict[str, Any]:
+    """What the last attempt that trained ran on. A rerun of a finished run does not count."""
+    trained = [a for a in run.attempts if a.get("to_step") not in (None, a.get("from_step"))]
+    attempt = (trained or run.attempts or [{}])[-1]
+    git, versions = (mapping(attempt.get(name)) for name in ("git", "versions"))
+    hardware = {key: attempt[key] for key in ("device", "world_size", "threads") if key in attempt}
+    return {f"git.{key}": value for key, value in git.items()} | versions | hardware
+
+
+def mapping(value: object) -> dict[str, Any]:
+    """A part of an attempt, which may be null."""
+    return value if isinstance(value, dict) else {}
+
+
+def _results(run: Summary) -> dict[str, Any]:
+    best = {f"best {run.best['key']}": run.best["value"]} if run.best else {}
+    last = {f"last {key}": value for key, value in run.last_values().items()}
+    return {"status": run.status, "step": run.step} | best | last
+
+
+def _differences(a: dict[str, Any], b: dict[str, Any]) -> Differences:
+    return {
+        key: {side: values[key] for side, values in (("a", a), ("b", b)) if key in values}
+        for key in a | b
+        if _select.identity(a.get(key, ABSENT)) != _select.identity(b.get(key, ABSENT))
+    }

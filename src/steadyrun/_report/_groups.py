@@ -1,0 +1,145 @@
+"""Results over seeds: runs that differ only in those, and the mean and spread of a metric."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from steadyrun._format import METRICS
+from steadyrun._report import _select, _words
+from steadyrun._report._select import ABSENT, SEED, differing_settings, settings_of
+from steadyrun._report._summary import DAMAGED, Summary
+from steadyrun.config import mixed_order
+from steadyrun.errors import FolderError
+from steadyrun.metrics import rows
+
+
+class Measure(NamedTuple):
+    """The number by which runs are compared."""
+
+    key: str
+    mode: str | None  # "min" or "max", if known
+    at: str  # "last" or "best"
+
+    def __str__(self) -> str:
+        return f"{self.at} {self.key}"
+
+
+class Point(NamedTuple):
+    run: Summary
+    value: float | None
+    left_out: str | None  # why it is not averaged in: its status, "diverged" or "no value"
+
+
+@dataclass
+class Group:
+    settings: dict[str, Any]
+    points: list[Point] = field(default_factory=list)
+
+    @property
+    def counted(self) -> list[Point]:
+        return [point for point in self.points if point.left_out is None]
+
+    @property
+    def values(self) -> list[float]:
+        return [point.value for point in self.counted if point.value is not None]
+
+    @property
+    def mean(self) -> float | None:
+        return float(statistics.mean(self.values)) if self.values else None
+
+    @property
+    def std(self) -> float | None:
+        """The sample standard deviation, as pandas gives it."""
+        return statistics.stdev(self.values) if len(self.values) > 1 else None
+
+    @property
+    def left_out(self) -> str:
+        """Such as `1 diverged, 2 running`."""
+        reasons = Counter(point.left_out for point in self.points if point.left_out)
+        return ", ".join(f"{count} {reason}" for reason, count in sorted(reasons.items()))
+
+
+def own_metric(runs: Sequence[Summary]) -> str | None:
+    """The key of `Run(best=...)`, if the runs agree on one."""
+    keys = {run.best["key"] for run in runs if run.best}
+    return keys.pop() if len(keys) == 1 else None
+
+
+def measure_runs(runs: Sequence[Summary], metric: str | None, at: str) -> Measure:
+    """`metric` is `KEY`, `min:KEY` or `max:KEY`. What it leaves open, `Run(best=...)` settles."""
+    if at not in ("last", "best"):
+        raise ValueError(f"--at is 'last' or 'best', not {at!r}.")
+    if (key := metric or own_metric(runs)) is None:
+        known = ", ".join(_select.metric_names(runs)) or "none so far"
+        raise ValueError(f"Name a metric with --metric. The runs have logged: {known}.")
+    if key.startswith(("min:", "max:")):
+        modes, key = {key[:3]}, key[4:]
+    else:
+        modes = {run.best["mode"] for run in runs if run.best and run.best["key"] == key}
+    _select.check_metrics(runs, [key])
+    if at == "best" and len(modes) != 1:
+        raise ValueError(f"Is high or low best? Write --metric max:{key} or --metric min:{key}.")
+    return Measure(key, modes.pop() if len(modes) == 1 else None, at)
+
+
+def group_axes(runs: Sequence[Summary], over: Sequence[str]) -> list[str]:
+    """The settings that differ, less those to average over. `seed` covers the Run's own too."""
+    keys, differing = {key for run in runs for key in run.config}, differing_settings(runs)
+    averaged = set()
+    for name in over:
+        if name in ("seed", SEED):
+            averaged |= {SEED, *_words.matches(name, keys)}
+        else:
+            averaged.add(_words.find_key(name, sorted(keys), "setting"))
+    return [key for key in differing if key not in averaged]
+
+
+def group_runs(runs: Sequence[Summary], over: Sequence[str], by: Measure | None) -> list[Group]:
+    """A group for each setting, in order. Without a measure, the points have no values."""
+    keys = group_axes(runs, over)
+    groups: dict[tuple[str, ...], Group] = {}
+    for run in runs:
+        own = settings_of(run) if run.problem is None else {}
+        place = tuple(_select.identity(own.get(key, ABSENT)) for key in keys)
+        found = groups.setdefault(place, Group({key: own[key] for key in keys if key in own}))
+        found.points.append(_point(run, by))
+    return sorted(groups.values(), key=lambda g: [mixed_order(g.settings.get(k)) for k in keys])
+
+
+def winner(groups: Sequence[Group], by: Measure) -> Group | None:
+    scored = [(mean, found) for found in groups if (mean := found.mean) is not None]
+    if by.mode is None or len(scored) < 2:
+        return None
+    return (max if by.mode == "max" else min)(scored, key=lambda pair: pair[0])[1]
+
+
+def _point(run: Summary, by: Measure | None) -> Point:
+    last = run.last_values()
+    value = last.get(by.key) if by else None
+    # A model whose loss is NaN still has an accuracy, which would drag the mean down unseen.
+    watched = [v for key, v in last.items() if "loss" in key.lower() or (by and key == by.key)]
+    if by and by.at == "best" and value is not None:
+        value = _best(run, by)
+    if run.problem is not None:
+        return Point(run, value, DAMAGED)
+    if not all(abs(v) < _words.LIMIT for v in [*watched, value or 0]):
+        return Point(run, value, "diverged")
+    if run.status != "finished":
+        return Point(run, value, run.status)
+    return Point(run, value, "no value" if by and value is None else None)
+
+
+def _best(run: Summary, by: Measure) -> float | None:
+    if run.best and (run.best["key"], run.best["mode"]) == (by.key, by.mode):
+        return float(run.best["value"])
+    try:
+        values = (row.get(by.key, math.nan) for row in rows(run.dir / METRICS))
+        return (max if by.mode == "max" else min)((v for v in values if v == v), default=None)
+    except FolderError as error:
+        run.problem = str(error)
+        return None

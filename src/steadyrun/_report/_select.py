@@ -1,0 +1,181 @@
+"""Choosing runs, putting them in order, and finding the settings in which they differ."""
+
+from __future__ import annotations
+
+import json
+import math
+import operator
+import os
+import re
+import time
+from collections.abc import Callable, Iterable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from steadyrun._report import _words
+from steadyrun._report._summary import DAMAGED, STATUSES, Summary, column_names, summarize_all
+from steadyrun.config import mixed_order, read_word
+
+SEED = "run.seed"
+ABSENT: Any = object()
+
+_FIELDS: dict[str, Callable[[Summary], Any]] = {
+    "dir": lambda run: str(run.dir),
+    "status": lambda run: run.status,
+    "step": lambda run: run.step,
+    "progress": lambda run: progress_of(run),
+    "best": lambda run: run.best and run.best["value"],
+    "age": lambda run: run.updated and time.time() - run.updated,
+}
+_CONDITION = re.compile(r"\s*(.+?)\s*(!=|<=|>=|==|=|<|>)\s*(.*?)\s*", re.DOTALL)
+_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+
+
+def select_runs(roots: Iterable[Path], conditions: Iterable[str] = ()) -> list[Summary]:
+    """The runs under `roots` that meet every condition, such as `lr<0.1` or `status=killed`."""
+    everything = {run.dir.resolve(): run for root in roots for run in summarize_all(root)}
+    runs = list(everything.values())
+    tests = [_condition(text, runs) for text in conditions] if runs else []
+    return [run for run in runs if all(test(run) for test in tests)]
+
+
+def require_columns(roots: Sequence[Path], conditions: Sequence[str] = ()) -> list[Summary]:
+    if runs := select_runs(roots, conditions):
+        return runs
+    which = f" with {' and '.join(conditions)}" if conditions else ""
+    raise ValueError(f"There is no run{which} in {' or '.join(map(str, roots))}.")
+
+
+def ordered_runs(runs: Sequence[Summary], name: str, *, reverse: bool) -> list[Summary]:
+    """Smallest first, but best first for `best`. Runs without a value come last either way."""
+    value_of = _column(name, runs)
+    ranked, rest = [], []
+    for run in runs:
+        value = value_of(run)
+        if value is None or value is ABSENT or value != value:
+            rest.append(run)
+        else:
+            larger_wins = name == "best" and run.best and run.best["mode"] == "max"
+            ranked.append((mixed_order(-value if larger_wins else value), run))
+    return [run for _, run in sorted(ranked, key=lambda pair: pair[0], reverse=reverse)] + rest
+
+
+def progress_of(run: Summary) -> float | None:
+    if run.status == "finished":
+        return 1.0
+    if run.step is None or not run.total_steps:
+        return None
+    return min(max(run.step, 0), abs(run.total_steps)) / abs(run.total_steps)
+
+
+def settings_of(run: Summary) -> dict[str, Any]:
+    return run.config | {SEED: run.seed}
+
+
+def differing_settings(runs: Sequence[Summary]) -> list[str]:
+    """The settings that tell the runs apart, without those that only repeat a folder or a seed."""
+    readable = [run for run in runs if run.problem is None]
+    keys = dict.fromkeys([*(key for run in readable for key in run.config), SEED])
+    rows = [settings_of(run) for run in readable]
+    columns = {key: [identity(row.get(key, ABSENT)) for row in rows] for key in keys}
+    if any("seed" in key.lower() and columns[key] == columns[SEED] for key in keys if key != SEED):
+        del columns[SEED]
+    return [
+        key
+        for key, column in columns.items()
+        if len(set(column)) > 1 and not all(_is_its_folder(run, key) for run in readable)
+    ]
+
+
+def column_headings(
+    keys: Sequence[str], metrics: Sequence[str]
+) -> tuple[dict[str, str], dict[str, str]]:
+    """For a table's settings and metrics. Where names clash, they are what `--where` takes."""
+    fields = ["run", *_FIELDS]
+    named = column_names(keys, fields, "config")
+    return named, column_names(metrics, [*fields, *named.values()], "metrics")
+
+
+def identity(value: Any) -> str:
+    """The same for equal values: 1 and 1.0 are equal, and so is NaN to itself; 1 and True not."""
+    if isinstance(value, list):
+        return f"[{','.join(map(identity, value))}]"
+    if isinstance(value, dict):
+        return str(sorted((repr(key), identity(item)) for key, item in value.items()))
+    whole = isinstance(value, float) and math.isfinite(value) and value.is_integer()
+    return repr(int(value) if whole else value)
+
+
+def names(runs: Sequence[Summary]) -> list[str]:
+    """Each run's path from the folder that holds them all."""
+    folders = [Path(os.path.abspath(run.dir)) for run in runs]
+    shared = os.path.commonpath([folder.parent for folder in folders]) if runs else ""
+    return [str(folder.relative_to(shared)) for folder in folders]
+
+
+def metric_names(runs: Iterable[Summary]) -> list[str]:
+    return list(dict.fromkeys(key for run in runs for key in run.last_values()))
+
+
+def leading_metrics(runs: Sequence[Summary], keys: Sequence[str]) -> list[str]:
+    """`keys`, with the likeliest first: the key of `Run(best=...)`, then the losses."""
+    best = {run.best["key"] for run in runs if run.best}
+    return sorted(keys, key=lambda key: (key not in best, "loss" not in key.lower()))
+
+
+def check_metrics(runs: Sequence[Summary], keys: Iterable[str]) -> None:
+    for key in keys:
+        if runs and not any(run.last_values([key]) for run in runs):
+            raise _words.unknown(key, metric_names(runs), "metric")
+
+
+def _is_its_folder(run: Summary, key: str) -> bool:
+    value = run.config.get(key)  # by two names: /data/cifar is not the folder of runs/cifar
+    return isinstance(value, str) and Path(value).parts[-2:] == run.dir.absolute().parts[-2:]
+
+
+def _column(name: str, runs: Sequence[Summary]) -> Callable[[Summary], Any]:
+    """A field, else a setting, else a metric's last value. `config.` or `metrics.` says which."""
+    if name in _FIELDS:
+        return _FIELDS[name]
+    keys = list(dict.fromkeys(key for run in runs for key in run.config))
+    for known in (keys, [SEED]):
+        for spelling in (name, name.removeprefix("config.")):
+            if _words.matches(spelling, known):
+                key = _words.find_key(spelling, known, "setting")
+                return lambda run: settings_of(run).get(key, ABSENT)
+    for metric in (name, name.removeprefix("metrics.")):
+        if any(run.last_values([metric]) for run in runs):
+            return lambda run: run.last_values([metric]).get(metric, ABSENT)
+    raise _words.unknown(name, [*_FIELDS, *keys, *metric_names(runs)], "column, setting or metric")
+
+
+def _condition(text: str, runs: Sequence[Summary]) -> Callable[[Summary], bool]:
+    if not (parts := _CONDITION.fullmatch(text)):
+        raise ValueError(
+            f"The condition {text!r} is not understood. Write KEY=VALUE, or use !=, <, <=, > or "
+            ">=, in quotes: 'lr<0.01'."
+        )
+    name, sign, word = parts.groups()
+    value_of, wanted = _column(name, runs), _value(word)
+    if name == "status" and not any(_equals(s, word, wanted) for s in (*STATUSES, DAMAGED)):
+        raise _words.unknown(word, (*STATUSES, DAMAGED), "status")
+    if sign not in _ORDERS:
+        return lambda run: _equals(value_of(run), word, wanted) != (sign == "!=")
+    if type(wanted) not in (int, float):
+        raise ValueError(f"The condition {text!r} needs a number after {sign}.")
+    return lambda run: type(v := value_of(run)) in (int, float) and _ORDERS[sign](v, wanted)
+
+
+def _value(word: str) -> Any:
+    try:
+        return json.loads(word)
+    except (ValueError, RecursionError):
+        return math.nan if word == "nan" else read_word(word)
+
+
+def _equals(value: Any, word: str, wanted: Any) -> bool:
+    if isinstance(value, str) and (value == word or fnmatchcase(value, word)):
+        return True
+    return identity(value) == identity(wanted)

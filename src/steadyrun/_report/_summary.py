@@ -1,0 +1,236 @@
+"""What a run's folder says about it. This takes no lock, writes nothing and imports no torch."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from steadyrun._folder import LOCK, Record, after_death, is_live, read_record
+from steadyrun._format import CHECKPOINTS, CONFIG, METRICS, RECORD, is_run
+from steadyrun.errors import ConfigError, FolderError
+from steadyrun.metrics import is_unreadable, last_row, last_values
+
+STATUSES = ("running", "finished", "stopped", "failed", "killed")
+DAMAGED = "damaged"  # in a listing, the status of a run whose run.json cannot be used
+FIELDS = ("dir", "status", "step", "total_steps", "run.seed")
+
+
+@dataclass
+class Summary:
+    dir: Path
+    status: str
+    step: int | None = None  # the furthest reached; a rerun goes on from `checkpoint`
+    total_steps: int | None = None
+    checkpoint: int | None = None
+    seed: int | None = None
+    forked_from: str | None = None  # a checkpoint, by its path from `dir` at the time
+    best: dict[str, Any] | None = None  # mode, key, value and step
+    updated: float | None = None  # when it last wrote, in seconds since the epoch
+    error: dict[str, Any] | None = None  # if it failed: type, message, traceback and rank
+    attempts: list[dict[str, Any]] = field(default_factory=list)
+    config: dict[str, Any] = field(default_factory=dict)  # by dotted key
+    problem: str | None = None  # what could not be read
+
+    def last_values(self, keys: Collection[str] | None = None) -> dict[str, float]:
+        try:
+            return last_values(self.dir / METRICS, keys)
+        except OSError:
+            return {}  # `problem` has said so
+
+
+def read_runs(root: str | os.PathLike[str]) -> list[dict[str, Any]]:
+    """A flat dict for each run at any depth under `root`, ready for `pandas.DataFrame`.
+
+    Each has `dir`, `status`, `step`, `total_steps` and `run.seed`; the config, by dotted key; and
+    the last value of each metric, however long ago that was logged. Where names clash, in any of
+    the runs, those five come first, then the config: a later one is named `config.KEY` or
+    `metrics.KEY` in every row. A run whose run.json cannot be read has the status `"damaged"`.
+
+    >>> import steadyrun as sr
+    >>> with sr.Run("runs/a", {"optim": {"lr": 0.1}, "loss": "mse"}) as run:
+    ...     for step in run.steps(steps=4):
+    ...         run.log(loss=1 / step, acc=step / 8)
+    >>> [row] = sr.read_runs("runs")
+    >>> row["status"], row["step"], row["optim.lr"], row["acc"], row["loss"], row["metrics.loss"]
+    ('finished', 4, 0.1, 0.5, 'mse', 0.25)
+    """
+    runs = summarize_all(root)
+    values = [run.last_values() for run in runs]
+    settings = column_names([key for run in runs for key in run.config], FIELDS, "config")
+    taken = [*FIELDS, *settings.values()]
+    metrics = column_names([key for last in values for key in last], taken, "metrics")
+    return [
+        dict(zip(FIELDS, (str(r.dir), r.status, r.step, r.total_steps, r.seed), strict=True))
+        | {settings[key]: value for key, value in r.config.items()}
+        | {metrics[key]: value for key, value in last.items()}
+        for r, last in zip(runs, values, strict=True)
+    ]
+
+
+def column_names(keys: Collection[str], taken: Collection[str], prefix: str) -> dict[str, str]:
+    """A name for each key: itself, or with `prefix` if that is taken."""
+    names, used = {key: key for key in keys}, {*taken, *keys}
+    for key in [key for key in names if key in taken]:
+        while names[key] in used:
+            names[key] = f"{prefix}.{names[key]}"
+        used.add(names[key])
+    return names
+
+
+def find_runs(root: str | os.PathLike[str]) -> list[Path]:
+    """The runs at any depth under `root`, itself included, in order. Hidden folders are skipped."""
+    top = Path(root).expanduser()
+    if not top.is_dir():
+        raise FileNotFoundError(f"There is no folder {top}.")
+    found, seen, waiting, links = [], set(), [top], list[Path]()
+    while waiting or links:  # links come last, so that a run is known by its real name
+        folder = (waiting or links).pop()
+        try:
+            stat = folder.stat()
+            if (stat.st_dev, stat.st_ino) in seen:
+                continue
+            seen.add((stat.st_dev, stat.st_ino))
+            entries = {entry.name: entry for entry in os.scandir(folder)}
+            if RECORD in entries or (CHECKPOINTS in entries and is_run(folder)):
+                found.append(folder)
+                entries.pop(CHECKPOINTS, None)
+        except OSError:
+            if folder == top:
+                raise
+            continue  # someone else's, or just deleted
+        for name, entry in entries.items():
+            with suppress(OSError):  # a link to itself
+                if not name.startswith(".") and entry.is_dir():
+                    (links if entry.is_symlink() else waiting).append(folder / name)
+    return sorted(found)
+
+
+def summarize_all(root: str | os.PathLike[str]) -> list[Summary]:
+    """One damaged run does not hide the others."""
+    runs = []
+    for folder in find_runs(root):
+        try:
+            runs.append(summarize(folder))
+        except (FolderError, OSError) as error:
+            runs.append(Summary(folder, DAMAGED, problem=str(error)))
+    return runs
+
+
+def run_status(folder: Path) -> str:
+    """One of STATUSES. Raises as `summarize` does."""
+    return str(_current_record(folder)["status"])
+
+
+def summarize(folder: Path) -> Summary:
+    """Raises FileNotFoundError if it is no run, and FolderError if run.json cannot be used."""
+    record = _current_record(folder)
+    run = Summary(
+        folder,
+        record["status"],
+        step=record["step"],
+        total_steps=record["total_steps"],
+        checkpoint=record["checkpoint"],
+        seed=record["seed"],
+        forked_from=record.get("forked_from"),
+        best=_best(record["best"]),
+        updated=max(_modified(folder / name) for name in (RECORD, METRICS)),
+        attempts=record["attempts"],
+    )
+    if run.status == "failed":
+        errors = (attempt.get("error") for attempt in reversed(run.attempts))
+        run.error = next((error for error in errors if isinstance(error, dict)), None)
+    try:
+        if (row := last_row(folder / METRICS)) and run.status != "finished":
+            run.step = max(record["step"], row["step"])
+        run.config = _read_config(folder / CONFIG)
+        if row is None and is_unreadable(folder / METRICS):
+            run.problem = f"{folder / METRICS} is damaged: none of its lines is a row of metrics."
+    except (ConfigError, OSError) as error:
+        run.problem = str(error)
+    return run
+
+
+def not_a_run(folder: Path) -> FileNotFoundError:
+    """The error for a name that should have been a run's, with the run that was likely meant."""
+    if not folder.exists():
+        return FileNotFoundError(f"There is no folder {folder}.")
+    around = (parent for parent in folder.parents if is_run(parent))
+    within = (record.parent for record in sorted(folder.glob(f"*/{RECORD}")))
+    near = next(within, None) or next(around, None)
+    cause = f"it has no {RECORD}" if folder.is_dir() else "it is a file"
+    repair = f" Name a run's own folder, such as {near}." if near else ""
+    return FileNotFoundError(f"{folder} is not a run: {cause}.{repair}")
+
+
+def _current_record(folder: Path) -> Record:
+    """run.json, put right if it says "running" of a process that is gone."""
+
+    def silence() -> float:
+        return time.time() - _modified(folder / LOCK)
+
+    record = _read_record(folder)
+    # A process that has ended since the first read has written its last word by the second.
+    while record["status"] == "running" and not is_live(record, silence):
+        record, earlier = _read_record(folder), record
+        if repr(record) == repr(earlier):
+            return after_death(record, folder)
+    return record
+
+
+def _read_record(folder: Path) -> Record:
+    try:
+        record = read_record(folder)
+    except (FileNotFoundError, NotADirectoryError):
+        if is_run(folder):
+            raise FolderError(
+                f"{folder / RECORD} is missing. Rerun the script, which rebuilds it."
+            ) from None
+        raise not_a_run(folder) from None
+    if record["status"] not in STATUSES:
+        raise FolderError(f"{folder / RECORD} is damaged: its 'status' is wrong.")
+    return record
+
+
+def _modified(path: Path) -> float:
+    try:
+        return path.stat().st_mtime
+    except FileNotFoundError:
+        return 0.0
+
+
+def _best(stored: dict[str, Any] | None) -> dict[str, Any] | None:
+    with suppress(LookupError, TypeError, ValueError, OverflowError):
+        if stored is not None and stored["mode"] in ("min", "max"):
+            names = {"mode": stored["mode"], "key": str(stored["key"])}
+            return names | {"value": float(stored["value"]), "step": int(stored["step"])}
+    return None
+
+
+def _read_config(path: Path) -> dict[str, Any]:
+    from steadyrun.config import read_file
+
+    # Not `config.load`: a listing must not follow `_base_` to other files.
+    return dict(_leaves(read_file(path), "")) if path.exists() else {}
+
+
+def _leaves(tree: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    """As `config.flatten`, which would refuse a config that has both `a.b` and `a: {b: ...}`."""
+    for key, value in tree.items():
+        if isinstance(value, Mapping) and value:
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", _plain(value)
+
+
+def _plain(value: Any) -> Any:
+    """What JSON can hold, so that one odd config does not end a whole listing."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return repr(value) if isinstance(value, bytes) else value

@@ -1,0 +1,94 @@
+"""How ranks come to act at the same step, without waiting for each other at every one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from steadyrun._session._signals import REASONS
+from steadyrun.dist import Team
+from steadyrun.errors import UsageError
+
+_FINISH = len(REASONS) + 2  # its place in `Wishes.numbers`
+
+
+@dataclass(slots=True)
+class Wishes:
+    """What one rank asks for at the end of a step, or, summed, what all will do."""
+
+    stop: str | None = None
+    save: bool = False
+    keep: bool = False
+    finish: bool = False
+    report: bool = False  # move the pending metrics to the leader
+    failed: bool = False  # a background save has failed, in a way that needs acting on
+    best_total: float = 0.0
+    best_count: int = 0
+
+    def take(self) -> Wishes:
+        """A copy. The requests that hold for only one step are then withdrawn from this one."""
+        flags = self.save, self.keep, self.finish, self.report, self.failed
+        self.save = self.keep = self.finish = self.report = False
+        return Wishes(self.stop, *flags, self.best_total, self.best_count)
+
+    def numbers(self) -> list[float]:
+        flags = [self.save, self.keep, self.finish, self.report, self.failed]
+        return [*(self.stop == r for r in REASONS), *flags, self.best_total, self.best_count]
+
+    @classmethod
+    def of(cls, numbers: list[float]) -> Wishes:
+        stop = next((reason for reason, n in zip(REASONS, numbers, strict=False) if n), None)
+        save, keep, finish, report, failed, total, count = numbers[len(REASONS) :]
+        return cls(stop, save > 0, keep > 0, finish > 0, report > 0, failed > 0, total, int(count))
+
+
+class Agreement:
+    """Each step's wishes are summed in the background, and read at the end of the next step.
+
+    A rank with an urgent wish waits for the sum at once. If it shows that all ranks waited, they
+    act now; otherwise they all meet at the end of the next step. Nobody ever waits for more than
+    a sum to which every rank contributes unprompted, so nothing can hang.
+    """
+
+    def __init__(self, team: Team) -> None:
+        self._team = team
+        self._earlier: Callable[[], list[float]] | None = None
+        # Only some ranks asked to finish. That counts exactly one step later, whether or not they
+        # happened to meet, so that the last step does not depend on timing.
+        self.finishing = False
+
+    def must_finish(self) -> bool:
+        """Whether this step is the last, by an earlier wish. The same on every rank."""
+        return self.finishing or (self._earlier is not None and self._earlier()[_FINISH] > 0)
+
+    def decide(self, wishes: Wishes, *, wait: bool) -> Wishes:
+        wishes.finish |= self.must_finish()
+        self.finishing = False
+        if self._team.size == 1:
+            return wishes
+        numbers, wait = wishes.numbers(), wait or wishes.finish
+        if self._earlier is not None:
+            *earlier, _ = self._earlier()
+            _refuse_a_missed_best(earlier)
+            wait, earlier[_FINISH] = wait or any(earlier), 0
+            numbers = [mine + theirs for mine, theirs in zip(numbers, earlier, strict=True)]
+        self._earlier = self._team.start_sum([*numbers, wait])
+        if not wait:
+            return Wishes()
+        *totals, waiting = self._earlier()
+        if waiting < self._team.size:
+            _refuse_a_missed_best(totals)
+            return Wishes()
+        self._earlier = None
+        if 0 < totals[_FINISH] < self._team.size:
+            self.finishing, totals[_FINISH] = True, 0
+        return Wishes.of(totals)
+
+
+def _refuse_a_missed_best(totals: list[float]) -> None:
+    if totals[-1]:  # `Wishes.best_count`
+        raise UsageError(
+            "Only some ranks logged the `best` key, and the others had gone on to the next step "
+            "before they could save this one. Log it on every rank (sr.predict gives all of them "
+            "the same outputs), or in a step where all ranks see run.epoch_end or run.every(n)."
+        )

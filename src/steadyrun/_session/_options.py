@@ -1,0 +1,114 @@
+"""`Run`'s arguments, checked before anything is touched."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from steadyrun import config, paths, timing
+from steadyrun._numbers import whole_number
+from steadyrun.errors import UsageError
+from steadyrun.metrics import Best, Sink
+from steadyrun.schedule import FrequencyScheduler
+
+_DIR_VARIABLE = "STEADYRUN_DIR"
+_replaced: dict[str, Path] = {}  # for each value of the variable, the folder that it stands in for
+
+
+@dataclass(frozen=True)
+class Cadence:
+    """When to save. Exactly one field is set."""
+
+    steps: int | None = None
+    seconds: float | None = None
+    schedule: FrequencyScheduler | None = None
+
+    @classmethod
+    def parse(cls, save_every: Any) -> Cadence:
+        if isinstance(save_every, FrequencyScheduler):
+            return cls(schedule=save_every)
+        if isinstance(save_every, numbers.Real) and save_every % 1 == 0:
+            return cls(steps=count("save_every", save_every, 1))
+        if isinstance(save_every, numbers.Real) or str(save_every).replace(".", "").isdecimal():
+            raise ValueError(
+                f"save_every={save_every!r} could be steps or seconds. Give a whole number of "
+                f"steps, such as 200, or a duration with its unit, such as '{save_every}s'."
+            )
+        return cls(seconds=duration("save_every", save_every))
+
+    def is_due_at(self, step: int) -> bool:
+        if self.schedule is not None:
+            return step <= self.schedule.last_step and self.schedule(step)
+        return self.steps is not None and step % self.steps == 0
+
+
+@dataclass(frozen=True)
+class Options:
+    dir: Path
+    config: dict[str, Any]
+    seed: int
+    cadence: Cadence
+    keep: int
+    best: Best | None
+    allow_change: list[str]
+    time_limit: float | None
+    fork_from: Path | None
+    log_to: list[Sink]
+    watchdog: float | None
+
+
+def duration(name: str, value: Any) -> float:
+    try:
+        seconds = timing.parse_duration(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} needs a duration: {error}") from None
+    if seconds < 0:
+        raise ValueError(f"{name} must not be negative, but is {value!r}.")
+    return seconds
+
+
+def count(name: str, value: Any, minimum: int) -> int | None:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)  # 1e5 in a config
+    return None if value is None else whole_number(name, value, minimum)
+
+
+def plain_config(settings: Any) -> dict[str, Any]:
+    """A copy, so that what the script does to its config later is no change."""
+    plain = {} if settings is None else config.to_plain(settings)
+    if not isinstance(plain, dict):
+        raise TypeError(
+            "config must be a mapping, dataclass, argparse Namespace or OmegaConf object, not a "
+            f"{type(settings).__name__}. To read a file, pass sr.config.load(path)."
+        )
+    return plain
+
+
+def patterns(allow_change: str | Iterable[str]) -> list[str]:
+    if isinstance(allow_change, str):
+        return [allow_change]
+    names = list(allow_change) if isinstance(allow_change, Iterable) else [allow_change]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(
+            f"allow_change={allow_change!r} is not understood. List dotted names or globs, such as "
+            "['optim.lr', 'log.*']."
+        )
+    return names
+
+
+def run_folder(given: Path) -> Path:
+    """`given`, unless a sweep or a check has named another folder."""
+    replacement = os.environ.get(_DIR_VARIABLE)
+    if not replacement:
+        return given
+    if (first := _replaced.setdefault(replacement, given)) != given:
+        raise UsageError(
+            f"{_DIR_VARIABLE}={replacement} would replace both {first} and {given}, and two runs "
+            f"cannot share a folder. Start one run a process; or take the variable yourself, with "
+            f"root = os.environ.pop('{_DIR_VARIABLE}', ...), and put the runs under it."
+        )
+    return Path(paths.absolute(replacement))

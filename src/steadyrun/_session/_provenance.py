@@ -1,0 +1,98 @@
+"""What run.json says about an attempt: where and with what it ran, and how it failed."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import subprocess
+import sys
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import steadyrun
+from steadyrun._changes import Change, changes_between
+from steadyrun._folder import FIRST_ERROR, process_identity, timestamp
+
+
+def new_attempt(device: torch.device, world_size: int) -> dict[str, Any]:
+    return {
+        "status": "running",
+        "started": timestamp(),
+        "ended": None,
+        "from_step": None,
+        "to_step": None,
+        "command": sys.orig_argv,
+        **process_identity(),
+        "slurm_job": os.environ.get("SLURM_JOB_ID"),
+        "world_size": world_size,
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "threads": torch.get_num_threads(),
+        "git": _git(),
+        "versions": {
+            "steadyrun": steadyrun.__version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "numpy": np.__version__,
+        },
+        "changes": {},
+    }
+
+
+def drift(attempts: list[dict[str, Any]]) -> list[Change]:
+    """What decides the bits, and differs changes_between the newest attempt and the last that trained."""
+
+    def facts(attempt: dict[str, Any]) -> dict[str, Any]:
+        versions = attempt.get("versions")
+        found = {"device": attempt.get("device"), "threads": attempt.get("threads")}
+        return found | {"torch": versions.get("torch") if isinstance(versions, dict) else None}
+
+    *earlier, now = attempts
+    trained = [one for one in earlier if one.get("to_step") not in (None, one.get("from_step"))]
+    return list(changes_between(facts(trained[-1]), facts(now))) if trained else []
+
+
+def _git() -> dict[str, Any] | None:
+    """The commit of the repository that holds the script, or else of the working directory."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    for folder in ([Path(script).parent] if script else []) + [Path()]:
+        command = ["git", "--no-optional-locks", "-C", str(folder), "status", "--porcelain=v2"]
+        with suppress(OSError, subprocess.SubprocessError):
+            lines = subprocess.run(
+                [*command, "--branch", "--untracked-files=no"],
+                capture_output=True,
+                check=True,
+                timeout=10,
+                stdin=subprocess.DEVNULL,
+            ).stdout.splitlines()
+            dirty = any(not line.startswith(b"#") for line in lines)
+            return {"commit": lines[0].split()[-1].decode(), "dirty": dirty}
+    return None
+
+
+def describe_error(error: BaseException, rank: int) -> dict[str, Any]:
+    return {
+        "rank": rank,
+        "type": type(error).__name__,
+        "message": str(error),
+        "traceback": "".join(traceback.format_exception(error)),
+    }
+
+
+def claim_first_error(folder: Path, report: dict[str, Any]) -> bool:
+    """Leave `report` for the leader, unless another rank failed sooner.
+
+    Through the folder, because an error path must run no collective. One failure makes the other
+    ranks fail too, and only the first traceback says why.
+    """
+    try:
+        with open(folder / FIRST_ERROR, "x", encoding="utf-8") as stream:
+            json.dump(report, stream)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True

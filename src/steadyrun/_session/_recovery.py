@@ -1,0 +1,117 @@
+"""Which checkpoint a run goes on from, and what becomes of the others."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from steadyrun import console, paths
+from steadyrun._collector import without_collections
+from steadyrun._format import (
+    MANIFEST,
+    Manifest,
+    checkpoint_folders,
+    damaged,
+    folder_for,
+    has_manifest,
+    read_manifest,
+    verify_checkpoint,
+)
+from steadyrun.checkpoint import Standing, remove_checkpoint, set_aside
+from steadyrun.dist import Team
+from steadyrun.errors import DamagedCheckpointError
+
+
+def committed(run_dir: Path, recorded: int | None) -> list[Path]:
+    """The folders that once were checkpoints, newest first.
+
+    `recorded` is run.json's newest step. It tells a checkpoint that has lost its manifest from
+    one that never got so far.
+    """
+    folders = checkpoint_folders(run_dir)
+    if recorded is not None:
+        folders.setdefault(recorded, folder_for(run_dir, recorded))
+    return [
+        folder
+        for step, folder in sorted(folders.items(), reverse=True)
+        if step == recorded or has_manifest(folder)
+    ]
+
+
+def newest_readable(folders: list[Path]) -> Manifest | None:
+    """The newest valid manifest, for a first look. Its tensors may yet prove damaged."""
+    causes = []
+    for folder in folders:
+        try:
+            return _read(folder)
+        except DamagedCheckpointError as error:
+            causes.append(str(error))
+    _refuse_to_start_over(folders, causes)
+    return None
+
+
+def newest_intact(folders: list[Path], team: Team, first_look: Manifest | None) -> Manifest | None:
+    """The same checkpoint on every rank. Each verifies a share, and one's finding is everyone's."""
+    causes, known = [], {first_look.folder: first_look} if first_look else {}
+    for folder in folders:
+        try:
+            manifest = team.on_leader(lambda: known.get(folder) or _read(folder))  # noqa: B023
+            team.on_all(lambda: verify_checkpoint(manifest, share=team.rank, shares=team.size))  # noqa: B023
+        except DamagedCheckpointError as error:
+            causes.append(str(error))
+            continue
+        for cause in causes:
+            console.get_logger().warning("%s Using %s instead.", cause, folder.name)
+        return manifest
+    _refuse_to_start_over(folders, causes)
+    return None
+
+
+@without_collections()
+def _read(folder: Path) -> Manifest:
+    manifest = read_manifest(folder)
+    step = manifest.meta.get("step", -1)
+    if "kinds" not in manifest.meta or folder != folder_for(folder.parents[1], step):
+        raise damaged(folder, "it is not the checkpoint that its name says")
+    return manifest
+
+
+def _refuse_to_start_over(folders: list[Path], causes: list[str]) -> None:
+    if causes:
+        listing = "".join(f"\n  {cause}" for cause in causes)
+        raise DamagedCheckpointError(
+            f"The run in {folders[0].parents[1]} had checkpoints, and none is intact:{listing}\n"
+            "Restore one from a copy. To start over, use a new folder or delete this one."
+        )
+
+
+def tidy(run_dir: Path, folders: list[Path], meta: dict[str, Any] | None) -> list[Standing]:
+    """Once the run stands at `meta`: set damage aside, delete debris, and list what remains."""
+    standings = []
+    for found, folder in reversed(checkpoint_folders(run_dir).items()):
+        if folder not in folders:
+            with suppress(OSError):  # only waste, and a save to that step clears it again
+                remove_checkpoint(folder)
+        elif meta is None or found > meta["step"]:
+            _set_aside(folder)
+        elif found == meta["step"]:
+            paths.sync_dir(folder)  # its writer may have been killed just before doing so
+            for staged in folder.glob(f".{MANIFEST}.*.tmp"):  # or while adding metrics
+                with suppress(OSError):
+                    staged.unlink()
+            standings.append(Standing.of(meta))
+        else:
+            try:
+                standings.append(Standing.of(_read(folder).meta))
+            except DamagedCheckpointError as error:
+                if isinstance(error.__cause__, OSError):  # that may pass, and this may be the best
+                    console.get_logger().warning("%s It is left as it is.", error)
+                else:
+                    _set_aside(folder)
+    return standings
+
+
+def _set_aside(folder: Path) -> None:
+    target = set_aside(folder)
+    console.get_logger().warning("Moved the damaged %s to %s.", folder.name, target)

@@ -1,0 +1,103 @@
+"""A run in a folder of this machine."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import stat
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from steadyrun import paths
+from steadyrun._folder import Lock
+from steadyrun._store._store import TRANSIT, Advance, Stat, folders_above
+
+_CHUNK = 2**20
+
+
+class FolderStore:
+    keeps_times = True
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self.root = Path(paths.absolute(address))
+        self.staging = self.root / TRANSIT  # on the same file system, so that a put is a rename
+
+    def files(self) -> dict[str, Stat]:
+        found, waiting = {}, [""]
+        while waiting:
+            prefix = waiting.pop()
+            with suppress(FileNotFoundError), os.scandir(self.root / prefix) as entries:
+                for entry in entries:
+                    with suppress(FileNotFoundError):
+                        info = entry.stat(follow_symlinks=False)
+                        if stat.S_ISDIR(info.st_mode):
+                            waiting.append(f"{prefix}{entry.name}/")
+                        else:
+                            plain = stat.S_ISREG(info.st_mode)
+                            found[prefix + entry.name] = Stat(
+                                info.st_size, int(info.st_mtime), plain
+                            )
+        return found
+
+    def get(self, names: Sequence[str], local: Path, advance: Advance) -> None:
+        for name in names:
+            _copy(self.root / name, local / name, advance)
+
+    def put(self, names: Sequence[str], local: Path, advance: Advance) -> None:
+        for name in names:
+            if local != self.staging:
+                _copy(local / name, self.staging / name, advance)
+            _sync_file(self.staging / name)
+        for name in names:
+            os.replace(self.staging / name, paths.ensure_parent(self.root / name))
+
+    def sync(self, names: Sequence[str]) -> None:
+        for name in names:
+            _sync_file(self.root / name)
+        for folder in folders_above(names):
+            paths.sync_dir(self.root / folder)
+
+    def delete(self, names: Sequence[str]) -> None:
+        for name in names:
+            (self.root / name).unlink(missing_ok=True)
+        for folder in {Path(name).parent for name in names} - {Path()}:
+            with suppress(OSError):
+                (self.root / folder).rmdir()
+
+    def now(self) -> float:
+        return time.time()
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep a `Run` and other transfers out. What is staged outlives a failure, to be reused."""
+        missing = [level for level in self.root.parents if not level.exists()]
+        paths.ensure_dir(self.root)
+        for level in (self.root, *missing):
+            paths.sync_dir(level.parent)
+        lock = Lock(self.root)
+        try:
+            yield
+            shutil.rmtree(self.staging, ignore_errors=True)
+        finally:
+            lock.release()
+
+
+def _sync_file(path: Path) -> None:
+    with open(path, "r+b") as stream:
+        os.fsync(stream.fileno())
+
+
+def _copy(source: Path, target: Path, advance: Advance) -> None:
+    try:
+        reader = open(source, "rb")  # noqa: SIM115
+    except FileNotFoundError:
+        return
+    with reader:
+        before = os.fstat(reader.fileno())
+        with open(paths.ensure_parent(target), "wb") as writer:
+            while chunk := reader.read(_CHUNK):
+                advance(writer.write(chunk))
+    os.utime(target, ns=(before.st_atime_ns, before.st_mtime_ns))

@@ -1,0 +1,142 @@
+"""Calls of rsync over ssh in which every name is plain text, on both sides.
+
+rsync expands wildcards in remote arguments even with `--secluded-args`, and versions before 3.2.4
+pass them to the remote shell unquoted. So no name is an argument: the remote shell changes into
+the quoted folder, and the names travel in a list.
+"""
+
+import os
+import re
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal
+
+from steadyrun.errors import CommandError
+from steadyrun.paths import StrPath
+
+_HOST = re.compile(r"(\w[\w.@-]*@)?(\w[\w.+-]*|\[[0-9A-Fa-f:.]+\])")
+_VANISHED = 24  # rsync's status when a file was deleted between being listed and being sent
+_NO_FOLDER = "steadyrun-found-no-folder"
+
+Watch = Callable[[str], object]  # gets each line of output as it comes
+
+
+def check_host(host: str) -> None:
+    """Refuse what ssh would take for an option, or rsync for a path or a daemon."""
+    if not isinstance(host, str) or not _HOST.fullmatch(host):
+        raise ValueError(
+            f"{host!r} is not a host. Expected 'name' or 'user@name'; "
+            "a port, key or jump host goes in ~/.ssh/config."
+        )
+
+
+def quote_folder(folder: str) -> str:
+    """A remote folder as one word for the remote shell. Only a leading `~` keeps its meaning."""
+    if home := re.fullmatch(r"(~[\w.-]*)(?:/(.*))?", folder, re.ASCII | re.DOTALL):
+        return f"{home[1]}/{shlex.quote(home[2] or '.')}"
+    return shlex.quote(folder if folder.startswith("/") else f"./{folder}")
+
+
+def rsync_copy(
+    way: Literal["from", "to"],
+    host: str,
+    remote_dir: str,
+    names: Iterable[str],
+    local_dir: StrPath,
+    options: Sequence[str],
+    watch: Watch | None = None,
+) -> None:
+    """Copy files and folders from or to `host`. Their names are relative to both folders.
+
+    Copying to it makes `remote_dir` if need be.
+    """
+    folder, here, there = quote_folder(remote_dir), _local(local_dir), f"{host}:."
+    if way == "to":
+        prepare, ends = f"mkdir -p {folder}", [here, there]
+    else:  # dash's cd would not say why it failed
+        prepare, ends = f"ls -d {folder} >/dev/null", [there, here]
+    with _listed(names) as selection:
+        _rsync(host, f"{prepare} && cd {folder}", [*selection, *options, *ends], watch)
+
+
+def listing(host: str, remote_dir: str) -> list[str]:
+    """rsync's line for everything under `remote_dir`, with times in UTC; none if it is absent."""
+    folder, lines = quote_folder(remote_dir), list[str]()
+    # A folder that cannot be entered is an error. Only one that is not there is empty.
+    enter = f"test -e {folder} || echo {_NO_FOLDER} >&2; cd {folder}"
+    try:
+        _rsync(host, enter, ["--list-only", "--ignore-missing-args", f"{host}:."], lines.append)
+    except CommandError as error:
+        if _NO_FOLDER not in str(error):
+            raise
+    return lines
+
+
+def run_there(host: str, remote_dir: str, script: str) -> list[str]:
+    """The output of a shell script that runs in `remote_dir`, by the ssh that rsync would use."""
+    check_host(host)
+    ssh, lines = shlex.split(os.environ.get("RSYNC_RSH") or "ssh"), list[str]()
+    command = _in_sh(f"cd {quote_folder(remote_dir)} && {script}")
+    _run(host, [*ssh, host.replace("[", "").replace("]", ""), command], lines.append)
+    return lines
+
+
+def _in_sh(script: str) -> str:
+    """The login shell may be tcsh or fish."""
+    return shlex.join(["sh", "-c", script, "sh"])
+
+
+def _local(folder: StrPath) -> str:
+    return os.path.join(os.path.abspath(folder), "")
+
+
+@contextmanager
+def _listed(names: Iterable[str]) -> Iterator[list[str]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        path = os.path.join(scratch, "names")
+        with open(path, "wb") as file:
+            # Without "./", a name that starts with # or ; would be a comment.
+            file.writelines(os.fsencode(f"./{name}\0") for name in names)
+        yield ["--from0", f"--files-from={path}"]
+
+
+def _rsync(host: str, enter: str, arguments: Sequence[str], watch: Watch | None) -> None:
+    check_host(host)
+    there = _in_sh(f'{enter} && exec rsync "$@"')
+    command = ["rsync", "--recursive", "--times", "--no-human-readable", f"--rsync-path={there}"]
+    harmless = [_VANISHED] if "--ignore-missing-args" in arguments else []
+    _run(host, [*command, *arguments], watch, harmless)
+
+
+def _run(host: str, words: list[str], watch: Watch | None, harmless: Sequence[int] = ()) -> None:
+    """Unlike `shell.run`, this shows output as it comes, and keeps names that are not UTF-8."""
+    with tempfile.TemporaryFile() as errors:
+        try:
+            process = subprocess.Popen(
+                words,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                env=os.environ | {"TZ": "UTC0"},
+            )
+        except OSError as error:
+            raise CommandError(
+                f"Reaching {host} needs {words[0]}, which could not be started: {error.strerror}."
+            ) from error
+        with process:
+            try:
+                for line in process.stdout or ():
+                    if watch is not None:
+                        watch(os.fsdecode(line.removesuffix(b"\n")))
+            except BaseException:
+                process.terminate()
+                raise
+        if process.returncode not in (0, *harmless):
+            errors.seek(0)
+            raise CommandError(
+                f"{os.path.basename(words[0])} to {host} failed with status {process.returncode}:"
+                f"\n{errors.read().decode(errors='replace').strip()}"
+            )

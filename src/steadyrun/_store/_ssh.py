@@ -1,0 +1,89 @@
+"""A run at `host:path`. The other side needs rsync and a shell, and no steadyrun."""
+
+from __future__ import annotations
+
+import calendar
+import os
+import posixpath
+import re
+import shlex
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+from steadyrun._store import _rsync
+from steadyrun._store._rsync import rsync_copy
+from steadyrun._store._store import Advance, Stat, folders_above
+
+# A live run deletes files at any moment. Modes follow the umask, whatever they are at the source.
+_OPTIONS = ["--ignore-missing-args", "--ignore-times", "--omit-dir-times", "--chmod=ugo=rwX"]
+# With %b in it, rsync prints the line when the file has moved, and not before.
+_REPORT = "--out-format=%i %l %b"
+_MOVED = re.compile(r"[<>]f\S* +(\d+) ")
+_LISTED = re.compile(r"([^d])\S{9} +(\d+) (\d+/\d+/\d+ \d+:\d+:\d+) (.*)")
+_NAMES_A_COMMAND = 200
+
+
+class SshStore:
+    keeps_times = True
+
+    def __init__(self, host: str, folder: str) -> None:
+        _rsync.check_host(host)
+        self.address = f"{host}:{folder}"
+        self._host, self._folder = host, folder
+
+    def files(self) -> dict[str, Stat]:
+        found = {}
+        for line in _rsync.listing(self._host, self._folder):
+            if match := _LISTED.fullmatch(line):
+                kind, size, modified, name = match.groups()
+                seconds = calendar.timegm(time.strptime(modified, "%Y/%m/%d %H:%M:%S"))
+                found[_unescape(name)] = Stat(int(size), seconds, kind == "-")
+        return found
+
+    def get(self, names: Sequence[str], local: Path, advance: Advance) -> None:
+        if names:
+            options = [*_OPTIONS, _REPORT]
+            rsync_copy("from", self._host, self._folder, names, local, options, _watcher(advance))
+
+    def put(self, names: Sequence[str], local: Path, advance: Advance) -> None:
+        if names:
+            options = [*_OPTIONS, _REPORT]
+            rsync_copy("to", self._host, self._folder, names, local, options, _watcher(advance))
+
+    def sync(self, names: Sequence[str]) -> None:
+        # rsync's own --fsync is newer than many clusters' rsync, and leaves the folders out.
+        for words in _batches([*names, *folders_above(names)]):
+            self._run(f"sync {words}")
+
+    def delete(self, names: Sequence[str]) -> None:
+        for words in _batches(names):
+            self._run(f"rm -f {words}")
+        for words in _batches({posixpath.dirname(name) for name in names} - {""}):
+            self._run(f"{{ rmdir {words} || true; }}")
+
+    def now(self) -> float:
+        return float(self._run("date +%s")[-1])
+
+    def _run(self, script: str) -> list[str]:
+        return _rsync.run_there(self._host, self._folder, script)
+
+
+def _watcher(advance: Advance) -> Callable[[str], None]:
+    def watch(line: str) -> None:
+        if match := _MOVED.match(line):
+            advance(int(match[1]))
+
+    return watch
+
+
+def _batches(names: Iterable[str]) -> Iterator[str]:
+    words = [f"./{name}" for name in names]
+    for start in range(0, len(words), _NAMES_A_COMMAND):
+        yield shlex.join(words[start : start + _NAMES_A_COMMAND])
+
+
+def _unescape(name: str) -> str:
+    r"""rsync lists a byte that it cannot print as \#ooo."""
+    raw = re.sub(rb"\\#([0-3][0-7]{2})", lambda m: bytes([int(m[1], 8)]), os.fsencode(name))
+    return os.fsdecode(raw)

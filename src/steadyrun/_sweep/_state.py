@@ -1,0 +1,99 @@
+"""Where a point stands, from its run and from the note that its worker keeps beside it.
+
+The run alone does not tell: a script can fail before it opens one, or after it has finished.
+Reading takes no lock and writes nothing.
+"""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from steadyrun import paths
+from steadyrun._folder import LOCK, SILENCE, is_alive, read_record
+from steadyrun._report import DAMAGED, Summary, run_status, summarize
+from steadyrun.errors import FolderError
+
+CLAIM = ".sweep"  # in a point's folder; a worker locks this one, and the script's Run the other
+OUTPUT = "output.log"
+_NOTE = "note.json"
+
+
+@dataclass
+class Note:
+    status: str = "new"
+    failures: int = 0  # so far; tells a sweep that another has tried the point since it began
+    error: str | None = None
+    unknown_key: bool = False
+    run: list[Any] | None = None  # its `mark` when the command ended
+    command: list[str] = field(default_factory=list)
+    processes: list[dict[str, Any]] = field(default_factory=list)  # the worker and the command
+    sweep: dict[str, Any] = field(default_factory=dict)  # a local sweep's identity, and the slot
+
+    def write(self, folder: Path) -> None:
+        paths.write_json(asdict(self), folder / CLAIM / _NOTE)
+
+
+def look(folder: Path, command: Sequence[str], *, claimed: bool = False) -> Note:
+    """The point's note, with its status put right: "new", or one of a run's statuses.
+
+    If the caller has `claimed` the point, the claim's heartbeat is its own and shows nothing.
+    """
+    note = _read(folder)
+    # A worker that has ended since the first read has written its last word by the second.
+    while note.status == "running" and not _is_live(note, None if claimed else folder):
+        note, earlier = _read(folder), note
+        if note == earlier:
+            note.status, note.run = "killed", None
+    if note.status == "running":
+        return note
+    run = mark(folder)
+    if run is None:
+        # Only its exit status vouches for a script with no Run, and `echo` exits with 0 too.
+        if note.status == "finished" and (note.run or list(command) not in ([], note.command)):
+            note.status = "new"
+    elif run != note.run and (note.status != "killed" or run[0] != "finished"):
+        note.status, note.error = run[0], None
+    return note
+
+
+def mark(folder: Path) -> list[Any] | None:
+    """The status of the point's run and the number of its attempts, or None if there is no run."""
+    try:
+        return [run_status(folder), len(read_record(folder)["attempts"])]
+    except FileNotFoundError:
+        return None
+    except (FolderError, OSError):
+        return [DAMAGED, 0]  # the script either mends it or says what is wrong
+
+
+def sweep_summary(folder: Path) -> Summary | None:
+    with suppress(FolderError, OSError):
+        return summarize(folder)
+    return None
+
+
+def is_settled(note: Note, failures: int) -> bool:
+    """Whether a sweep that began when the point had this many failures is done with it."""
+    return note.status == "finished" or (note.status == "failed" and note.failures > failures)
+
+
+def _read(folder: Path) -> Note:
+    with suppress(OSError, ValueError, TypeError, LookupError):
+        stored = json.loads((folder / CLAIM / _NOTE).read_bytes())
+        return Note(**{name: stored[name] for name in vars(Note())})
+    return Note()
+
+
+def _is_live(note: Note, folder: Path | None) -> bool:
+    alive = [is_alive(process) for process in note.processes]
+    if folder is None or None not in alive:
+        return any(alive)
+    with suppress(OSError):  # on another host
+        return time.time() - (folder / CLAIM / LOCK).stat().st_mtime < SILENCE
+    return False

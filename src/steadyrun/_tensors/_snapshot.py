@@ -1,0 +1,207 @@
+"""The first stage of a save: split a state into a JSON tree and this rank's tensors."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from steadyrun import _torch_private
+from steadyrun._format import Encoder, Json, Place, digest, unstorable
+from steadyrun._tensors import _memory
+from steadyrun.dist import Team
+
+# Up to this size every rank copies a tensor, and equal copies are written once. That is cheap,
+# and it keeps generators, counters and running sums exact even when they differ between ranks.
+_SMALL_BYTES = 64 * 1024
+_INLINE_BYTES = 256  # a replay buffer's many small arrays go into the tree itself
+_SAMPLED_TENSORS = 16
+
+# "shard": a part of a DTensor. "same": equal on all ranks, so one of them copies it.
+# "own": may differ between ranks, so all copy it.
+Kind = Literal["shard", "same", "own"]
+
+
+@dataclass(slots=True)
+class Leaf:
+    key: str
+    owner: str  # the top-level object that holds it
+    tensor: torch.Tensor  # this rank's part
+    shape: list[int]  # of the whole
+    offset: list[int]
+    kind: Kind
+    frozen: bool
+
+
+@dataclass
+class Snapshot:
+    tree: Json
+    leaves: list[Leaf]
+    sharded: bool
+
+
+def take_snapshot(
+    state: Mapping[Any, Any], *, own: Collection[Place] = (), frozen: Collection[Place] = ()
+) -> Snapshot:
+    """Describe `state`. The leaves still share memory with it.
+
+    `own` and `frozen` hold the first one or two keys of places that may differ between ranks,
+    and of those that are not expected to change.
+    """
+    encoder = _TensorEncoder(own, frozen)
+    tree = encoder.encode(state)
+    return Snapshot(tree, list(encoder.leaves.values()), encoder.sharded)
+
+
+def keep_own_share(snapshot: Snapshot, team: Team) -> set[str]:
+    """On every rank, drop the replicated leaves that another rank will write.
+
+    Returns the objects that were taken for replicated and proved not to be. Each rank keeps those.
+    """
+    if team.size == 1:
+        return set()
+    by_owner: dict[str, list[Leaf]] = {}
+    for leaf in snapshot.leaves:
+        if leaf.kind == "same":
+            by_owner.setdefault(leaf.owner, []).append(leaf)
+    prints = team.exchange({name: _fingerprint(leaves) for name, leaves in by_owner.items()})
+    differing = {name for p in prints for name in p if any(q.get(name) != p[name] for q in prints)}
+    for name in differing & by_owner.keys():
+        for leaf in by_owner.pop(name):
+            leaf.kind = "own"
+    same = [leaf for leaves in by_owner.values() for leaf in leaves]
+    snapshot.leaves = [leaf for leaf in snapshot.leaves if leaf.kind != "same"]
+    snapshot.leaves += _share_out(same, team.size)[team.rank]
+    return differing
+
+
+def _fingerprint(leaves: list[Leaf]) -> str:
+    """All the shapes, and a grid of values from some of the tensors."""
+    leaves = sorted(leaves, key=lambda leaf: leaf.key)
+    parts = [repr([(leaf.key, leaf.shape, leaf.tensor.dtype) for leaf in leaves]).encode()]
+    for leaf in leaves[:: -(-len(leaves) // _SAMPLED_TENSORS)]:
+        grid = tuple(slice(None, None, max(length // 16, 1)) for length in leaf.shape)
+        parts.append(bytes(_memory.raw_bytes(leaf.tensor[grid])))
+    return digest(b"".join(parts))
+
+
+def _share_out(leaves: list[Leaf], ranks: int) -> list[list[Leaf]]:
+    shares: list[list[Leaf]] = [[] for _ in range(ranks)]
+    loads = [(0, rank) for rank in range(ranks)]
+    for leaf in sorted(leaves, key=lambda leaf: (-leaf.tensor.nbytes, leaf.key)):
+        load, rank = loads[0]
+        shares[rank].append(leaf)
+        heapq.heapreplace(loads, (load + leaf.tensor.nbytes, rank))
+    return shares
+
+
+class _TensorEncoder(Encoder):
+    def __init__(self, own: Collection[Place], frozen: Collection[Place]) -> None:
+        self.leaves: dict[str, Leaf] = {}
+        self.sharded = False
+        self._own, self._frozen = own, frozen
+        self._keys = {"__metadata__"}  # safetensors reserves it
+        self._tied: dict[object, str] = {}
+
+    def encode_other(self, value: Any, place: Place) -> Json:
+        if isinstance(value, torch.Tensor):
+            return self._tensor(value, place)
+        if type(value) is np.ndarray or isinstance(value, np.generic):
+            return self._array(value, place)
+        if isinstance(value, np.dtype):
+            return {"$": "numpy.dtype", "value": self._array_dtype(value, place)}
+        if isinstance(value, torch.dtype):
+            return {"$": "torch.dtype", "value": _memory.dtype_name(value)}
+        if isinstance(value, torch.device):
+            return {"$": "torch.device", "value": str(value)}
+        if isinstance(value, torch.Size):
+            return {"$": "torch.Size", "value": list(value)}
+        return super().encode_other(value, place)
+
+    def _tensor(self, tensor: torch.Tensor, place: Place) -> Json:
+        if _memory.is_lazy(tensor):
+            return {"$": "uninitialized"}  # a lazy module's, before its first forward pass
+        if tensor.is_meta:
+            raise unstorable(place, "a meta tensor", "Give it memory first, with to_empty().")
+        if tensor.layout == torch.sparse_coo:
+            return self._sparse(tensor, place)
+        plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) or _memory.is_sharded(tensor)
+        if not plain or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+            what = "quantized" if tensor.is_quantized else str(tensor.layout)
+            raise unstorable(place, f"a {type(tensor).__name__} ({what})")
+        node: Json = {"$": "tensor", "key": self._leaf(tensor, place)}
+        if not tensor.is_contiguous() and tensor.permute(order := _order(tensor)).is_contiguous():
+            node["order"] = order
+        if not tensor.is_cpu:
+            node["device"] = tensor.device.type
+        if tensor.requires_grad and tensor.is_leaf:
+            node["requires_grad"] = True
+        if isinstance(tensor, torch.nn.Parameter):
+            node["parameter"] = True
+        return node
+
+    def _sparse(self, tensor: torch.Tensor, place: Place) -> Json:
+        indices, values = _torch_private.sparse_parts(tensor.detach())
+        return {
+            "$": "sparse",
+            "shape": list(tensor.shape),
+            "coalesced": tensor.is_coalesced(),
+            "indices": self._tensor(indices, (*place, "indices")),
+            "values": self._tensor(values, (*place, "values")),
+        }
+
+    def _array(self, value: Any, place: Place) -> Json:
+        array = np.asarray(value)
+        node: Json = {
+            "$": "ndarray" if isinstance(value, np.ndarray) else "numpy.scalar",
+            "dtype": self._array_dtype(array.dtype, place),
+            "shape": list(array.shape),
+        }
+        if array.ndim > 1 and np.isfortran(array):
+            node["fortran"] = True
+        if array.nbytes <= _INLINE_BYTES:
+            return node | {"bytes": array.tobytes().hex()}
+        # torch takes only writable arrays, though nothing here writes to them.
+        data = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
+        return node | {"key": self._leaf(torch.from_numpy(data), place)}
+
+    def _array_dtype(self, dtype: np.dtype[Any], place: Place) -> Json:
+        description = np.lib.format.dtype_to_descr(dtype) if not dtype.hasobject else None
+        if description is None or np.lib.format.descr_to_dtype(description) != dtype:
+            raise unstorable(place, f"an array of {dtype}", "Keep it as a list, with tolist().")
+        return self.encode(description)
+
+    def _leaf(self, tensor: torch.Tensor, place: Place) -> str:
+        sharded = _memory.is_sharded(tensor)
+        local, offset = _memory.local_part(tensor)
+        # An empty shard has no address, so ranks could not agree on which shards are tied.
+        identity = None if sharded or not local.numel() else _identity(local)
+        if identity in self._tied:
+            return self._tied[identity]
+        key = "/".join(map(str, place)).encode(errors="replace").decode()
+        while key in self._keys:
+            key += "'"
+        self._keys.add(key)
+        if identity is not None:
+            self._tied[identity] = key
+        own = local.nbytes <= _SMALL_BYTES or place[:1] in self._own or place[:2] in self._own
+        kind: Kind = "shard" if sharded else "own" if own else "same"
+        self.sharded |= sharded
+        if not sharded or _memory.is_first_copy(tensor):
+            shape, frozen = list(tensor.shape), place[:2] in self._frozen
+            self.leaves[key] = Leaf(key, str(place[0]), local, shape, offset, kind, frozen)
+        return key
+
+
+def _identity(t: torch.Tensor) -> object:
+    return t.device, t.data_ptr(), t.dtype, t.shape, t.stride(), t.is_conj(), t.is_neg()
+
+
+def _order(tensor: torch.Tensor) -> list[int]:
+    """The dimensions from outermost to innermost in memory."""
+    strides = tensor.stride()
+    return sorted(range(tensor.ndim), key=lambda dim: -strides[dim])

@@ -1,0 +1,125 @@
+"""The second stage of a save, and the loop's only pause: copy the tensors into a reused buffer."""
+
+from __future__ import annotations
+
+import mmap
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import torch
+
+from steadyrun._tensors._snapshot import Snapshot
+
+_ALIGNMENT = 64
+_MADV_WIPEONFORK = 18  # Linux; the mmap module has no name for it
+
+
+class Staging:
+    """One block of host memory. A staged snapshot is valid until the next one is staged."""
+
+    def __init__(self, ranks_on_host: int = 1) -> None:
+        self._ranks_on_host = ranks_on_host
+        self._block: torch.Tensor | None = None
+        self._pinned = False
+        self._layout: list[tuple[torch.dtype, torch.Size]] = []
+        self._buffers: list[torch.Tensor] = []
+
+    def stage(self, snapshot: Snapshot) -> bool:
+        """Move the snapshot's leaves to memory of their own, unless the host has no room."""
+        tensors = [leaf.tensor for leaf in snapshot.leaves]
+        layout = [(tensor.dtype, tensor.shape) for tensor in tensors]
+        if layout != self._layout:
+            if not self._lay_out(tensors):
+                return False
+            self._layout = layout
+        with ExitStack() as streams:
+            for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+                side = torch.cuda.Stream(device)
+                side.wait_stream(torch.cuda.current_stream(device))
+                streams.callback(side.synchronize)  # one wait for all the copies
+                streams.enter_context(torch.cuda.stream(side))
+            for buffer, tensor in zip(self._buffers, tensors, strict=True):
+                buffer.copy_(tensor, non_blocking=tensor.is_cuda)
+        for leaf, buffer in zip(snapshot.leaves, self._buffers, strict=True):
+            leaf.tensor = buffer
+        return True
+
+    def release(self) -> None:
+        if self._pinned and self._block is not None:
+            torch.cuda.cudart().cudaHostUnregister(self._block.data_ptr())
+        self._block, self._pinned, self._layout, self._buffers = None, False, [], []
+
+    def _lay_out(self, tensors: list[torch.Tensor]) -> bool:
+        sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
+        needed = sum(sizes) + _ALIGNMENT
+        if self._block is None or len(self._block) < needed:
+            self.release()
+            # Leave a fifth for the loader's workers and the page cache.
+            if needed * self._ranks_on_host > 0.8 * available_memory():
+                return False
+            self._block = _allocate(needed)
+            if any(tensor.is_cuda for tensor in tensors):
+                self._pinned = _pin(self._block, torch.cuda.current_device())
+        self._buffers, start = [], 0
+        for tensor, size in zip(tensors, sizes, strict=True):
+            memory = self._block[start : start + tensor.nbytes]
+            self._buffers.append(memory.view(tensor.dtype).view(tensor.shape))
+            start += size
+        return True
+
+
+def _allocate(size: int) -> torch.Tensor:
+    if sys.platform != "linux":
+        return torch.empty(size, dtype=torch.uint8, device="cpu")
+    block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    # Huge pages make the first copy cheaper. Forked loader workers must not inherit the block,
+    # or each epoch's first save would copy every page twice.
+    for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+        with suppress(OSError):
+            block.madvise(advice)
+    return torch.frombuffer(block, dtype=torch.uint8)
+
+
+def _pin(block: torch.Tensor, device: int) -> bool:
+    """Pin in place, since torch's pinned allocator would round up to a power of two."""
+
+    def register() -> bool:
+        torch.cuda.set_device(device)
+        return int(torch.cuda.cudart().cudaHostRegister(block.data_ptr(), len(block), 1)) == 0
+
+    # CUDA keeps a failure as the thread's last error, which the next kernel launch would raise.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(register).result()
+
+
+def available_memory(root: Path = Path("/")) -> float:
+    """Bytes that can still be taken, on the host and within each cgroup, such as a Slurm job's."""
+    room = [float("inf")]
+    with suppress(OSError, KeyError):
+        room.append(_table(root / "proc/meminfo")["MemAvailable:"] * 1024)
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if controllers in ("", "memory"):
+                group = Path(name.lstrip("/"))
+                base = root / "sys/fs/cgroup" / controllers
+                room += [_room_in(base / level) for level in (group, *group.parents)]
+    return min(room)
+
+
+def _room_in(cgroup: Path) -> float:
+    # Page cache is not counted as used: the kernel gives it up before it kills anything.
+    for limit, used in (
+        ("memory.max", ("anon", "shmem")),
+        ("memory.limit_in_bytes", ("total_rss", "total_shmem")),
+    ):
+        with suppress(OSError, ValueError):  # the other cgroup version, or "max" for no limit
+            counts = _table(cgroup / "memory.stat")
+            return int((cgroup / limit).read_text()) - sum(counts.get(key, 0) for key in used)
+    return float("inf")
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {row[0]: int(row[1]) for row in map(str.split, path.read_text().splitlines())}

@@ -1,0 +1,68 @@
+"""The running states of torchmetrics' metrics, which `state_dict()` leaves out by default.
+
+They go into a module's notes, so that its weights load and export without them.
+"""
+
+from __future__ import annotations
+
+import copy
+import sys
+from typing import Any
+
+import torch
+
+from steadyrun import console
+from steadyrun.checkpoint import cleaner
+
+# A collection updates only one of the metrics that agreed after its first batch.
+_GROUPING = ("_groups", "_groups_checked", "_state_is_copy")
+
+
+def state(module: torch.nn.Module) -> dict[str, Any]:
+    return {
+        path: {"make": _make(metric), "values": {k: getattr(metric, k) for k in _keys(metric)}}
+        for path, metric in _metrics(module).items()
+    }
+
+
+def load(name: str, module: torch.nn.Module, stored: dict[str, Any], has_changes: bool) -> None:
+    metrics = _metrics(module)
+    for path, then in stored.items():
+        metric = metrics.get(path)
+        if metric is None or _make(metric) != then["make"]:
+            console.warn(
+                "The metric %s is not built as it was at the checkpoint, so its state is dropped.",
+                f"{name}.{path}" if path else name,
+            )
+        elif not isinstance(metric, torch.nn.ModuleDict):
+            for key, value in then["values"].items():
+                on_cpu = isinstance(value, list) and metric.compute_on_cpu
+                setattr(metric, key, _copied(value, "cpu" if on_cpu else metric.device))
+            vars(metric)["_computed"] = None  # a trial pass may have left a result
+        elif not has_changes:  # with other settings, other metrics may agree
+            vars(metric).update(then["values"])
+
+
+def _metrics(module: torch.nn.Module) -> dict[str, Any]:
+    if (library := sys.modules.get("torchmetrics")) is None:
+        return {}
+    clean, kinds = cleaner(module), (library.Metric, library.MetricCollection)
+    return {clean(path): m for path, m in module.named_modules() if isinstance(m, kinds)}
+
+
+def _keys(metric: Any) -> list[str]:
+    keys = [*vars(metric).get("_defaults", ()), "_update_count", *_GROUPING]
+    return [key for key in keys if hasattr(metric, key)]
+
+
+def _make(metric: Any) -> list[Any]:
+    defaults = vars(metric).get("_defaults", {})
+    shapes = {key: list(v.shape) if torch.is_tensor(v) else None for key, v in defaults.items()}
+    return [type(metric).__name__, shapes, sorted(name for name, _ in metric.named_children())]
+
+
+def _copied(value: Any, device: Any) -> Any:
+    """Metrics that shared a state would otherwise each add to it."""
+    if isinstance(value, list):
+        return [_copied(item, device) for item in value]
+    return value.detach().to(device, copy=True) if torch.is_tensor(value) else copy.copy(value)

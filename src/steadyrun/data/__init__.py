@@ -1,1 +1,0 @@
-"""Batches as a function of position."""

@@ -1,1 +1,0 @@
-"""The run: its folder, its lock and its loop."""
