@@ -4,7 +4,6 @@ from pathlib import Path
 
 import pytest
 
-from steadyrun._check import _check
 from steadyrun._check._compare import Difference
 from steadyrun._check._result import Covered, Kill, Result
 from tests.cli.runs import train
@@ -47,6 +46,8 @@ def test_keys(cli, monkeypatch, call):
     Path("grid.yaml").write_text("grid: {lr: [0.1]}")
     first = Difference(2, 0, "metric", "loss", "", "1.0", "2.0")
     covered = Covered(1, 4, False, 1, ["loss"], [], [Kill(1, 2, False)])
-    monkeypatch.setattr(_check, "check", lambda *_: Result("inexact", "", first, covered=covered))
+    monkeypatch.setattr(
+        "steadyrun._check.check_script", lambda *_: Result("inexact", "", first, covered=covered)
+    )
     command, *rest = call.split()
     assert outline(cli(command, "--json", *rest).json).split() == KEYS[call].split()

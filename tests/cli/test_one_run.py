@@ -7,7 +7,6 @@ import torch
 from safetensors.torch import load_file
 
 import steadyrun as sr
-from steadyrun._format import _verify
 from steadyrun._format._layout import folder_for
 from steadyrun._format._verify import verify_checkpoint
 from steadyrun.checkpoint._series import remove_checkpoint
@@ -121,11 +120,11 @@ def test_debris_and_pruning_are_not_damage(cli, run, monkeypatch):
     rehash = verify_checkpoint
 
     def pruned_meanwhile(manifest):
-        if manifest.meta["step"] == 8:
+        if manifest.meta.step == 8:
             remove_checkpoint(manifest.folder)
         rehash(manifest)
 
-    monkeypatch.setattr(_verify, "verify", pruned_meanwhile)
+    monkeypatch.setattr("steadyrun._report._checkpoints.verify_checkpoint", pruned_meanwhile)
     result = cli("verify", run, "--json")
     found = [
         (checkpoint["step"], checkpoint["status"]) for checkpoint in result.json["checkpoints"]

@@ -24,7 +24,9 @@ def curve(values, steps=None):
 def drawn(cli, monkeypatch):
     """Runs `plot`, and returns the figure that it wrote."""
     figures, render = [], render_figure
-    monkeypatch.setattr(_figures, "render", lambda f, kind: figures.append(f) or render(f, kind))
+    monkeypatch.setattr(
+        "steadyrun._report.render_figure", lambda f, kind: figures.append(f) or render(f, kind)
+    )
 
     def plot(*args):
         assert cli("plot", *args, "--out", "plot.svg") == (0, "Wrote plot.svg\n", "")
@@ -145,7 +147,9 @@ def test_a_constant_stays_level_when_smoothed(value):
 @pytest.mark.parametrize("flags", [[], ["--over", "seed"]])
 def test_a_metric_with_no_positive_value_keeps_a_linear_axis(cli, monkeypatch, tmp_path, flags):
     figures, render = [], render_figure
-    monkeypatch.setattr(_figures, "render", lambda f, kind: figures.append(f) or render(f, kind))
+    monkeypatch.setattr(
+        "steadyrun._report.render_figure", lambda f, kind: figures.append(f) or render(f, kind)
+    )
     run = train(train(tmp_path / "run", acc=(-2, 0), fail_at=7), acc=(-2, 0))  # with a resume
     result = cli("plot", run, "--log", *flags)
     assert result.err == "Warning: acc has no positive value, so its axis is linear.\n"

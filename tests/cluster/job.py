@@ -63,7 +63,7 @@ def suffer(mishap, step):
 
 
 def write_until_step_10(manifest, write=write_manifest):
-    if manifest.meta["step"] > 10:
+    if manifest.meta.step > 10:
         Path("stuck").touch()
         time.sleep(600)
     write(manifest)

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 PROJECT = sr.config.load(ROOT / "pyproject.toml", resolve=False)
-STORED_RUN = Path(__file__).with_name("format-1") / "run"
+STORED_RUN = Path(__file__).with_name("format-1") / "one/run"
 PIP = [sys.executable, "-m", "pip", "--isolated", "--disable-pip-version-check", "--no-cache-dir"]
 OFFLINE = ["--no-index", "--no-build-isolation"]
 

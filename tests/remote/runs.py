@@ -81,7 +81,7 @@ def sound_steps(folder):
     for step in steps:
         manifest = read_manifest(folder_for(folder, step))
         verify_checkpoint(manifest)
-        assert Journal(folder / "metrics.jsonl", manifest.meta["metrics"], step).is_intact
+        assert Journal(folder / "metrics.jsonl", manifest.meta.metrics, step).is_intact
     if (folder / "run.json").exists():
         assert record(folder)["checkpoint"] in steps
     return sorted(steps)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import pytest
+from msgspec.structs import force_setattr
 
 from steadyrun._format import _manifest, _verify
 from steadyrun._format._layout import folder_for, has_manifest
@@ -85,7 +86,7 @@ def test_last_and_best_add_up(run, copy, order):
 def test_a_checkpoint_that_was_marked_as_kept_since_is_so_in_the_copy(run, copy):
     moved("pull", run, copy)
     manifest = read_manifest(folder_for(run, 8))
-    manifest.meta["kept"] = True
+    force_setattr(manifest.meta, "kept", True)
     write_manifest(manifest)
     assert moved("pull", run, copy)["bytes"] == 0
     assert tree(copy) == tree(run)
@@ -300,7 +301,7 @@ def test_a_best_checkpoint_that_is_outdone_meanwhile(run, copy, monkeypatch):
         if store.root == run and pending and pending.pop():
             manifest = read_manifest(folder_for(run, 8))
             get(store, [name for name in names if "step-00000003" not in name], *rest)
-            manifest.meta["best"] |= {"step": 8}
+            force_setattr(manifest.meta.best, "step", 8)
             write_manifest(manifest)
             remove_checkpoint(folder_for(run, 3))
         else:

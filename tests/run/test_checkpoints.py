@@ -136,7 +136,7 @@ def test_the_loop_goes_on_and_the_checkpoint_holds_the_state_at_its_step(tmp_pat
             raise Crash
 
     train(tmp_path / "a", loop={"steps": 2})
-    monkeypatch.setattr(_saver._writer, "commit", slow_commit)
+    monkeypatch.setattr(_saver, "commit", slow_commit)
     with pytest.raises(Crash):
         train(tmp_path / "b", hook=hook, save_every=2)
     for name in ("model", "opt"):

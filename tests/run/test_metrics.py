@@ -17,7 +17,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import steadyrun as sr
-from steadyrun._format import _manifest
 from steadyrun._session import _progress
 from steadyrun.errors import FolderError
 from steadyrun.metrics import _history, _journal
@@ -136,7 +135,7 @@ def test_a_score_that_the_checkpoint_cannot_take_is_reported(tmp_path, monkeypat
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     scored(tmp_path)
-    monkeypatch.setattr(_manifest, "write", full)
+    monkeypatch.setattr("steadyrun._session._reporter.write_manifest", full)
     scored(tmp_path, test=3)
     assert re.search("step-00000002.*No space left.*rerun drops", capsys.readouterr().err)
     assert column(tmp_path, "test") == [3] and record(tmp_path)["status"] == "finished"

@@ -77,7 +77,7 @@ def test_saving_and_exporting_need_no_temp_folder(tmp_path, monkeypatch):
 def manifests_written(folder):
     written, write = [], write_manifest
     _writer.write_manifest = lambda manifest: (
-        written.append(manifest.meta["step"]),
+        written.append(manifest.meta.step),
         write(manifest),
     )
     count(folder, 2, save_every=1)

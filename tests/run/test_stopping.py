@@ -54,7 +54,7 @@ def stuck_in_a_save(folder, at_step, **options):
     """The save of one step stops short of its manifest, until the file `go` appears."""
 
     def write(manifest, real=write_manifest):
-        if manifest.meta["step"] == at_step:
+        if manifest.meta.step == at_step:
             (folder.parent / "stuck").touch()
             processes.wait_until((folder.parent / "go").exists)
         real(manifest)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from steadyrun import console
+from steadyrun._changes import Change, is_allowed
 from steadyrun._data._mapped import Mapped
 from steadyrun._data._parts import parts
 from steadyrun._data._source import Context, Cursor, Epoch, Source
@@ -26,6 +27,7 @@ class Step:
     epoch: int
     epoch_start: bool
     epoch_end: bool
+    cursors: Sequence[Cursor] = ()  # the position after it
 
 
 # Some data, each loader's cursor after it, and whether it ends the epoch.
@@ -79,19 +81,19 @@ class Feed:
             ],
         }
 
-    def load(self, state: dict[str, Any], *, may_end_epoch: bool) -> None:
+    def load(self, state: dict[str, Any], allowed: list[str]) -> list[Change]:
         """Go to a stored position. One that the loaders cannot reach may end its epoch early."""
         self.epoch = state["epoch"]
         stored = state["sources"]
         then, now = [s["layout"] for s in stored], [source.layout for source in self._sources]
         if then == now:
-            self._cursors = [Cursor(s["offset"], s["stream"], s.get("before")) for s in stored]
+            self._cursors = [Cursor(s["offset"], s["stream"], s["before"]) for s in stored]
             for source, entry in zip(self._sources, stored, strict=True):
                 source.load(entry["state"])
             self._loaded = [entry["state"] for entry in stored]
             if self.is_mid_epoch:  # a new seed must not reshuffle an epoch that is under way
                 self._order_seed = state["order_seed"]
-        elif stored[0]["offset"] and not may_end_epoch:
+        elif stored[0]["offset"] and not is_allowed("run.position", allowed):
             raise ChangeError(
                 f"The run stopped within epoch {self.epoch}, reading {' and '.join(then)}. That "
                 f"place cannot be found in {' and '.join(now)}. Resume as before; or give up the "
@@ -100,32 +102,35 @@ class Feed:
         elif stored[0]["offset"]:
             console.get_logger("steadyrun").warning("Skipping the rest of epoch %d.", self.epoch)
             self.epoch += 1
+        return []
 
-    def steps(self, epochs: int | None) -> Generator[Step, None, None]:
-        while epochs is None or self.epoch < epochs:
-            epoch, first = self.epoch, not self.is_mid_epoch
-            for payload, cursors, last in self._batches():
-                self._cursors = cursors
-                if last:
-                    self._end_epoch()
-                yield Step(payload, epoch, first, last)
-                del payload  # or it would stay in memory while the next is read
-                first = False
-            if self.epoch == epoch:
-                if first:
-                    raise ValueError(
-                        f"The loader is empty: it gave no batch in epoch {epoch}. Is the dataset "
-                        "empty, or smaller than one batch on every rank with drop_last=True, or "
-                        "a stream that can be read only once?"
-                    )
-                self._end_epoch()  # the data has shrunk to less than was read already
+    def batches(self) -> Iterator[Step]:
+        """What remains of this epoch. Commit each step before asking for the next."""
+        epoch, first = self.epoch, not self.is_mid_epoch
+        for payload, cursors, last in self._batches():
+            yield Step(payload, epoch, first, last, cursors)
+            del payload  # or it would stay in memory while the next is read
+            first = False
+        if first:
+            raise ValueError(
+                f"The loader is empty: it gave no batch in epoch {epoch}. Is the dataset "
+                "empty, or smaller than one batch on every rank with drop_last=True, or "
+                "a stream that can be read only once?"
+            )
+
+    def commit(self, step: Step) -> None:
+        """Move the position past `step`, which for an epoch's last is into the next epoch."""
+        self._cursors = list(step.cursors)
+        if step.epoch_end:
+            self.end_epoch()
 
     def close(self) -> None:
         """Also lets go of the loaders: the garbage collector ends their workers only slowly."""
         while self._sources:
             self._sources.pop().close()
 
-    def _end_epoch(self) -> None:
+    def end_epoch(self) -> None:
+        """Give up what remains of this epoch, as after a `break`."""
         self.epoch += 1
         self._cursors = [cursor._replace(offset=0) for cursor in self._cursors]
         self._order_seed = self._context.seed

@@ -13,7 +13,7 @@ from steadyrun import config, console, paths
 from steadyrun._folder import _liveness, _record
 from steadyrun._folder._lock import Lock
 from steadyrun._folder._record import FIRST_ERROR, Record, read_record, timestamp
-from steadyrun._format import CONFIG, LOG, METRICS, RECORD, checkpoint_folders, has_manifest
+from steadyrun._format import CONFIG, FORMAT, LOG, METRICS, RECORD, checkpoint_folders, has_manifest
 from steadyrun.errors import ConfigError, FolderError
 
 _LOG_SUFFIXES = {".log", ".out", ".err"}  # Hydra, Slurm or a sweep got there first
@@ -57,7 +57,7 @@ class Folder:
         except OSError as error:
             raise self.unwritable(error) from error
         self.record = {
-            "format": _record.FORMAT,
+            "format": FORMAT,
             "id": uuid.uuid4().hex,
             "status": "stopped",
             "step": 0,
@@ -101,7 +101,7 @@ class Folder:
             self.record = _liveness.after_death(self.record, self.path)
             self._status_before = self.record["status"]
         self.record["attempts"].append(attempt)
-        self.record["status"] = "running"
+        self.record |= {"format": FORMAT, "status": "running"}
         record = self.path / RECORD
         try:
             if self._damage and record.exists():

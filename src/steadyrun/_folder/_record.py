@@ -7,10 +7,9 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from steadyrun._format import RECORD
+from steadyrun._format import FORMAT, RECORD
 from steadyrun.errors import FolderError
 
-FORMAT = 1
 FIRST_ERROR = ".first-error.json"  # left by the first rank to fail, until the leader records it
 
 Record = dict[str, Any]

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         is_run,
     )
     from steadyrun._format._manifest import (
+        FORMAT,
         MANIFEST,
         Entry,
         File,
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
         reading,
         write_manifest,
     )
+    from steadyrun._format._meta import Mark, Meta, Score, as_plain
     from steadyrun._format._values import Decoder, Encoder, Json, Place, describe, unstorable
     from steadyrun._format._verify import (
         Span,

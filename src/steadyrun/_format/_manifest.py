@@ -13,16 +13,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import msgspec
 import xxhash
 
 from steadyrun import paths
+from steadyrun._format._meta import Meta, as_plain
+from steadyrun._format._upgrade import upgrade_manifest
 from steadyrun._format._values import Decoder, Encoder, Json
 from steadyrun.errors import CheckpointError, DamagedCheckpointError
 
 MANIFEST = "manifest.json"
-FORMAT = 1
+FORMAT = 2
 FILE_NAME = re.compile(r"\w[\w.-]*\.safetensors", re.ASCII)  # no separator: it stays in the folder
 
 # The file opens with the hash of all that follows it. Every format version keeps this opening,
@@ -79,11 +82,18 @@ class View(NamedTuple):
 @dataclass(frozen=True)
 class Manifest:
     folder: Path
-    meta: dict[str, Any]
+    meta: Meta | None  # a run has one, and `sr.checkpoint.save` none
     state: Json
     tensors: dict[str, Entry]
     ranks: dict[int, View]  # only the top-level objects and tensors that differ from rank 0's
     files: dict[str, File]
+
+    @property
+    def run(self) -> Meta:
+        """`meta`, for a checkpoint that was found in a run."""
+        if self.meta is None:
+            raise damaged(self.folder, "it was not saved by a run")
+        return self.meta
 
     def view(self, rank: int) -> View:
         own = self.ranks.get(rank)
@@ -131,6 +141,7 @@ def interpreting(folder: Path) -> Iterator[None]:
         AttributeError,
         ArithmeticError,
         RecursionError,
+        msgspec.ValidationError,
     ) as e:
         raise damaged(folder, f"{MANIFEST} is malformed ({type(e).__name__}: {e})") from e
 
@@ -163,9 +174,11 @@ def parse_manifest(data: bytes, folder: Path) -> Manifest:
                 f"Checkpoint {folder} has format {document['format']}, and this steadyrun reads "
                 f"formats up to {FORMAT}. Upgrade steadyrun."
             )
+        upgrade_manifest(document)
+        meta = Decoder().decode(document["meta"])
         manifest = Manifest(
             folder=folder,
-            meta=dict(Decoder().decode(document["meta"])),
+            meta=None if meta == {} else msgspec.convert(meta, Meta),
             state=document["state"],
             tensors=_parse_tensors(document["tensors"]),
             ranks={
@@ -182,7 +195,7 @@ def write_manifest(manifest: Manifest) -> None:
     """Commit the checkpoint. Its files must be durable already."""
     document = {
         "format": FORMAT,
-        "meta": Encoder().encode(manifest.meta),
+        "meta": Encoder().encode(as_plain(manifest.meta) or {}),
         "files": {name: file._asdict() for name, file in manifest.files.items()},
         "state": manifest.state,
         "tensors": _dump_tensors(manifest.tensors),
@@ -215,8 +228,6 @@ def _parse_tensors(tensors: Json) -> dict[str, Entry]:
 
 
 def _check(manifest: Manifest) -> None:
-    if manifest.meta and not _is_from_a_run(manifest.meta):
-        raise ValueError("its meta is not a run's")
     for name, file in manifest.files.items():
         if not FILE_NAME.fullmatch(name):
             raise ValueError(f"{name!r} is not a file in the checkpoint's folder")
@@ -232,16 +243,6 @@ def _check(manifest: Manifest) -> None:
                 raise ValueError(f"{key} has no hash")
         if not _are_counts(entry.shape) or not entry.is_covered:
             raise ValueError(f"the pieces of {key} do not cover it")
-
-
-def _is_from_a_run(meta: dict[str, Any]) -> bool:
-    """Checks the parts that readers use, and not only a resume."""
-    best, mark = meta["best"], meta["metrics"]
-    texts = [*meta["kinds"].keys(), *meta["kinds"].values(), mark["hash"], mark["tail"]]
-    counts = [meta["step"], mark["size"], 0 if best is None else best["step"]]
-    return (
-        all(type(text) is str for text in texts) and _are_counts(counts) and mark["tail"].isascii()
-    )
 
 
 def _are_counts(numbers: Sequence[int]) -> bool:

@@ -67,10 +67,11 @@ def _inspect(folder: Path, step: int | None, rehash: bool) -> Checkpoint:
         if not has_manifest(folder):
             return Checkpoint(folder, step, "incomplete")
         return Checkpoint(folder, step, "damaged", problem=str(error))
-    step = manifest.meta.get("step") if step is None else step
+    meta = manifest.meta
+    step = meta.step if meta and step is None else step
     size += sum(file.size for file in manifest.files.values())
     status = "intact" if rehash else "complete"
-    return Checkpoint(folder, step, status, size, bool(manifest.meta.get("kept")))
+    return Checkpoint(folder, step, status, size, meta is not None and meta.kept)
 
 
 def record_problem(run_dir: Path) -> str | None:
@@ -93,6 +94,6 @@ def _history_problem(run_dir: Path, found: list[Checkpoint]) -> str | None:
     for newest in [checkpoint for checkpoint in found if checkpoint.status == "intact"][-1:]:
         with suppress(CheckpointError):  # pruned since
             path, meta = run_dir / METRICS, read_manifest(newest.dir).meta
-            if meta.get("metrics") and not Journal(path, meta["metrics"], meta["step"]).is_intact:
+            if meta and not Journal(path, meta.metrics, meta.step).is_intact:
                 return f"{path} is missing or damaged: it is not what it was at step {newest.step}."
     return None

@@ -133,7 +133,7 @@ class Run:
         self._attempt()
         if self._loop is not None:
             return self._loop.epoch
-        return int(self._resume.meta["epoch"]) if self._resume and self._resume.meta else 0
+        return int(self._resume.meta.epoch) if self._resume and self._resume.meta else 0
 
     @property
     def epoch_start(self) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from steadyrun import console, dist, seeding
 from steadyrun._changes import Change, changes_between, follows_from, refuse_unless_allowed
 from steadyrun._folder import Folder, process_age
-from steadyrun._format import Manifest
+from steadyrun._format import Manifest, Meta
 from steadyrun._session import _fork, _options, _probe, _provenance, _recovery, _slurm
 from steadyrun._session._options import Options
 from steadyrun._session._reporter import Reporter
@@ -31,7 +31,7 @@ class Found(NamedTuple):
     """What the leader found in the folder, and tells the other ranks."""
 
     checkpoints: list[Path]
-    meta: dict[str, Any] | None  # of the newest readable one
+    meta: Meta | None  # of the newest readable one
     seconds_left: float | None
 
 
@@ -88,16 +88,16 @@ class Attempt:
         options, parent = self.options, None
         if options.fork_from is not None and not _recovery.committed(self.dir, None):
             parent = _fork.source(options.fork_from)
-            self._refuse_changes(parent.meta, parent.folder)
+            self._refuse_changes(parent.run, parent.folder)
         folder = self.folder = Folder(self.dir, options.seed)
         checkpoints = _recovery.committed(self.dir, folder.record["checkpoint"])
         newest = _recovery.newest_readable(checkpoints)
         changes: list[Change] = []
         if newest is not None:
-            changes = self._refuse_changes(newest.meta, self.dir)
+            changes = self._refuse_changes(newest.run, self.dir)
         elif (stored := folder.stored_config()) is not None:
-            before = {"config": stored, "settings": {"seed": folder.record["seed"]}}
-            changes = self._refuse_changes(before, self.dir)
+            changes = self._changes(stored, folder.record["seed"])
+            refuse_unless_allowed(changes, options.allow_change, self.dir)
 
         folder.begin(_provenance.new_attempt(self.device, self.team.size))
         if newest is None:
@@ -106,7 +106,7 @@ class Attempt:
             if parent is not None:
                 folder.update(forked_from=os.path.relpath(parent.folder, self.dir))
                 _fork.copy(parent, self.dir)
-                folder.update(checkpoint=parent.meta["step"])
+                folder.update(checkpoint=parent.run.step)
                 checkpoints = _recovery.committed(self.dir, None)
                 newest = _recovery.newest_readable(checkpoints)
         self.first_look = newest
@@ -115,14 +115,17 @@ class Attempt:
         left = min((limit for limit in limits if limit is not None), default=None)
         return Found(checkpoints, newest.meta if newest else None, left)
 
-    def _refuse_changes(self, meta: dict[str, Any], source: Path) -> list[Change]:
+    def _refuse_changes(self, meta: Meta, source: Path) -> list[Change]:
         changes = self.changes_since(meta)
         refuse_unless_allowed(changes, self.options.allow_change, source)
         return changes
 
-    def changes_since(self, meta: dict[str, Any]) -> list[Change]:
-        seeds = {"seed": meta["settings"]["seed"]}, {"seed": self.options.seed}
-        changes = list(changes_between(meta["config"], self.options.config))
+    def changes_since(self, meta: Meta) -> list[Change]:
+        return self._changes(meta.config, meta.settings["seed"])
+
+    def _changes(self, config: dict[str, Any], seed: int) -> list[Change]:
+        seeds = {"seed": seed}, {"seed": self.options.seed}
+        changes = list(changes_between(config, self.options.config))
         for change in changes_between(*seeds, "run."):
             changes += [] if follows_from(change, changes) else [change]
         return changes

@@ -52,7 +52,7 @@ def _last_words(attempt: Attempt, resume: Resume | None) -> str | None:
             meta = attempt.found.meta if resume is None else resume.meta
             rows = reporter.pending.values
             if meta is not None and resume is None and 0 in rows:
-                rows[meta["step"]] = rows.pop(0)
+                rows[meta.step] = rows.pop(0)
             reporter.open(meta)
         reporter.flush()
     reporter.seal()

@@ -8,10 +8,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import msgspec
+
 from steadyrun import console, paths
 from steadyrun._format import (
     METRICS,
     Manifest,
+    Mark,
     folder_for,
     has_manifest,
     is_run,
@@ -21,13 +24,13 @@ from steadyrun._format import (
 )
 from steadyrun.checkpoint import Standing, candidates, remove_checkpoint
 from steadyrun.errors import CheckpointError, DamagedCheckpointError, FolderError
-from steadyrun.metrics import EMPTY, Journal
+from steadyrun.metrics import Journal
 
 
 def source(path: Path) -> Manifest:
     """The intact checkpoint that `fork_from=path` means."""
     for manifest in _candidates(path):
-        if "kinds" not in manifest.meta:
+        if manifest.meta is None:
             raise CheckpointError(
                 f"fork_from={path} was not saved by a Run, so it has no loop to go on with. To "
                 "start from its weights, call sr.load_weights(path, model) before the loop."
@@ -65,15 +68,15 @@ def copy(parent: Manifest, run_dir: Path) -> None:
 
 
 def _copy(parent: Manifest, run_dir: Path) -> None:
-    step = parent.meta["step"]
-    history, mark = parent.folder.parent.parent / METRICS, parent.meta["metrics"]
+    step = parent.run.step
+    history, mark = parent.folder.parent.parent / METRICS, parent.run.metrics
     if not Journal(history, mark, step).is_intact:
         if history.exists():  # or else the checkpoint was copied away from its run
             console.warn("%s does not fit that checkpoint, so the fork starts without it.", history)
-        mark = EMPTY
-    if mark["size"]:
+        mark = Mark()
+    if mark.size:
         with open(history, "rb") as stream:
-            paths.atomic_write(run_dir / METRICS, stream.read(mark["size"]))
+            paths.atomic_write(run_dir / METRICS, stream.read(mark.size))
 
     folder = folder_for(run_dir, step)
     if folder.exists():
@@ -86,7 +89,8 @@ def _copy(parent: Manifest, run_dir: Path) -> None:
     for level in (folder, folder.parent, run_dir):
         paths.sync_dir(level)
     # An earlier best stays behind in the parent, so it cannot be this run's.
-    best = parent.meta["best"] if Standing.of(parent.meta).was_best else None
-    meta = parent.meta | {"metrics": mark, "best": best, "kept": False, "finished_early": False}
-    meta["finishing"] = False
+    best = parent.run.best if Standing.of(parent.run).was_best else None
+    meta = msgspec.structs.replace(
+        parent.run, metrics=mark, best=best, kept=False, finished_early=False, finishing=False
+    )
     write_manifest(replace(parent, folder=folder, meta=meta))

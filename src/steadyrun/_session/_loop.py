@@ -9,6 +9,7 @@ from typing import Any
 
 from steadyrun import console, seeding
 from steadyrun._data import Context, Feed, Step, in_bursts
+from steadyrun._format import Meta
 from steadyrun._session._agreement import Agreement, Wishes
 from steadyrun._session._attempt import Attempt
 from steadyrun._session._progress import Progress, Replay
@@ -79,8 +80,8 @@ class Loop:
         resume.position(self._feed)
         self._saved_step = attempt.step
         if (meta := resume.meta) is not None:
-            self._agreement.finishing, self._is_kept = meta["finishing"], meta["kept"]
-            self.finished_early = meta["finished_early"] and not self._reopens(meta)
+            self._agreement.finishing, self._is_kept = meta.finishing, meta.kept
+            self.finished_early = meta.finished_early and not self._reopens(meta)
         with attempt.registry.snapshot(self._own_state()):
             pass  # state that cannot be stored fails here, before the first step
         has_steps = not self.is_last_step
@@ -89,9 +90,9 @@ class Loop:
             over = "" if has_steps else " The run is finished already."
             console.info("Resumed %s from step %d.%s", attempt.dir, attempt.step, over)
 
-    def _reopens(self, meta: dict[str, Any]) -> bool:
+    def _reopens(self, meta: Meta) -> bool:
         """Whether a run that finish() ended has been given more to do."""
-        then, now = meta["limits"], self._limits
+        then, now = meta.limits, self._limits
         if set(then.values()) == {None}:  # its end can only have come from its config
             return bool(self._attempt.changes_since(meta))
         return any(old is not None and (now[k] is None or now[k] > old) for k, old in then.items())
@@ -148,8 +149,18 @@ class Loop:
 
     def _source(self) -> Generator[Step, None, None]:
         if self._feed is not None:
-            return self._feed.steps(self._epochs)
+            return self._steps_of(self._feed)
         return (Step(n, 0, n == 1, n == self._steps) for n in count(self._attempt.step + 1))
+
+    def _steps_of(self, feed: Feed) -> Generator[Step, None, None]:
+        while self._epochs is None or feed.epoch < self._epochs:
+            epoch = feed.epoch
+            for step in feed.batches():
+                feed.commit(step)
+                yield step
+                del step
+            if feed.epoch == epoch:
+                feed.end_epoch()  # the data has shrunk to less than was read already
 
     def _begin(self) -> None:
         attempt = self._attempt
@@ -217,20 +228,20 @@ class Loop:
         attempt = self._attempt
         self._report(wait=True)
         self._await_the_last_save()
-        meta = {
-            "step": attempt.step,
-            "epoch": self.epoch,
-            "world_size": attempt.team.size,
-            "kinds": attempt.registry.kinds(),
-            "config": attempt.options.config,
-            "settings": self._settings,
-            "limits": self._limits,
-            "finished_early": self.finished_early,
-            "finishing": self._agreement.finishing,
-            "keep": attempt.options.keep,
-            "kept": kept,
+        meta = Meta(
+            step=attempt.step,
+            epoch=self.epoch,
+            world_size=attempt.team.size,
+            kinds=attempt.registry.kinds(),
+            config=attempt.options.config,
+            settings=self._settings,
+            limits=self._limits,
+            finished_early=self.finished_early,
+            finishing=self._agreement.finishing,
+            keep=attempt.options.keep,
+            kept=kept,
             **attempt.reporter.meta(),
-        }
+        )
         with attempt.registry.snapshot(self._own_state()) as snapshot:
             attempt.saver.save(snapshot, meta, attempt.reporter.sync)
         self._saved_step, self._is_kept = attempt.step, kept

@@ -45,7 +45,7 @@ def new_attempt(device: torch.device, world_size: int) -> dict[str, Any]:
 
 
 def drift(attempts: list[dict[str, Any]]) -> list[Change]:
-    """What decides the bits, and differs changes_between the newest attempt and the last that trained."""
+    """What decides the bits, and differs between the newest attempt and the last that trained."""
 
     def facts(attempt: dict[str, Any]) -> dict[str, Any]:
         versions = attempt.get("versions")

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from steadyrun import console, paths
 from steadyrun._collector import without_collections
 from steadyrun._format import (
     MANIFEST,
     Manifest,
+    Meta,
     checkpoint_folders,
     damaged,
     folder_for,
@@ -71,8 +71,7 @@ def newest_intact(folders: list[Path], team: Team, first_look: Manifest | None) 
 @without_collections()
 def _read(folder: Path) -> Manifest:
     manifest = read_manifest(folder)
-    step = manifest.meta.get("step", -1)
-    if "kinds" not in manifest.meta or folder != folder_for(folder.parents[1], step):
+    if folder != folder_for(folder.parents[1], manifest.run.step):
         raise damaged(folder, "it is not the checkpoint that its name says")
     return manifest
 
@@ -86,16 +85,16 @@ def _refuse_to_start_over(folders: list[Path], causes: list[str]) -> None:
         )
 
 
-def tidy(run_dir: Path, folders: list[Path], meta: dict[str, Any] | None) -> list[Standing]:
+def tidy(run_dir: Path, folders: list[Path], meta: Meta | None) -> list[Standing]:
     """Once the run stands at `meta`: set damage aside, delete debris, and list what remains."""
     standings = []
     for found, folder in reversed(checkpoint_folders(run_dir).items()):
         if folder not in folders:
             with suppress(OSError):  # only waste, and a save to that step clears it again
                 remove_checkpoint(folder)
-        elif meta is None or found > meta["step"]:
+        elif meta is None or found > meta.step:
             _set_aside(folder)
-        elif found == meta["step"]:
+        elif found == meta.step:
             paths.sync_dir(folder)  # its writer may have been killed just before doing so
             for staged in folder.glob(f".{MANIFEST}.*.tmp"):  # or while adding metrics
                 with suppress(OSError):
@@ -103,7 +102,7 @@ def tidy(run_dir: Path, folders: list[Path], meta: dict[str, Any] | None) -> lis
             standings.append(Standing.of(meta))
         else:
             try:
-                standings.append(Standing.of(_read(folder).meta))
+                standings.append(Standing.of(_read(folder).run))
             except DamagedCheckpointError as error:
                 if isinstance(error.__cause__, OSError):  # that may pass, and this may be the best
                     console.get_logger().warning("%s It is left as it is.", error)

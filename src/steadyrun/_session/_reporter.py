@@ -7,13 +7,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from steadyrun import console
 from steadyrun._changes import is_allowed
-from steadyrun._format import METRICS, folder_for, has_manifest, read_manifest, write_manifest
+from steadyrun._format import (
+    METRICS,
+    Mark,
+    Meta,
+    folder_for,
+    has_manifest,
+    read_manifest,
+    write_manifest,
+)
 from steadyrun._session._options import Options
 from steadyrun.dist import Team
 from steadyrun.errors import CheckpointError, FolderError
-from steadyrun.metrics import EMPTY, Journal, Mark, Pending, Row, Sinks, averaged
+from steadyrun.metrics import Journal, Pending, Row, Sinks, averaged
 
 
 class Reporter:
@@ -28,17 +38,17 @@ class Reporter:
         self._sinks: Sinks | None = None
         self._keys: set[str] = set()
 
-    def open(self, meta: dict[str, Any] | None) -> None:
+    def open(self, meta: Meta | None) -> None:
         """Go on with the history from the checkpoint with this `meta`, or from nothing."""
         self._team.on_leader(lambda: self._open_on_leader(meta))
         if meta is not None and self.best is not None:
-            self.best.load(meta["best"])
-            self.best_was_logged = meta["best_logged"] == self.best.key
+            self.best.load(meta.best)
+            self.best_was_logged = meta.best_logged == self.best.key
         self.is_open = True
 
-    def _open_on_leader(self, meta: dict[str, Any] | None) -> None:
+    def _open_on_leader(self, meta: Meta | None) -> None:
         path = self._run_dir / METRICS
-        mark, step = (EMPTY, 0) if meta is None else (meta["metrics"], meta["step"])
+        mark, step = (Mark(), 0) if meta is None else (meta.metrics, meta.step)
         try:
             journal = Journal(path, mark, -1 if meta is None else step)
             self._journal = journal if journal.is_intact else self._salvage(path, mark, step)
@@ -118,7 +128,11 @@ class Reporter:
         try:
             if has_manifest(folder):
                 manifest = read_manifest(folder)
-                write_manifest(replace(manifest, meta=manifest.meta | {"metrics": journal.mark()}))
+                write_manifest(
+                    replace(
+                        manifest, meta=msgspec.structs.replace(manifest.run, metrics=journal.mark())
+                    )
+                )
         except (OSError, CheckpointError) as error:
             console.warn(
                 "Cannot add what was logged outside the loop to %s (%s). A rerun drops those "

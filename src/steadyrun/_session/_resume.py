@@ -9,10 +9,10 @@ from steadyrun._changes import (
     Change,
     changes_between,
     follows_from,
-    is_allowed,
     refuse_unless_allowed,
 )
 from steadyrun._data import Feed
+from steadyrun._format import as_plain
 from steadyrun._session import _provenance, _recovery
 from steadyrun._session._attempt import Attempt
 from steadyrun._tracking import DATA, DDP, Wrapper
@@ -38,8 +38,8 @@ class Resume:
         if meta is None:
             return
         patterns = attempt.options.allow_change
-        changes = list(changes_between(meta["settings"], settings, "run."))
-        accepted = (attempt.found.meta or meta)["settings"]  # newer, if that one was damaged
+        changes = list(changes_between(meta.settings, settings, "run."))
+        accepted = (attempt.found.meta or meta).settings  # newer, if that one was damaged
         new = [
             change
             for change in changes
@@ -49,10 +49,10 @@ class Resume:
         ]
         # Only the leader's count: a rank's own share of the data may have any length.
         attempt.team.on_leader(lambda: refuse_unless_allowed(new, patterns, attempt.dir))
-        changes += changes_between(meta["limits"], limits, "run.")
-        if meta["world_size"] != attempt.team.size:
-            changes.append(Change("run.world_size", meta["world_size"], attempt.team.size))
-            console.warn(_about_ranks(meta["world_size"], meta["settings"], attempt, settings))
+        changes += changes_between(meta.limits, limits, "run.")
+        if meta.world_size != attempt.team.size:
+            changes.append(Change("run.world_size", meta.world_size, attempt.team.size))
+            console.warn(_about_ranks(meta.world_size, meta.settings, attempt, settings))
         self._changes += [change for change in changes if change not in self._changes]
 
     def buckets(self, wrappers: list[Wrapper]) -> None:
@@ -67,31 +67,14 @@ class Resume:
             return
         attempt.registry.note_as_built()
         if reader is not None and meta is not None:
-            attempt.step = meta["step"]  # a schedule's lambda may read run.step
+            attempt.step = meta.step  # a schedule's lambda may read run.step
 
             def restore() -> None:
-                plan = attempt.registry.plan(reader, self._changes, attempt.options.allow_change)
-                self._refuse_edits_to_the_script(plan.changes, meta)
-                attempt.registry.restore(reader, plan)
-                self._changes += plan.changes
+                allowed = attempt.options.allow_change
+                self._changes += attempt.registry.restore(reader, self._changes, allowed)
 
             attempt.team.on_all(restore)
         self._has_objects = True
-
-    def _refuse_edits_to_the_script(self, retuned: list[Change], meta: dict[str, Any]) -> None:
-        """A new hyperparameter needs a permission, unless an accepted change accounts for it."""
-        attempt, causes = self._attempt, {change.name for change in self._changes}
-        if causes - {"run.epochs", "run.steps"} or meta["world_size"] != attempt.team.size:
-            return
-        patterns = attempt.options.allow_change
-
-        def is_fine(change: Change) -> bool:
-            owner, key = change.name.partition(".")[0], change.name.rpartition(".")[2]
-            is_stretched = bool(causes) and meta["kinds"].get(owner) == "scheduler"
-            return is_stretched or any(is_allowed(n, patterns) for n in (key, f"run.{key}"))
-
-        unexplained = [change for change in retuned if not is_fine(change)]
-        refuse_unless_allowed(unexplained, patterns, attempt.dir)
 
     def position(self, feed: Feed | None) -> None:
         attempt, reader = self._attempt, self._reader
@@ -106,8 +89,7 @@ class Resume:
                     "Call run.steps as before, or use a new folder."
                 )
             if feed is not None:
-                may_end_epoch = is_allowed("run.position", attempt.options.allow_change)
-                feed.load(position, may_end_epoch=may_end_epoch)
+                self._changes += feed.load(position, attempt.options.allow_change)
 
         attempt.team.on_all(load_position)
 
@@ -117,7 +99,7 @@ class Resume:
         if meta is not None:  # an uninterrupted run would not have logged these here
             attempt.reporter.pending.values.clear()
         attempt.reporter.open(meta)
-        attempt.saver.best = meta["best"] if meta else None
+        attempt.saver.best = meta.best if meta else None
 
         def on_leader() -> None:
             if attempt.folder is None:
@@ -129,12 +111,12 @@ class Resume:
             attempt.reporter.rewind()  # only now is there no later checkpoint that needs the rows
             best = attempt.reporter.best
             fields: dict[str, Any] = {"step": attempt.step, "seed": attempt.options.seed}
-            fields |= {"checkpoint": meta and meta["step"], "best": best and best.state()}
+            fields |= {"checkpoint": meta and meta.step, "best": best and as_plain(best.state())}
             fields |= {} if total_steps is None else {"total_steps": total_steps}
             attempt.record(self._changes, {"from_step": attempt.step}, **fields)
             if meta is not None:
                 # Without a step, the results are still those of the stored config.
-                attempt.folder.write_config(attempt.options.config if has_steps else meta["config"])
+                attempt.folder.write_config(attempt.options.config if has_steps else meta.config)
                 if self._changes and not has_steps:
                     console.warn("No step remains, so training does not see these changes.")
                 if has_steps and (drift := _provenance.drift(attempt.folder.record["attempts"])):
@@ -143,7 +125,7 @@ class Resume:
                         "uninterrupted run's.",
                         "; ".join(map(str, drift)),
                     )
-            attempt.saver.adopt(standings, meta["keep"] if meta else 1)
+            attempt.saver.adopt(standings, meta.keep if meta else 1)
 
         attempt.team.on_leader(on_leader)
 

@@ -7,12 +7,11 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from steadyrun import console
 from steadyrun._folder import Folder
-from steadyrun._format import folder_for
-from steadyrun._tensors import History, Snapshot, Staging
+from steadyrun._format import Meta, Score, as_plain, folder_for
+from steadyrun._tensors import History, Snapshot, Staging, keep_own_share
 from steadyrun.checkpoint import Standing, commit, remove_checkpoint, save_error, saving, surplus
 from steadyrun.dist import Team
 from steadyrun.errors import LockedError, SaveError
@@ -31,23 +30,31 @@ class Saver:
         self._standings: list[Standing] = []
         self._failures: list[SaveError] = []  # since the last save that worked
         self._said_blocking = False
+        self._known_to_differ: set[str] = set()
         self._newest: int | None = None
         self.thread: threading.Thread | None = None
         self.fatal: Exception | None = None
         self.unsaved: set[int] = set()  # steps whose save failed
-        self.best: dict[str, Any] | None = None  # as of the newest checkpoint
+        self.best: Score | None = None  # as of the newest checkpoint
 
     def adopt(self, standings: list[Standing], keep_then: int) -> None:
         """Take over earlier attempts' checkpoints. A smaller `keep` counts from the next save."""
         self._standings = standings
         self._prune(max(self._keep, keep_then))
 
-    def save(self, snapshot: Snapshot, meta: dict[str, Any], prepare: Callable[[], None]) -> None:
+    def save(self, snapshot: Snapshot, meta: Meta, prepare: Callable[[], None]) -> None:
         """Copy `snapshot` and commit it in the background, after the leader has run `prepare`."""
         self.wait()
-        if meta["step"] == self._newest:  # a link must not lead to the checkpoint before
+        if meta.step == self._newest:  # a link must not lead to the checkpoint before
             self._history = History()
-        self._newest = meta["step"]
+        self._newest = meta.step
+        for name in keep_own_share(snapshot, self._team) - self._known_to_differ:
+            self._known_to_differ.add(name)
+            console.warn(
+                "%s differs between ranks, so each rank's is stored. If that is meant, track "
+                "it with sr.per_rank. If not, is the model wrapped in DDP or FSDP?",
+                name,
+            )
         if not self._staging.stage(snapshot):
             if not self._said_blocking:
                 self._said_blocking = True
@@ -76,9 +83,7 @@ class Saver:
         if self.thread is None or not self.thread.is_alive():
             self._staging.release()
 
-    def _commit(
-        self, snapshot: Snapshot, meta: dict[str, Any], prepare: Callable[[], None]
-    ) -> None:
+    def _commit(self, snapshot: Snapshot, meta: Meta, prepare: Callable[[], None]) -> None:
         try:
             for pause in _RETRY_AFTER:
                 try:
@@ -91,25 +96,25 @@ class Saver:
                 self._try(snapshot, meta, prepare)
         except SaveError as error:
             self._failures.append(error)
-            self.unsaved.add(meta["step"])
-            console.get_logger().warning("%s Step %d has no checkpoint.", error, meta["step"])
+            self.unsaved.add(meta.step)
+            console.get_logger().warning("%s Step %d has no checkpoint.", error, meta.step)
             if len(self._failures) >= _FAILURES_IN_A_ROW:
                 self.fatal = self._giving_up(f"{_FAILURES_IN_A_ROW} saves in a row failed.")
         except Exception as error:
             self.fatal = error
         else:
-            self._failures, self.best = [], meta["best"]
+            self._failures, self.best = [], meta.best
             if self._folder is not None:
-                step = meta["step"]
+                step = meta.step
                 self._standings = [s for s in self._standings if s.step != step]
                 self._standings.append(Standing.of(meta))
                 self._folder.update(
-                    {"to_step": step}, step=step, checkpoint=step, best=meta["best"]
+                    {"to_step": step}, step=step, checkpoint=step, best=as_plain(meta.best)
                 )
                 self._prune(self._keep)
 
-    def _try(self, snapshot: Snapshot, meta: dict[str, Any], prepare: Callable[[], None]) -> None:
-        target = folder_for(self._run_dir, meta["step"])
+    def _try(self, snapshot: Snapshot, meta: Meta, prepare: Callable[[], None]) -> None:
+        target = folder_for(self._run_dir, meta.step)
 
         def on_leader() -> None:
             if self._folder is not None and self._folder.lock.lost:

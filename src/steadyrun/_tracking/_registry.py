@@ -11,11 +11,11 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from steadyrun import console
-from steadyrun._changes import Change
+from steadyrun._changes import Change, is_allowed, refuse_unless_allowed
 from steadyrun._collector import without_collections
 from steadyrun._data import GENERATORS, has_state
 from steadyrun._format import Place
-from steadyrun._tensors import Snapshot, keep_own_share, take_snapshot
+from steadyrun._tensors import Snapshot, take_snapshot
 from steadyrun._tracking import _as_built, _retune
 from steadyrun._tracking._gradients import Gradients
 from steadyrun._tracking._modules import TrackedModule, TrackedTrainable
@@ -58,12 +58,18 @@ class Registry:
         self._gradients = Gradients(current_step)
         self._objects: dict[str, Tracked] = {}
         self._per_rank: set[str] = set()
-        self._known_to_differ: set[str] = set()
         self._as_built: dict[str, _as_built.Settings] = {}
 
     @without_collections()
     def add(self, name: str, obj: Any) -> None:
-        if name in self._objects or name.startswith("steadyrun.") or name == "$":
+        """Between loops, a name that an earlier loop has seen may be given to another object."""
+        is_replaced = self._as_built.pop(name, None) is not None
+        self._per_rank.discard(name)
+        if (
+            (name in self._objects and not is_replaced)
+            or name.startswith("steadyrun.")
+            or name == "$"
+        ):
             raise UsageError(
                 f"The name {name!r} is taken. Track each object once, by its own name."
             )
@@ -126,13 +132,20 @@ class Registry:
         )
 
     def note_as_built(self) -> None:
+        """As a loop is entered. An object is noted once, when it is first seen here."""
         for name, tracked in self._objects.items():
-            tracked.note_as_built()
-            self._as_built[name] = _as_built.settings(tracked)
+            if name not in self._as_built:
+                tracked.note_as_built()
+                self._as_built[name] = _as_built.settings(tracked)
+
+    def weights(self) -> dict[str, Any]:
+        """The live state of the objects that `sr.load_weights` reads."""
+        kinds = ("module", "trainable", "ema")
+        return {name: t.get() for name, t in self._objects.items() if t.kind in kinds}
 
     @contextmanager
-    def snapshot(self, ours: dict[str, Any]) -> Iterator[Snapshot]:
-        """The present state, with `ours` beside it. It is valid only inside the block."""
+    def snapshot(self, ours: dict[str, Any], prefix: str = "") -> Iterator[Snapshot]:
+        """The present state under `prefix`, with `ours` beside it. Valid only inside the block."""
         objects = self._objects
         with without_collections(), ExitStack() as held:
             for tracked in objects.values():
@@ -143,21 +156,40 @@ class Registry:
                 for name, tracked in objects.items()
             }
             state[GRADIENTS] = self._gradients.state(self.trained_parameters())
-            own: set[Place] = {(name,) for name in (*self._per_rank, *ours, NOTES, GRADIENTS)}
-            own |= {(name, key) for name, t in objects.items() for key in t.own_keys()}
-            frozen = {(name, key) for name, t in objects.items() for key in t.frozen_keys()}
-            snapshot = take_snapshot(state, own=own, frozen=frozen)
-            for name in keep_own_share(snapshot, self._team) - self._known_to_differ:
-                self._known_to_differ.add(name)
-                console.warn(
-                    "%s differs between ranks, so each rank's is stored. If that is meant, track "
-                    "it with sr.per_rank. If not, is the model wrapped in DDP or FSDP?",
-                    name,
-                )
-            yield snapshot
+            own: set[Place] = {(prefix + n,) for n in (*self._per_rank, *ours, NOTES, GRADIENTS)}
+            own |= {(prefix + name, key) for name, t in objects.items() for key in t.own_keys()}
+            frozen = {(prefix + n, key) for n, t in objects.items() for key in t.frozen_keys()}
+            state = {prefix + name: value for name, value in state.items()}
+            yield take_snapshot(state, own=own, frozen=frozen)
+
+    def restore(self, reader: Reader, causes: list[Change], allowed: list[str]) -> list[Change]:
+        """Bring every object to the stored state, and return the settings that have changed.
+
+        `causes` are the changes accepted so far, to the config and to `run.*`.
+        """
+        plan = self._plan(reader, causes, allowed)
+        self._refuse_edits_to_the_script(reader, plan.changes, causes, allowed)
+        self._restore_all(reader, plan)
+        return plan.changes
+
+    def _refuse_edits_to_the_script(
+        self, reader: Reader, retuned: list[Change], causes: list[Change], allowed: list[str]
+    ) -> None:
+        """A new hyperparameter needs a permission, unless an accepted change accounts for it."""
+        meta, names = reader.manifest.run, {change.name for change in causes}
+        if names - {"run.epochs", "run.steps"} or meta.world_size != self._team.size:
+            return
+
+        def is_fine(change: Change) -> bool:
+            owner, key = change.name.partition(".")[0], change.name.rpartition(".")[2]
+            is_stretched = bool(causes) and meta.kinds.get(owner) == "scheduler"
+            return is_stretched or any(is_allowed(n, allowed) for n in (key, f"run.{key}"))
+
+        unexplained = [change for change in retuned if not is_fine(change)]
+        refuse_unless_allowed(unexplained, allowed, reader.manifest.folder.parents[1])
 
     @without_collections()
-    def plan(self, reader: Reader, causes: list[Change], allowed: list[str]) -> _retune.Plan:
+    def _plan(self, reader: Reader, causes: list[Change], allowed: list[str]) -> _retune.Plan:
         """Find what the user has retuned, given the changes that are accepted so far."""
         self._check_names(reader)
         stored, compared = reader.read(NOTES), []
@@ -176,7 +208,7 @@ class Registry:
         return _retune.plan(compared, causes, allowed)
 
     @without_collections()
-    def restore(self, reader: Reader, plan: _retune.Plan) -> None:
+    def _restore_all(self, reader: Reader, plan: _retune.Plan) -> None:
         stored, objects = reader.read(NOTES), self._restorable(reader)
         if plan.may_call_lambdas:  # they may read any other state
             for name in [n for n, t in objects.items() if t.kind not in _retune.SCHEDULED]:
@@ -185,7 +217,7 @@ class Registry:
         for name, tracked in objects.items():
             self._restore(tracked, reader, plan, stored[name]["notes"])
         self._gradients.load(reader, GRADIENTS, self.trained_parameters())
-        if self._per_rank and reader.manifest.meta["world_size"] != self._team.size:
+        if self._per_rank and reader.manifest.run.world_size != self._team.size:
             console.warn(
                 "%s cannot be resharded: ranks that existed get their own back, new ones start "
                 "afresh, and the rest is dropped.",
@@ -207,11 +239,11 @@ class Registry:
         self._as_built[name] |= plan.stays[name]  # so that a later resume can still take them
 
     def _restorable(self, reader: Reader) -> dict[str, Tracked]:
-        is_new = self._team.rank >= reader.manifest.meta["world_size"]
+        is_new = self._team.rank >= reader.manifest.run.world_size
         return {n: t for n, t in self._objects.items() if not (is_new and n in self._per_rank)}
 
     def _check_names(self, reader: Reader) -> None:
-        then, now = reader.manifest.meta["kinds"], self.kinds()
+        then, now = reader.manifest.run.kinds, self.kinds()
         problems = [f"{name} is in the checkpoint, but not tracked" for name in then.keys() - now]
         problems += [f"{name} is tracked, but not in the checkpoint" for name in now.keys() - then]
         problems += [

@@ -10,12 +10,13 @@ import shutil
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from steadyrun import console, paths
 from steadyrun._format import (
     MANIFEST,
     Manifest,
+    Meta,
     checkpoint_folders,
     has_manifest,
     read_manifest,
@@ -34,9 +35,9 @@ class Standing(NamedTuple):
     kept: bool
 
     @classmethod
-    def of(cls, meta: dict[str, Any]) -> Standing:
-        best = meta["best"]
-        return cls(meta["step"], best is not None and best["step"] == meta["step"], meta["kept"])
+    def of(cls, meta: Meta) -> Standing:
+        best = meta.best
+        return cls(meta.step, best is not None and best.step == meta.step, meta.kept)
 
 
 def candidates(run_dir: Path, at: str | int) -> Iterator[Manifest]:
@@ -52,18 +53,18 @@ def candidates(run_dir: Path, at: str | int) -> Iterator[Manifest]:
     if at == "last":
         yield from _readable(list(complete.values()))
     elif at == "best":
-        best = next(_readable(list(complete.values()))).meta.get("best")
+        best = next(_readable(list(complete.values()))).run.best
         if best is None:
             raise FileNotFoundError(
                 f"The run in {run_dir} has no best checkpoint: that needs Run(best='max:KEY') and "
                 f"a logged value of KEY. It has checkpoints at steps {listing}."
             )
-        if best["step"] not in complete:
+        if best.step not in complete:
             raise FileNotFoundError(
-                f"The best checkpoint of {run_dir}, at step {best['step']}, is not there: it was "
+                f"The best checkpoint of {run_dir}, at step {best.step}, is not there: it was "
                 f"deleted, or could not be saved. Choose one of the steps {listing}."
             )
-        yield read_manifest(complete[best["step"]])
+        yield read_manifest(complete[best.step])
     elif isinstance(at, bool) or not str(at).isdecimal():
         raise ValueError(f"at={at!r} is not understood. Use 'last', 'best' or a step.")
     elif int(at) in complete:

@@ -130,7 +130,7 @@ def _open(path: Path, name: str | None) -> Source:
 
 def _ours(manifest: Manifest, name: str | None) -> Source:
     reader, path = Reader(manifest), manifest.folder
-    kinds: dict[str, str] = manifest.meta.get("kinds", {})
+    kinds = manifest.meta.kinds if manifest.meta else {}
     modules = [key for key, kind in kinds.items() if kind in ("module", "trainable")]
     averaged = [key for key, kind in kinds.items() if kind == "ema"]
     matches = [key for key in modules + averaged if key == name]

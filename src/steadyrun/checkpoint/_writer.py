@@ -15,6 +15,7 @@ from steadyrun._format import (
     Entry,
     Json,
     Manifest,
+    Meta,
     View,
     digest,
     is_foreign,
@@ -65,12 +66,12 @@ def save(dir: str | os.PathLike[str], state: Mapping[Any, Any]) -> None:
     snapshot = take_snapshot(state)
     team = Team.form() if snapshot.sharded else Team()
     keep_own_share(snapshot, team)
-    commit(Path(dir).expanduser(), snapshot, {}, team, History())
+    commit(Path(dir).expanduser(), snapshot, None, team, History())
     team.disband()
 
 
 def commit(
-    folder: Path, snapshot: Snapshot, meta: dict[str, Any], team: Team, history: History
+    folder: Path, snapshot: Snapshot, meta: Meta | None, team: Team, history: History
 ) -> None:
     """Write one checkpoint, on every rank. All return, or all raise the same error."""
     wait_for_gpus(leaf.tensor for leaf in snapshot.leaves)
@@ -141,7 +142,7 @@ def _choose_writers(offers: list[list[Content]]) -> dict[Content, int]:
 
 
 def _merge(
-    folder: Path, meta: dict[str, Any], offers: list[list[Content]], reports: list[_Report]
+    folder: Path, meta: Meta | None, offers: list[list[Content]], reports: list[_Report]
 ) -> Manifest:
     files = [written for report in reports for written in report.written]
     pieces = {content: written.piece(content) for written in files for content in written.spans}

@@ -6,7 +6,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from steadyrun.metrics._best import Best
     from steadyrun.metrics._history import Row, parse, read_metrics, rows
-    from steadyrun.metrics._journal import EMPTY, Journal, Mark
+    from steadyrun.metrics._journal import Journal
     from steadyrun.metrics._memory import log_memory, memory_stats
     from steadyrun.metrics._meter import AverageMeter
     from steadyrun.metrics._pending import Pending, averaged

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Literal
+
+from steadyrun._format import Score
 
 
 @dataclass
 class Best:
-    mode: str
+    mode: Literal["min", "max"]
     key: str
     value: float | None = None
     step: int | None = None
@@ -22,7 +24,7 @@ class Best:
                 f"best={text!r} is not understood. Write 'min:KEY' or 'max:KEY' with a key that "
                 "run.log gets, such as 'max:val_acc'."
             )
-        return cls(mode, key.strip())
+        return cls("min" if mode == "min" else "max", key.strip())
 
     def offer(self, value: float, step: int) -> bool:
         """Take `value` if it is a new best. NaN never is, and of equal values the earlier stays."""
@@ -33,11 +35,13 @@ class Best:
             return True
         return False
 
-    def state(self) -> dict[str, Any] | None:
-        return None if self.value is None else dict(vars(self))
+    def state(self) -> Score | None:
+        if self.value is None or self.step is None:
+            return None
+        return Score(self.mode, self.key, self.value, self.step)
 
-    def load(self, state: dict[str, Any] | None) -> None:
+    def load(self, score: Score | None) -> None:
         """Go on from a stored best, if that was of the same metric."""
         self.value = self.step = None
-        if state is not None and (state["mode"], state["key"]) == (self.mode, self.key):
-            self.value, self.step = state["value"], state["step"]
+        if score is not None and (score.mode, score.key) == (self.mode, self.key):
+            self.value, self.step = score.value, score.step

@@ -4,18 +4,12 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Any
 
 import xxhash
 
 from steadyrun import console, paths
+from steadyrun._format import Mark
 from steadyrun.metrics._history import Row, lines, parse
-
-# What a checkpoint knows of the history: the size and hash of the file's settled part, and the
-# lines that follow it. Those are the newest row, and any that could not be written yet.
-Mark = dict[str, Any]
-
-EMPTY: Mark = {"size": 0, "hash": xxhash.xxh3_128_hexdigest(b""), "tail": ""}
 
 
 class Journal:
@@ -24,14 +18,14 @@ class Journal:
     def __init__(self, path: Path, mark: Mark, step: int) -> None:
         """Go on from the checkpoint at `step`. Nothing is written before the first `add`."""
         self._path = path
-        self._size: int = mark["size"]
+        self._size: int = mark.size
         self._hasher = xxhash.xxh3_128()
         self._failing = False
-        *settled, newest = mark["tail"].encode().splitlines(keepends=True) or [b""]
+        *settled, newest = mark.tail.encode().splitlines(keepends=True) or [b""]
         self._unwritten = b"".join(settled)
         self.newest = parse(newest)
         found = self._read_up_to_mark(step)
-        self.is_intact = self._hasher.hexdigest() == mark["hash"]
+        self.is_intact = self._hasher.hexdigest() == mark.hash
         # The file's row for `step` has no hash, so the checkpoint's replaces it.
         self.replaces_row = (
             found is not None and found["step"] == step and repr(found) != repr(self.newest)
@@ -41,11 +35,11 @@ class Journal:
     def salvage(cls, path: Path, mark: Mark, step: int) -> Journal:
         """Go on with the rows up to `step` that can still be read."""
         old = path.read_bytes() if path.exists() else b""
-        found = map(parse, [*old.splitlines(), *mark["tail"].encode().splitlines()])
+        found = map(parse, [*old.splitlines(), *mark.tail.encode().splitlines()])
         by_step = {row["step"]: row for row in found if row and row["step"] <= step}
         if old:
             paths.atomic_write(path.with_name(f"damaged-{path.name}"), old)
-        journal = cls(path, EMPTY, -1)
+        journal = cls(path, Mark(), -1)
         journal.add([by_step[key] for key in sorted(by_step)])
         return journal
 
@@ -77,7 +71,7 @@ class Journal:
         return news
 
     def mark(self) -> Mark:
-        return {"size": self._size, "hash": self._hasher.hexdigest(), "tail": self._tail().decode()}
+        return Mark(self._size, self._hasher.hexdigest(), self._tail().decode())
 
     def sync(self) -> None:
         """Make what `mark` has described durable. Safe beside `add`, from another thread."""

@@ -117,7 +117,7 @@ def _own_rows(source: View, record: Record, dest: View, at_dest: Attempts) -> st
     newest = next(iter(dest.manifests), None)
     if newest is not None and not dest.has_history_of(newest):
         return None  # its metrics are damaged, and the source's mend them
-    start = 0 if newest is None else dest.manifests[newest].meta["metrics"]["size"]
+    start = 0 if newest is None else dest.manifests[newest].run.metrics.size
     if row := dest.last_row(start):
         twin = source.last_row(start, row["step"]) or {}
         if any(repr(twin.get(key)) != repr(value) for key, value in row.items()):

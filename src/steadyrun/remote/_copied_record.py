@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from steadyrun._folder import Record, after_death, as_ended
-from steadyrun._format import Manifest
+from steadyrun._format import Manifest, as_plain
 from steadyrun.remote._view import View
 
 
@@ -17,7 +17,7 @@ def as_copied(record: Record, source: View, held: dict[int, Manifest]) -> Record
             copied = after_death(record, source.local)
     newest = max(held, default=None)
     if newest is not None and newest != record["checkpoint"]:
-        copied |= {"checkpoint": newest, "step": newest, "best": held[newest].meta["best"]}
+        copied |= {"checkpoint": newest, "step": newest, "best": as_plain(held[newest].run.best)}
         if copied["status"] == "finished":
             copied["status"] = "stopped"
     return copied

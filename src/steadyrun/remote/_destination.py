@@ -48,8 +48,8 @@ class Destination:
             missing = self._of_wrong_size(expected) if is_known else list(expected)
         if (held := self.manifests.get(step)) and not missing:
             # After the loop, a run may mark its checkpoint as kept, or add metrics to it.
-            is_newly_kept = manifest.meta["kept"] and not held.meta["kept"]
-            if not is_newly_kept and held.meta["metrics"] == manifest.meta["metrics"]:
+            is_newly_kept = manifest.run.kept and not held.run.kept
+            if not is_newly_kept and held.run.metrics == manifest.run.metrics:
                 return False
 
         self.manifests.pop(step, None)

@@ -147,13 +147,13 @@ def _choose(source: View, record: Record, at: str | None) -> list[int]:
     if at is None or at == "last" or not source.manifests:
         return steps
     listing = ", ".join(map(str, reversed(steps)))
-    best = next(iter(source.manifests.values())).meta["best"]
+    best = next(iter(source.manifests.values())).run.best
     if at == "best" and best is None:
         raise ValueError(
             f"The run in {source.address} has no best checkpoint: that needs Run(best='max:KEY') "
             f"and a logged value of KEY. It has checkpoints at steps {listing}."
         )
-    step = best["step"] if at == "best" else int(at)
+    step = best.step if best and at == "best" else int(at)
     if step not in steps:
         if step in steps_in(source.files):
             raise _Overtaken  # pruned a moment ago, so there may be a new best

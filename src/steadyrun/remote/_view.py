@@ -21,11 +21,9 @@ from steadyrun._format import (
     Manifest,
     damaged,
     folder_for,
-    interpreting,
     parse_manifest,
 )
 from steadyrun._store import Stat, Store, unwatched
-from steadyrun.checkpoint import Standing
 from steadyrun.errors import CheckpointError, DamagedCheckpointError, FolderError, SteadyrunError
 from steadyrun.metrics import Row, parse
 
@@ -91,13 +89,13 @@ class View:
 
     def matching_marks(self, manifests: dict[int, Manifest]) -> set[int]:
         """The steps of the checkpoints whose history this metrics.jsonl begins with."""
-        marks = {step: manifest.meta["metrics"] for step, manifest in manifests.items()}
+        marks = {step: manifest.run.metrics for step, manifest in manifests.items()}
         hasher, matching = xxhash.xxh3_128(), set()
         with open(self._history(), "rb") as stream:
-            for step, mark in sorted(marks.items(), key=lambda item: item[1]["size"]):
-                while chunk := stream.read(min(mark["size"] - stream.tell(), 2**20)):
+            for step, mark in sorted(marks.items(), key=lambda item: item[1].size):
+                while chunk := stream.read(min(mark.size - stream.tell(), 2**20)):
                     hasher.update(chunk)
-                if hasher.hexdigest() == mark["hash"]:
+                if hasher.hexdigest() == mark.hash:
                     matching.add(step)
         return matching
 
@@ -120,7 +118,7 @@ class View:
         sound = self.matching_marks(self.manifests)
         newest = next(iter(self.manifests), None)
         if (self.local / METRICS).exists() and (newest is None or newest in sound):
-            end = 0 if newest is None else self.manifests[newest].meta["metrics"]["size"]
+            end = 0 if newest is None else self.manifests[newest].run.metrics.size
             with open(self.local / METRICS, "r+b") as stream:
                 stream.seek(end)
                 for line in stream:
@@ -133,14 +131,8 @@ class View:
     def _read_manifest(self, step: int) -> Manifest:
         folder = self.local / folder_of(step)
         manifest = parse_manifest((folder / MANIFEST).read_bytes(), folder)
-        with interpreting(folder):
-            meta = manifest.meta
-            if Standing.of(meta).step != step:
-                raise damaged(folder, "it is not the checkpoint that its name says")
-            if type(meta["metrics"]["size"]) is not int or meta["metrics"]["size"] < 0:
-                raise ValueError("its metrics have no size")
-            if type(meta["metrics"]["hash"]) is not str:
-                raise ValueError("its metrics have no hash")
+        if manifest.run.step != step:
+            raise damaged(folder, "it is not the checkpoint that its name says")
         return manifest
 
     def _silence(self) -> float:

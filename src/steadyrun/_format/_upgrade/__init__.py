@@ -1,0 +1,16 @@
+"""Format 1 becomes format 2 here, as it is read. No other code knows the difference.
+
+Each step changes one part of a manifest's JSON in place.
+"""
+
+from collections.abc import Callable
+
+from steadyrun._format._values import Json
+
+_STEPS: list[Callable[[Json], None]] = []
+
+
+def upgrade_manifest(document: Json) -> None:
+    if document["format"] == 1 and document["meta"]:  # outside a run, the formats agree
+        for step in _STEPS:
+            step(document)
