@@ -1,4 +1,4 @@
-"""The command's start-up, how `ls` scales, the memory of `show` and `plot`, and `verify_run`."""
+"""The command's start-up, how `ls` scales, the memory of `show` and `plot`, and `verify`."""
 
 import compileall
 import json
@@ -106,13 +106,13 @@ def rehashing(scratch: Path) -> Iterator[Result]:
                 while stream.readinto(buffer):
                     pass
 
-    trials = {"verify_run": lambda: seconds(lambda: verify_run(run)), "read": lambda: seconds(read)}
+    trials = {"verify": lambda: seconds(lambda: verify_run(run)), "read": lambda: seconds(read)}
     times = interleave(trials, rounds=9)
     work, peer = (
-        "verify_run past start-up, 2 checkpoints of 256 MB",
+        "verify past start-up, 2 checkpoints of 256 MB",
         "a plain read, from the page cache",
     )
-    yield Result(work, times["verify_run"], peer, times["read"], 1.5)
+    yield Result(work, times["verify"], peer, times["read"], 1.5)
 
 
 def measure() -> Iterator[Result]:

@@ -211,7 +211,7 @@ def rewrite(folder, change):
 
 def test_a_newer_format_is_not_called_damage(tmp_path):
     sr.checkpoint.save(tmp_path, {})
-    rewrite(tmp_path, lambda document: document.update(format=2))
+    rewrite(tmp_path, lambda document: document.update(format=3))
     with pytest.raises(CheckpointError, match="Upgrade steadyrun") as caught:
         sr.checkpoint.load(tmp_path)
     assert not isinstance(caught.value, DamagedCheckpointError)

@@ -131,7 +131,9 @@ def test_wrong_calls_write_nothing(cli, grid, tmp_path, flags, message):
 
 def test_missing_extras_say_what_to_install(cli, grid, monkeypatch):
     monkeypatch.delitem(sys.modules, _figures.__name__)
-    monkeypatch.delattr(steadyrun._report, "_figures")
+    for name, value in list(vars(steadyrun._report).items()):
+        if getattr(value, "__module__", None) == _figures.__name__ or value is _figures:
+            monkeypatch.delattr(steadyrun._report, name)
     for module in ("matplotlib", "plotly.offline"):
         monkeypatch.setitem(sys.modules, module, None)
     for command, package in (("plot", "matplotlib"), ("report", "plotly")):

@@ -31,19 +31,19 @@ def test_a_live_run_and_what_becomes_of_it(cli, tmp_path, sig, after):
     child = processes.start(endless, tmp_path / "run")
     processes.wait_until(lambda: _tail.last_row(tmp_path / "run" / "metrics.jsonl"))
     [live] = cli("ls", "--json").json
-    assert (live["run_status"], live["checkpoint"]) == ("running", None)
+    assert (live["status"], live["checkpoint"]) == ("running", None)
     for command in (["show", "run"], ["verify", "run"], ["diff", "run", "run"]):
         assert cli(*command).status == 0
     child.signal(sig)
     child.wait()
     ended = summarize(tmp_path / "run")
-    assert ended.status == ended.attempts[-1]["run_status"] == after
+    assert ended.status == ended.attempts[-1]["status"] == after
     assert ended.step >= sr.read_metrics(tmp_path / "run")[-1]["step"] > 0
 
 
 def test_another_host_is_judged_by_its_heartbeat(tmp_path):
     run = train(tmp_path / "run")
-    edit_record(run, {"host": "elsewhere", "run_status": "running"}, run_status="running")
+    edit_record(run, {"host": "elsewhere", "status": "running"}, status="running")
     os.utime(run / ".lock")
     assert run_status(run) == "running"
     os.utime(run / ".lock", (time.time() - SILENCE - 1,) * 2)
@@ -54,7 +54,7 @@ def test_another_host_is_judged_by_its_heartbeat(tmp_path):
 
 def test_a_reused_process_id_is_not_the_run(tmp_path):
     run = train(tmp_path / "run")
-    edit_record(run, {"pid": os.getpid(), "pid_started": 1}, run_status="running")
+    edit_record(run, {"pid": os.getpid(), "pid_started": 1}, status="running")
     assert run_status(run) == "killed"
 
 
@@ -80,7 +80,7 @@ def test_finding_runs(tmp_path):
 
 def test_pandas_takes_the_rows(grid):
     frame = pandas.DataFrame(sr.read_runs(grid)).set_index("dir")
-    assert frame["run_status"].value_counts().to_dict() == {"finished": 11, "failed": 1}
+    assert frame["status"].value_counts().to_dict() == {"finished": 11, "failed": 1}
     row = frame.loc[str(grid / "lr=0.01" / "w8-s1")]
     assert (row["step"], row["optim.lr"], row["loss"], row["run.seed"]) == (10, 0.01, 0.1, 1)
     assert row["acc"] == pytest.approx(0.1)  # logged at step 8, so not in the last row

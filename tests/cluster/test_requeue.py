@@ -80,6 +80,6 @@ def test_a_job_that_forbids_requeueing_is_told(slurm, tmp_path):
 
 
 def test_an_interactive_job_is_left_alone(slurm):
-    code = "from steadyrun._session._slurm import *; requeue('SIGTERM'); print(seconds_left())"
+    code = "from steadyrun._session._slurm import *; requeue_job('SIGTERM'); print(seconds_left())"
     command = shlex.join([sys.executable, "-c", code])
     assert slurm.run("srun", "sh", "-c", f"{command} 2>&1") == "None"

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 import steadyrun as sr
-from steadyrun._format import _manifest
+from steadyrun._format import Mark, _manifest
 from steadyrun._format._manifest import read_manifest
 from steadyrun._format._verify import verify_checkpoint
 from steadyrun._report import _summary
 from steadyrun._report._checkpoints import verify_run
 from steadyrun.errors import CheckpointError, FolderError
 from steadyrun.metrics import _tail
-from steadyrun.metrics._journal import EMPTY, Journal
+from steadyrun.metrics._journal import Journal
 
 
 class Specimen:
@@ -68,9 +68,9 @@ class Specimen:
             assert steps == sorted(set(steps))
         _summary.summarize(self.folder).last_values()
         _tail.last_values(path, ["loss"])
-        Journal(path, EMPTY, 3).add([{"step": 4, "loss": 0.5}])
+        Journal(path, Mark(), 3).add([{"step": 4, "loss": 0.5}])
         path.write_bytes(data)
-        Journal.salvage(path, EMPTY, 3)
+        Journal.salvage(path, Mark(), 3)
         sr.read_metrics(self.folder)  # what was salvaged is sound
 
     def record(self, data):

@@ -122,7 +122,7 @@ def disk(monkeypatch):
 
 
 def test_the_loop_goes_on_and_the_checkpoint_holds_the_state_at_its_step(tmp_path, monkeypatch):
-    moved_on, real_commit = threading.Event(), _saver._writer.commit
+    moved_on, real_commit = threading.Event(), _saver.commit
 
     def slow_commit(*args):
         assert moved_on.wait(60)

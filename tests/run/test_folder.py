@@ -71,9 +71,9 @@ def test_a_folder_with_only_a_launchers_logs_is_new(tmp_path):
 
 def test_a_newer_format_is_refused(tmp_path):
     train(tmp_path)
-    sr.paths.write_json(record(tmp_path) | {"format": 2}, tmp_path / "run.json")
+    sr.paths.write_json(record(tmp_path) | {"format": 3}, tmp_path / "run.json")
     before = contents(tmp_path)
-    with pytest.raises(FolderError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(FolderError, match=r"format version 3.*Upgrade"):
         train(tmp_path)
     assert contents(tmp_path) == before
 

@@ -134,8 +134,8 @@ def signalled_on_rank_1(folder, moment=None, number=None):
         at("evaluation")
         return model.module(x)
 
-    commit = _saver._writer.commit
-    _saver._writer.commit = lambda *args: (at("save"), commit(*args))
+    commit = _saver.commit
+    _saver.commit = lambda *args: (at("save"), commit(*args))
     with sr.Run(folder, save_every=2) as run:
         model = nn.parallel.DistributedDataParallel(nn.Linear(2, 1))
         opt = torch.optim.SGD(model.parameters(), lr=0.1)
