@@ -85,17 +85,6 @@ def test_a_run():
         sr.load_weights("run", name="opt")
 
 
-def test_a_damaged_last_checkpoint_is_named_and_the_one_before_used():
-    history = start(train).result
-    damage("run/checkpoints/step-00000005", history[5]["module.head.weight"])
-    child = start(sr.load_weights, "run")
-    assert_same(child.result, history[4])
-    assert "step-00000005" in child.output
-    assert_same(load_file(sr.checkpoint.export("run", "w.safetensors")), history[4])
-    with pytest.raises(DamagedCheckpointError, match="step-00000005"):
-        sr.load_weights("run", at=5)
-
-
 def train_two():
     with sr.Run("run") as run:
         tuned = Net()

@@ -4,6 +4,14 @@ from steadyrun._lazy import lazy_names
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from steadyrun.checkpoint._choice import (
+        choose_step,
+        open_checkpoint,
+        read_step,
+        saving,
+        steps_text,
+        use_checkpoint,
+    )
     from steadyrun.checkpoint._export import export
     from steadyrun.checkpoint._find import find, find_last_version
     from steadyrun.checkpoint._reader import Into, Reader, load
@@ -11,7 +19,6 @@ if TYPE_CHECKING:
         Standing,
         candidates,
         remove_checkpoint,
-        saving,
         set_aside,
         surplus,
     )

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from steadyrun._format import is_run
-from steadyrun.checkpoint import _series
+from steadyrun.checkpoint._choice import open_checkpoint
 from steadyrun.checkpoint._names import (
     contents_of,
     entries_in,
@@ -16,6 +16,7 @@ from steadyrun.checkpoint._names import (
     listing,
     matching,
 )
+from steadyrun.errors import DamagedCheckpointError
 
 
 def find(folder: str | os.PathLike[str], which: str | int = "last") -> Path:
@@ -33,7 +34,7 @@ def find(folder: str | os.PathLike[str], which: str | int = "last") -> Path:
     """
     which = checked_choice(which)
     home = locate(Path(folder).expanduser(), which)
-    return next(_series.candidates(home, which)).folder if is_series(home, which) else home
+    return open_checkpoint(home, which).folder if is_series(home, which) else home
 
 
 def find_last_version(
@@ -159,6 +160,7 @@ def _holds(home: Path, which: str | int) -> bool:
         found = matching(entries_in(home), which) or _spelled_out(home, which)
         return bool(found) or (which == "last" and is_checkpoint(home))
     try:
-        return next(_series.candidates(home, which), None) is not None
-    except FileNotFoundError:
-        return False
+        open_checkpoint(home, which)
+    except (FileNotFoundError, DamagedCheckpointError) as error:
+        return isinstance(error, DamagedCheckpointError)  # an older version must not stand in
+    return True

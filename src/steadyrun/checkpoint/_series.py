@@ -1,4 +1,4 @@
-"""A run's checkpoints as a series: which to read, and which to keep.
+"""A run's checkpoints as a series: which to keep.
 
 This module imports no torch.
 """
@@ -7,24 +7,13 @@ from __future__ import annotations
 
 import itertools
 import shutil
-import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from steadyrun import console, paths
-from steadyrun._format import (
-    MANIFEST,
-    Manifest,
-    Meta,
-    checkpoint_folders,
-    has_manifest,
-    read_manifest,
-)
-from steadyrun.errors import DamagedCheckpointError
-
-# This process's newest save to each run, so that reading "best" right after it is not stale.
-saving: dict[Path, threading.Thread] = {}
+from steadyrun import paths
+from steadyrun._format import MANIFEST, Manifest, Meta, has_manifest
+from steadyrun.checkpoint._choice import open_checkpoint
 
 
 class Standing(NamedTuple):
@@ -41,48 +30,7 @@ class Standing(NamedTuple):
 
 
 def candidates(run_dir: Path, at: str | int) -> Iterator[Manifest]:
-    """The checkpoints that can serve as `at`, in order of preference. Their tensors are unread."""
-    if (thread := saving.get(run_dir.resolve())) is not None:
-        thread.join()
-    complete = {
-        step: folder for step, folder in checkpoint_folders(run_dir).items() if has_manifest(folder)
-    }
-    listing = ", ".join(map(str, sorted(complete)))
-    if not complete:
-        raise FileNotFoundError(f"The run in {run_dir} has no checkpoint yet.")
-    if at == "last":
-        yield from _readable(list(complete.values()))
-    elif at == "best":
-        best = next(_readable(list(complete.values()))).run.best
-        if best is None:
-            raise FileNotFoundError(
-                f"The run in {run_dir} has no best checkpoint: that needs Run(best='max:KEY') and "
-                f"a logged value of KEY. It has checkpoints at steps {listing}."
-            )
-        if best.step not in complete:
-            raise FileNotFoundError(
-                f"The best checkpoint of {run_dir}, at step {best.step}, is not there: it was "
-                f"deleted, or could not be saved. Choose one of the steps {listing}."
-            )
-        yield read_manifest(complete[best.step])
-    elif isinstance(at, bool) or not str(at).isdecimal():
-        raise ValueError(f"at={at!r} is not understood. Use 'last', 'best' or a step.")
-    elif int(at) in complete:
-        yield read_manifest(complete[int(at)])
-    else:
-        raise FileNotFoundError(
-            f"The run in {run_dir} has no checkpoint at step {at}, only at {listing}."
-        )
-
-
-def _readable(newest_first: list[Path]) -> Iterator[Manifest]:
-    for folder in newest_first:
-        try:
-            yield read_manifest(folder)
-        except DamagedCheckpointError as error:
-            if folder == newest_first[-1]:
-                raise
-            console.get_logger("steadyrun").warning("%s Trying the one before it.", error)
+    yield open_checkpoint(run_dir, at)
 
 
 def surplus(oldest_first: Sequence[Standing], keep: int) -> list[Standing]:

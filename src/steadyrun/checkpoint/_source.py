@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from steadyrun import console
 from steadyrun._format import MANIFEST, Manifest, interpreting, is_our_checkpoint, read_manifest
-from steadyrun.checkpoint import _find, _series
+from steadyrun.checkpoint import _find
+from steadyrun.checkpoint._choice import use_checkpoint
 from steadyrun.checkpoint._foreign._choose import Nameless, choose, under
 from steadyrun.checkpoint._foreign._layout import SHARD, is_ema
 from steadyrun.checkpoint._foreign._nameless import Hints, name_averages
@@ -78,23 +78,14 @@ def checked_prefix(prefix: object) -> str:
 def use_source(
     source: str | os.PathLike[str], at: str | int, name: str | None, use: Callable[[Source], T]
 ) -> T:
-    """Call `use` on the model meant; if a run's last checkpoint is damaged, on the one before."""
+    """Call `use` on the model meant; again, if a live run prunes it meanwhile."""
     at = _find.checked_choice(at)
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name is text, such as 'ema', or None; not {name!r}")
     path = _resolve(Path(source).expanduser(), at)
     if not _find.is_series(path, at):
         return use(_open(path, name))
-
-    failure: DamagedCheckpointError | None = None
-    for manifest in _series.candidates(path, at):
-        if failure:
-            console.get_logger().warning("%s Using %s instead.", failure, manifest.folder)
-        try:
-            return use(_ours(manifest, name))
-        except DamagedCheckpointError as error:
-            failure = error.with_traceback(None)  # its frames hold tensors
-    raise failure or FileNotFoundError(f"The run in {path} has no checkpoint.")
+    return use_checkpoint(path, at, lambda manifest: use(_ours(manifest, name)))
 
 
 def _resolve(path: Path, at: str | int) -> Path:
