@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler as schedulers
 from torch.utils.data import DataLoader
 
 import steadyrun as sr
+from steadyrun._changes import Change, unexplained
 from steadyrun.errors import ChangeError
 from tests.run.test_data import batches
 from tests.run.test_tracking import SCHEDULERS
@@ -106,6 +107,21 @@ def test_allowing_the_configs_batch_size_covers_the_loaders(tmp_path):
         return batches(tmp_path, DataLoader(range(6), size), options=settings, **options)
 
     assert attempt(2, crash_at=2) + attempt(4) == [[0, 1], [2, 3, 4, 5]]
+
+
+@pytest.mark.parametrize(
+    ("key", "allowed", "is_covered"),
+    [
+        ("data.batch_size", ["data"], True),
+        ("epochs", ["epochs"], False),
+        ("bs", ["bs"], False),
+        ("bs", ["bs", "run.batch_size"], True),
+        ("bs", ["bs", "batch_size"], True),
+    ],
+)
+def test_a_setting_is_covered_by_its_name_and_never_by_its_values(key, allowed, is_covered):
+    change = Change("run.batch_size", 2, 4)
+    assert unexplained([change], [Change(key, 2, 4)], allowed) == [change] * (not is_covered)
 
 
 def test_a_new_seed_leaves_the_epoch_under_way_whole(tmp_path):

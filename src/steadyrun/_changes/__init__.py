@@ -8,9 +8,11 @@ if TYPE_CHECKING:
         UNSET,
         Change,
         changes_between,
+        differ,
         follows_from,
         is_allowed,
         refuse_unless_allowed,
+        unexplained,
     )
 else:
     __getattr__, __dir__ = lazy_names(__name__)

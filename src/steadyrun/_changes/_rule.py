@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -21,8 +20,6 @@ class _Unset:
 
 
 UNSET = _Unset()
-# Small numbers are often equal by chance, so the config's name has to fit as well.
-_CONFIG_NAMES = {"run.seed": "seed", "run.batch_size": "batch|bs", "run.accumulate": "acc"}
 
 
 class Change(NamedTuple):
@@ -44,8 +41,13 @@ def changes_between(
         name, was, now = f"{prefix}{key}", old.get(key, UNSET), new.get(key, UNSET)
         if isinstance(was, Mapping) and isinstance(now, Mapping):
             yield from changes_between(was, now, f"{name}.")
-        elif was is UNSET or now is UNSET or config.diff({"": now}, {"": was}):
+        elif differ(was, now):
             yield Change(name, was, now)
+
+
+def differ(a: Any, b: Any) -> bool:
+    """The one comparison of plain values, which is `config.diff`'s: NaN equals NaN."""
+    return a is not b and bool(config.diff({"": a}, {"": b}))
 
 
 def is_allowed(name: str, patterns: Iterable[str]) -> bool:
@@ -67,10 +69,22 @@ def refuse_unless_allowed(changes: Iterable[Change], patterns: list[str], source
         )
 
 
+def unexplained(
+    changes: Iterable[Change], accepted_config_changes: Iterable[Change], allowed: Iterable[str]
+) -> list[Change]:
+    """Those of `changes` that still need a permission.
+
+    A setting may go by its own name, without its owner's. So `run.batch_size` is covered by
+    `allow_change=["batch_size"]`, and by an accepted change to the config's `data.batch_size`.
+    """
+    patterns = list(allowed)
+    names = {*patterns, *(_own_name(change) for change in accepted_config_changes)}
+    return [c for c in changes if not is_allowed(c.name, patterns) and _own_name(c) not in names]
+
+
 def follows_from(change: Change, config_changes: Iterable[Change]) -> bool:
-    """Whether `run.batch_size`, say, only repeats a change to the config's own batch size."""
-    return any(
-        (other.old, other.new) == (change.old, change.new)
-        and re.search(_CONFIG_NAMES.get(change.name, ""), other.name, re.IGNORECASE)
-        for other in config_changes
-    )
+    return not unexplained([change], config_changes, ())
+
+
+def _own_name(change: Change) -> str:
+    return change.name.rpartition(".")[2]
