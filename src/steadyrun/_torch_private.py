@@ -32,6 +32,13 @@ def shard_offset(sharded: Any) -> list[int]:
     return list(chunk.offsets) or [0] * sharded.ndim
 
 
+def split_factor(placement: Any) -> int | None:
+    """Into how many blocks a strided shard cuts a dimension first. None for other placements."""
+    from torch.distributed.tensor.placement_types import _StridedShard
+
+    return int(placement.split_factor) if type(placement) is _StridedShard else None
+
+
 def sparse_parts(tensor: Any) -> tuple[Any, Any]:
     """A sparse tensor's indices and values. The public way coalesces, which reorders later sums."""
     return tensor._indices(), tensor._values()

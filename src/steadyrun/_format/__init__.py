@@ -18,8 +18,10 @@ if TYPE_CHECKING:
         is_run,
     )
     from steadyrun._format._manifest import (
+        AFTER,
         FORMAT,
         MANIFEST,
+        SCORED,
         Entry,
         File,
         Manifest,

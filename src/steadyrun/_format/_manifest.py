@@ -11,7 +11,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +27,10 @@ from steadyrun.errors import CheckpointError, DamagedCheckpointError
 MANIFEST = "manifest.json"
 FORMAT = 2
 FILE_NAME = re.compile(r"\w[\w.-]*\.safetensors", re.ASCII)  # no separator: it stays in the folder
+
+# Beside the state at the end of its step, a checkpoint may hold layers: names with these prefixes.
+SCORED = "steadyrun.scored."  # the weights as they were when the best key was logged
+AFTER = "steadyrun.after."  # the whole state again, saved after the loop
 
 # The file opens with the hash of all that follows it. Every format version keeps this opening,
 # so that a flipped bit in the version reads as damage and not as a newer format.
@@ -105,6 +109,49 @@ class Manifest:
         for tensors in (self.tensors, *(view.tensors for view in self.ranks.values())):
             yield from tensors.items()
 
+    def as_trained(self) -> Manifest:
+        """The state at the end of the step, with the layers hidden."""
+        return self._showing(None)
+
+    def as_scored(self) -> Manifest:
+        return self._showing(SCORED)
+
+    def as_final(self) -> Manifest:
+        return self._showing(AFTER)
+
+    def _showing(self, layer: str | None) -> Manifest:
+        """Only names change: tensors keep their keys, and every file still belongs."""
+
+        def in_layer(state: Json) -> Json:
+            names = (name for name in state if layer and name.startswith(layer))
+            return {name.removeprefix(layer): state[name] for name in names}
+
+        def shown(state: Json) -> Json:
+            plain = (n for n in state if n not in covered and not n.startswith((SCORED, AFTER)))
+            return {name: state[name] for name in plain} | in_layer(state)
+
+        covered = in_layer(self.state)
+        ranks = {rank: View(shown(own.state), own.tensors) for rank, own in self.ranks.items()}
+        return replace(self, state=shown(self.state), ranks=ranks)
+
+    def beneath(self, after: Manifest) -> Manifest:
+        """This checkpoint with the meta of `after`, and its names as the only AFTER layer."""
+
+        def joined(old: View, new: View) -> View:
+            state, tensors = ({k: v for k, v in d.items() if not k.startswith(AFTER)} for d in old)
+            return View(state | new.state, tensors | new.tensors)
+
+        none = View({}, {})
+        ranks = {
+            rank: joined(self.ranks.get(rank, none), after.ranks.get(rank, none))
+            for rank in sorted(self.ranks.keys() | after.ranks.keys())
+        }
+        state, tensors = joined(self.view(0), after.view(0))
+        both = replace(after, state=state, tensors=tensors, ranks=ranks)
+        used = {piece.file for _, entry in both.entries() for piece in entry.pieces}
+        files = {name: file for name, file in (self.files | after.files).items() if name in used}
+        return replace(both, files=files)
+
 
 def digest(data: bytes | memoryview) -> str:
     return xxhash.xxh3_128_hexdigest(data)
@@ -179,7 +226,7 @@ def parse_manifest(data: bytes, folder: Path) -> Manifest:
         manifest = Manifest(
             folder=folder,
             meta=None if meta == {} else msgspec.convert(meta, Meta),
-            state=document["state"],
+            state=dict(document["state"]),
             tensors=_parse_tensors(document["tensors"]),
             ranks={
                 int(rank): View(dict(view["state"]), _parse_tensors(view["tensors"]))

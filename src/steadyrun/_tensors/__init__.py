@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from steadyrun._tensors._dtypes import READ_AS
     from steadyrun._tensors._files import Content, History, Written, hash_leaves, write_leaves
     from steadyrun._tensors._fill import Transfer, fill, transfers
+    from steadyrun._tensors._fingerprint import HASHED, fingerprint
     from steadyrun._tensors._memory import (
         dtype_name,
         dtype_named,
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
         wait_for_gpus,
         whole,
     )
+    from steadyrun._tensors._sharing import choose_writers, lay_out
     from steadyrun._tensors._snapshot import Leaf, Snapshot, keep_own_share, take_snapshot
     from steadyrun._tensors._staging import Staging
 else:

@@ -31,6 +31,7 @@ class Content(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     offset: tuple[int, ...]
+    whole: tuple[int, ...]  # the shape of the tensor of which this is a part
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,8 @@ def hash_leaves(leaves: list[Leaf]) -> dict[Content, Leaf]:
         return {leaf.key: digest(raw_bytes(leaf.tensor)) for leaf in group}
 
     def content(leaf: Leaf) -> Content:
-        tensor = leaf.tensor
-        return Content(leaf.key, hashes[leaf.key], tensor.dtype, (*tensor.shape,), (*leaf.offset,))
+        box = tuple(leaf.tensor.shape), tuple(leaf.offset), tuple(leaf.shape)
+        return Content(leaf.key, hashes[leaf.key], leaf.tensor.dtype, *box)
 
     hashes = hash_group([leaf for leaf in leaves if leaf.tensor.nbytes < _SMALL_BYTES])
     for found in in_threads(hash_group, _groups([x for x in leaves if x.key not in hashes])):

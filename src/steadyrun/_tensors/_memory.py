@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -10,6 +11,12 @@ from typing import Any, NamedTuple
 import torch
 
 from steadyrun import _torch_private
+from steadyrun.errors import StateError
+
+ONE_BLOCK_EACH = (
+    "Each rank must hold one block of a tensor: use only Shard and Replicate, with a tensor of its "
+    "own for each part of a fused weight."
+)
 
 
 class Shard(NamedTuple):
@@ -33,17 +40,28 @@ def whole(tensor: Any) -> Any:
 
 def local_part(tensor: Any) -> Shard:
     if is_sharded(tensor):
+        if placement := odd_placement(tensor):
+            raise StateError(f"A tensor is placed as {placement}. {ONE_BLOCK_EACH}")
         return Shard(tensor.detach().to_local(), _torch_private.shard_offset(tensor))
     return Shard(tensor.detach(), [0] * tensor.ndim)
 
 
-def is_first_copy(sharded: Any) -> bool:
-    """Whether this rank is the one, among those that hold the same shard, to write it."""
-    position = sharded.device_mesh.get_coordinate()
-    return position is not None and not any(
-        placement.is_replicate() and index > 0
-        for placement, index in zip(sharded.placements, position, strict=True)
-    )
+def odd_placement(sharded: Any) -> str | None:
+    """A placement of a DTensor under which a rank's part may not be one block of its values."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    splits = zip(sharded.placements, sharded.device_mesh.shape, strict=True)
+    later: list[tuple[int, int]] = []  # the tensor's dimension, and the ranks that split it
+    for placement, ranks in reversed(list(splits)):
+        if type(placement) is Replicate:
+            continue
+        if type(placement) is not Shard:
+            stride = _torch_private.split_factor(placement)
+            # FSDP2 over tensor parallelism strides by the later splits, which leaves one block.
+            if not stride or stride != math.prod(n for dim, n in later if dim == placement.dim):
+                return repr(placement)
+        later.append((placement.dim, ranks))
+    return None
 
 
 def is_raw(tensor: torch.Tensor) -> bool:

@@ -2,46 +2,45 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 
 from steadyrun import _torch_private
-from steadyrun._format import Encoder, Json, Place, digest, unstorable
+from steadyrun._format import Encoder, Json, Place, unstorable
 from steadyrun._tensors import _memory
-from steadyrun.dist import Team
 
-# Up to this size every rank copies a tensor, and equal copies are written once. That is cheap,
-# and it keeps generators, counters and running sums exact even when they differ between ranks.
 _SMALL_BYTES = 64 * 1024
 _INLINE_BYTES = 256  # a replay buffer's many small arrays go into the tree itself
-_SAMPLED_TENSORS = 16
-
-# "shard": a part of a DTensor. "same": equal on all ranks, so one of them copies it.
-# "own": may differ between ranks, so all copy it.
-Kind = Literal["shard", "same", "own"]
 
 
 @dataclass(slots=True)
 class Leaf:
     key: str
-    owner: str  # the top-level object that holds it
+    places: list[Place]  # where the state holds it, from its top-level name on; several if tied
     tensor: torch.Tensor  # this rank's part
     shape: list[int]  # of the whole
     offset: list[int]
-    kind: Kind
+    own: bool  # it is expected to differ between ranks
     frozen: bool
+
+    @property
+    def is_replica(self) -> bool:
+        """Whether ranks are expected to agree on it. Small ones, such as counters, often do not."""
+        return not self.own and self.tensor.nbytes > _SMALL_BYTES
 
 
 @dataclass
 class Snapshot:
+    """All that this rank holds. Which ranks hold the same is found out later, by hashing."""
+
     tree: Json
     leaves: list[Leaf]
     sharded: bool
+    staged: bool = False  # the leaves no longer share memory with the state
 
 
 def take_snapshot(
@@ -57,46 +56,9 @@ def take_snapshot(
     return Snapshot(tree, list(encoder.leaves.values()), encoder.sharded)
 
 
-def keep_own_share(snapshot: Snapshot, team: Team) -> set[str]:
-    """On every rank, drop the replicated leaves that another rank will write.
-
-    Returns the objects that were taken for replicated and proved not to be. Each rank keeps those.
-    """
-    if team.size == 1:
-        return set()
-    by_owner: dict[str, list[Leaf]] = {}
-    for leaf in snapshot.leaves:
-        if leaf.kind == "same":
-            by_owner.setdefault(leaf.owner, []).append(leaf)
-    prints = team.exchange({name: _fingerprint(leaves) for name, leaves in by_owner.items()})
-    differing = {name for p in prints for name in p if any(q.get(name) != p[name] for q in prints)}
-    for name in differing & by_owner.keys():
-        for leaf in by_owner.pop(name):
-            leaf.kind = "own"
-    same = [leaf for leaves in by_owner.values() for leaf in leaves]
-    snapshot.leaves = [leaf for leaf in snapshot.leaves if leaf.kind != "same"]
-    snapshot.leaves += _share_out(same, team.size)[team.rank]
-    return differing
-
-
-def _fingerprint(leaves: list[Leaf]) -> str:
-    """All the shapes, and a grid of values from some of the tensors."""
-    leaves = sorted(leaves, key=lambda leaf: leaf.key)
-    parts = [repr([(leaf.key, leaf.shape, leaf.tensor.dtype) for leaf in leaves]).encode()]
-    for leaf in leaves[:: -(-len(leaves) // _SAMPLED_TENSORS)]:
-        grid = tuple(slice(None, None, max(length // 16, 1)) for length in leaf.shape)
-        parts.append(bytes(_memory.raw_bytes(leaf.tensor[grid])))
-    return digest(b"".join(parts))
-
-
-def _share_out(leaves: list[Leaf], ranks: int) -> list[list[Leaf]]:
-    shares: list[list[Leaf]] = [[] for _ in range(ranks)]
-    loads = [(0, rank) for rank in range(ranks)]
-    for leaf in sorted(leaves, key=lambda leaf: (-leaf.tensor.nbytes, leaf.key)):
-        load, rank = loads[0]
-        shares[rank].append(leaf)
-        heapq.heapreplace(loads, (load + leaf.tensor.nbytes, rank))
-    return shares
+def keep_own_share(snapshot: Snapshot, team: object) -> set[str]:
+    """Does nothing: `commit` shares out the writing."""
+    return set()
 
 
 class _TensorEncoder(Encoder):
@@ -105,7 +67,7 @@ class _TensorEncoder(Encoder):
         self.sharded = False
         self._own, self._frozen = own, frozen
         self._keys = {"__metadata__"}  # safetensors reserves it
-        self._tied: dict[object, str] = {}
+        self._tied: dict[object, Leaf] = {}
 
     def encode_other(self, value: Any, place: Place) -> Json:
         if isinstance(value, torch.Tensor):
@@ -177,23 +139,25 @@ class _TensorEncoder(Encoder):
 
     def _leaf(self, tensor: torch.Tensor, place: Place) -> str:
         sharded = _memory.is_sharded(tensor)
+        if sharded and (placement := _memory.odd_placement(tensor)):
+            raise unstorable(place, f"placed as {placement}", _memory.ONE_BLOCK_EACH)
         local, offset = _memory.local_part(tensor)
         # An empty shard has no address, so ranks could not agree on which shards are tied.
         identity = None if sharded or not local.numel() else _identity(local)
         if identity in self._tied:
-            return self._tied[identity]
+            self._tied[identity].places.append(place)
+            return self._tied[identity].key
         key = "/".join(map(str, place)).encode(errors="replace").decode()
         while key in self._keys:
             key += "'"
         self._keys.add(key)
-        if identity is not None:
-            self._tied[identity] = key
-        own = local.nbytes <= _SMALL_BYTES or place[:1] in self._own or place[:2] in self._own
-        kind: Kind = "shard" if sharded else "own" if own else "same"
         self.sharded |= sharded
-        if not sharded or _memory.is_first_copy(tensor):
-            shape, frozen = list(tensor.shape), place[:2] in self._frozen
-            self.leaves[key] = Leaf(key, str(place[0]), local, shape, offset, kind, frozen)
+        if sharded and tensor.device_mesh.get_coordinate() is None:  # type: ignore[attr-defined]
+            return key  # this rank holds no part of it
+        own, frozen = place[:1] in self._own or place[:2] in self._own, place[:2] in self._frozen
+        self.leaves[key] = Leaf(key, [place], local, list(tensor.shape), offset, own, frozen)
+        if identity is not None:
+            self._tied[identity] = self.leaves[key]
         return key
 
 

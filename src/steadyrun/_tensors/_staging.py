@@ -13,7 +13,8 @@ import torch
 from steadyrun._tensors._snapshot import Snapshot
 
 _ALIGNMENT = 64
-_MADV_WIPEONFORK = 18  # Linux; the mmap module has no name for it
+# Linux's numbers. The mmap module names only those that its build's system headers had.
+_MADV_HUGEPAGE, _MADV_WIPEONFORK = 14, 18
 
 
 class Staging:
@@ -28,6 +29,8 @@ class Staging:
 
     def stage(self, snapshot: Snapshot) -> bool:
         """Move the snapshot's leaves to memory of their own, unless the host has no room."""
+        if snapshot.staged:
+            return True
         tensors = [leaf.tensor for leaf in snapshot.leaves]
         layout = [(tensor.dtype, tensor.shape) for tensor in tensors]
         if layout != self._layout:
@@ -44,6 +47,7 @@ class Staging:
                 buffer.copy_(tensor, non_blocking=tensor.is_cuda)
         for leaf, buffer in zip(snapshot.leaves, self._buffers, strict=True):
             leaf.tensor = buffer
+        snapshot.staged = True
         return True
 
     def release(self) -> None:
@@ -76,7 +80,7 @@ def _allocate(size: int) -> torch.Tensor:
     block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     # Huge pages make the first copy cheaper. Forked loader workers must not inherit the block,
     # or each epoch's first save would copy every page twice.
-    for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+    for advice in (_MADV_HUGEPAGE, _MADV_WIPEONFORK):
         with suppress(OSError):
             block.madvise(advice)
     return torch.frombuffer(block, dtype=torch.uint8)

@@ -38,6 +38,7 @@ Into = Callable[[Place, torch.Tensor], "torch.Tensor | None"]
 def load(dir: str | os.PathLike[str]) -> Any:
     """Verify a checkpoint and return its state, with tensors on the CPU.
 
+    If a run saved again after its loop, that is the state returned.
     Tensors may be mapped from the files, copy-on-write: changing them changes nothing on disk.
 
     >>> import torch, steadyrun as sr
@@ -54,7 +55,7 @@ def load(dir: str | os.PathLike[str]) -> Any:
         raise FileNotFoundError(
             f"{folder} is a run, not one checkpoint. Pass sr.checkpoint.find({str(folder)!r})."
         )
-    manifest = read_manifest(folder)
+    manifest = read_manifest(folder).as_final()
     builder = _Mapper(manifest)
     with interpreting(folder):
         return builder.decode(manifest.state)

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from steadyrun import paths
+from steadyrun import console, paths
 from steadyrun._format import (
     MANIFEST,
-    Entry,
     Json,
     Manifest,
     Meta,
     View,
-    digest,
     is_foreign,
     read_manifest,
     write_manifest,
@@ -28,9 +28,9 @@ from steadyrun._tensors import (
     Leaf,
     Snapshot,
     Written,
-    dtype_name,
+    choose_writers,
     hash_leaves,
-    keep_own_share,
+    lay_out,
     take_snapshot,
     wait_for_gpus,
     write_leaves,
@@ -40,14 +40,6 @@ from steadyrun.errors import CheckpointError, SaveError, StateError
 
 # A save that replaces another uses the next generation, so that it overwrites no file.
 _OUR_FILE = re.compile(r"gen(\d+)-rank\d+-\d+\.safetensors|\.manifest\.json\.\w+\.tmp")
-
-
-class _Report(NamedTuple):
-    """What a rank has made durable."""
-
-    tree: Json
-    shapes: dict[Content, list[int]]  # whole shapes, of the leaves that it alone was to write
-    written: list[Written]
 
 
 def save(dir: str | os.PathLike[str], state: Mapping[Any, Any]) -> None:
@@ -65,18 +57,39 @@ def save(dir: str | os.PathLike[str], state: Mapping[Any, Any]) -> None:
         raise TypeError(f"state must be a dict, not a {type(state).__name__}: use {{'name': x}}.")
     snapshot = take_snapshot(state)
     team = Team.form() if snapshot.sharded else Team()
-    keep_own_share(snapshot, team)
     commit(Path(dir).expanduser(), snapshot, None, team, History())
     team.disband()
 
 
 def commit(
-    folder: Path, snapshot: Snapshot, meta: Meta | None, team: Team, history: History
+    folder: Path,
+    snapshot: Snapshot,
+    meta: Meta | None,
+    team: Team,
+    history: History,
+    *,
+    onto: bool = False,
+    check: Callable[[list[Leaf]], None] | None = None,
 ) -> None:
-    """Write one checkpoint, on every rank. All return, or all raise the same error."""
+    """Write one checkpoint, on every rank. All return, or all raise the same error.
+
+    With `onto`, the snapshot becomes the AFTER layer of the checkpoint that is in `folder`.
+    `check` sees all of this rank's leaves before anything is written, and may raise.
+    """
     wait_for_gpus(leaf.tensor for leaf in snapshot.leaves)
+    if check is not None:
+        team.on_all(lambda: check(snapshot.leaves))
+    if onto:
+        history = History()  # a layer has no tensor in common with the saves around it
+    base = None
+
+    def prepare() -> int:
+        nonlocal base
+        base = read_manifest(folder) if onto else None
+        return _prepare(folder)
+
     try:
-        generation = team.on_leader(lambda: _prepare(folder))
+        generation = team.on_leader(prepare)
     except OSError as error:
         raise save_error(folder, error) from error
     leaves: dict[Content, Leaf] = {}
@@ -84,21 +97,29 @@ def commit(
 
     def offer() -> list[Content]:
         leaves.update(hash_leaves(snapshot.leaves))
-        return [content for content, leaf in leaves.items() if leaf.kind == "own"]
+        return list(leaves)
 
-    def write() -> _Report:
-        mine = {c: leaf for c, leaf in leaves.items() if writers.get(c, team.rank) == team.rank}
+    def write() -> tuple[Json, list[Written]]:
+        mine = {c: leaves[c] for c, chosen in zip(leaves, duties[team.rank], strict=True) if chosen}
         folder.mkdir(parents=True, exist_ok=True)  # this host may not see the leader's yet
         written.extend(write_leaves(folder, f"gen{generation}-rank{team.rank}", mine, history))
         paths.sync_dir(folder)
-        shapes = {content: leaf.shape for content, leaf in mine.items() if content not in writers}
-        return _Report(snapshot.tree, shapes, written)
+        return snapshot.tree, written
+
+    def publish() -> None:
+        manifest = _merge(folder, meta, unwrap(offers), unwrap(reports))
+        _publish(manifest if base is None else base.beneath(manifest))
+        if meta is not None:
+            differing = {key for own in manifest.ranks.values() for key in own.tensors}
+            for leaf in leaves.values():
+                if leaf.key in differing and leaf.is_replica:
+                    _warn_once(folder.parent, str(leaf.places[0][0]).rpartition(".")[2])
 
     try:
-        offers = team.on_all(offer)
-        writers = _choose_writers(offers)
+        offers = team.collect(attempt(offer))
+        duties = team.on_leader(lambda: choose_writers(unwrap(offers), leaves))
         reports = team.collect(attempt(write))
-        team.on_leader(lambda: _publish(_merge(folder, meta, offers, unwrap(reports))))
+        team.on_leader(publish)
     except (OSError, StateError) as error:
         if team.is_leader:
             _discard(folder, generation)
@@ -106,6 +127,15 @@ def commit(
             raise
         raise save_error(folder, error) from error
     history.saves.append(written)
+
+
+@cache
+def _warn_once(run: Path, name: str) -> None:
+    console.warn(
+        "%s differs between ranks, so each rank's is stored. If that is meant, track it with "
+        "sr.per_rank. If not, is the model wrapped in DDP or FSDP?",
+        name,
+    )
 
 
 def save_error(folder: Path, error: OSError) -> SaveError:
@@ -128,43 +158,21 @@ def _prepare(folder: Path) -> int:
     return 1 + max((int(match[1]) for match in found if match and match[1]), default=-1)
 
 
-def _choose_writers(offers: list[list[Content]]) -> dict[Content, int]:
-    """One rank for each distinct copy of the leaves that all of them hold."""
-    holders: dict[Content, list[int]] = {}
-    for rank, offer in enumerate(offers):
-        for content in offer:
-            holders.setdefault(content, []).append(rank)
-    # By the key's hash: the choice must not move between saves, or frozen files would change.
-    return {
-        content: ranks[int(digest(content.key.encode()), 16) % len(ranks)]
-        for content, ranks in holders.items()
-    }
-
-
 def _merge(
-    folder: Path, meta: Meta | None, offers: list[list[Content]], reports: list[_Report]
+    folder: Path,
+    meta: Meta | None,
+    offers: list[list[Content]],
+    reports: list[tuple[Json, list[Written]]],
 ) -> Manifest:
-    files = [written for report in reports for written in report.written]
-    pieces = {content: written.piece(content) for written in files for content in written.spans}
-
-    def whole(content: Content) -> Entry:
-        return Entry(dtype_name(content.dtype), content.shape, [pieces[content]])
-
-    tensors = {content.key: whole(content) for content in offers[0]}
-    for report in reports:
-        for content, shape in report.shapes.items():
-            entry = tensors.setdefault(content.key, Entry(dtype_name(content.dtype), shape, []))
-            entry.pieces.append(pieces[content])
-    for key, entry in tensors.items():
-        if not entry.is_covered:
-            raise StateError(f"The shards of {key} that the ranks hold do not add up to it.")
-
-    state, leaders, ranks = reports[0].tree, set(offers[0]), {}
-    for rank in range(1, len(reports)):
-        trees = {name: tree for name, tree in reports[rank].tree.items() if tree != state.get(name)}
-        own = {c.key: whole(c) for c in offers[rank] if c not in leaders}
-        if trees or own:
-            ranks[rank] = View(trees, own)
+    files = [file for _, written in reports for file in written]
+    tensors, own = lay_out(offers, files)
+    state, ranks = reports[0][0], {}
+    # As text, since == would pass over a dict's order, and take 1 for 1.0 and 0.0 for -0.0.
+    texts = {name: json.dumps(node) for name, node in state.items() if reports[1:]}
+    for rank, (tree, _) in enumerate(reports[1:], 1):
+        differing = {n: node for n, node in tree.items() if json.dumps(node) != texts.get(n)}
+        if differing or own[rank]:
+            ranks[rank] = View(differing, own[rank])
     return Manifest(folder, meta, state, tensors, ranks, {w.path.name: w.file for w in files})
 
 
