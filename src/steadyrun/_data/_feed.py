@@ -37,14 +37,17 @@ _Batch = tuple[Any, list[Cursor], bool]
 class Feed:
     """The position counts what was handed to the loop, never what was prefetched."""
 
-    def __init__(self, loaders: Any, accumulate: int | None, context: Context) -> None:
+    def __init__(
+        self, loaders: Any, accumulate: int | None, context: Context, epoch: int = 0
+    ) -> None:
+        """`epoch` is the first one, for a script that builds a new loader in each."""
         self._zipped = isinstance(loaders, tuple)
         if self._zipped and not loaders:
             raise ValueError("run.steps got an empty tuple. Pass a loader, or a tuple of loaders.")
         each = loaders if self._zipped else [loaders]
-        self._sources = [_source(loader, index, context) for index, loader in enumerate(each)]
+        self._sources = [_source(one, index, context, epoch) for index, one in enumerate(each)]
         self._accumulate, self._context = accumulate, context
-        self.epoch = 0
+        self.epoch = epoch
         self._cursors = [Cursor() for _ in self._sources]
         self._order_seed = context.seed
         self._loaded: list[Any] = []  # the sources' stored states, until they have taken them on
@@ -58,17 +61,19 @@ class Feed:
     def is_mid_epoch(self) -> bool:
         return self._cursors[0].offset > 0
 
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """On this rank. None if no loader knows its length."""
+        return self._steps_after([0] * len(self._sources))
+
     def steps_left(self, epochs: int) -> int | None:
-        """For the progress display. None if no loader knows its length."""
-
-        def from_offsets(offsets: Iterable[int]) -> int | None:
-            lengths = [s.batches_after(n) for s, n in zip(self._sources, offsets, strict=True)]
-            known = [length for length in lengths if length is not None]
-            return -(-min(known) // (self._accumulate or 1)) if known else None
-
-        rest = from_offsets(cursor.offset for cursor in self._cursors)
-        whole = from_offsets([0] * len(self._sources))
+        rest, whole = self._steps_after([c.offset for c in self._cursors]), self.steps_per_epoch
         return None if rest is None or whole is None else rest + whole * (epochs - self.epoch - 1)
+
+    def _steps_after(self, offsets: list[int]) -> int | None:
+        lengths = [s.batches_after(n) for s, n in zip(self._sources, offsets, strict=True)]
+        known = [length for length in lengths if length is not None]
+        return -(-min(known) // (self._accumulate or 1)) if known else None
 
     def state(self) -> dict[str, Any]:
         states = self._loaded or [source.state() for source in self._sources]
@@ -228,7 +233,7 @@ def _ending_together(batches: Iterator[_Batch], team: Team) -> Iterator[_Batch]:
             return
 
 
-def _source(loader: Any, index: int, context: Context) -> Source:
+def _source(loader: Any, index: int, context: Context, epoch: int) -> Source:
     name = type(loader).__name__
     if isinstance(loader, Iterator) and not isinstance(loader, IterableDataset):
         raise TypeError(
@@ -246,7 +251,7 @@ def _source(loader: Any, index: int, context: Context) -> Source:
     if isinstance(loader, Sequence):
         loader = DataLoader(loader, batch_size=None, collate_fn=_as_it_is)  # type: ignore[arg-type]
     if iterates_as_torch_does(loader) and not is_stream:
-        return Mapped(loader, index, context)
+        return Mapped(loader, index, context, epoch)
     shared_out = context.sharded or _is_shared_out(loader)
     if context.team.size > 1 and not is_stream and not shared_out:
         raise TypeError(

@@ -25,7 +25,8 @@ _COMPARED_ITEMS = 64
 class Mapped:
     replays = False
 
-    def __init__(self, loader: DataLoader[Any], index: int, context: Context) -> None:
+    def __init__(self, loader: DataLoader[Any], index: int, context: Context, epoch: int) -> None:
+        self._first_epoch = epoch
         self._dataset, self._index, self._context = loader.dataset, index, context
         team = context.team
         order = self._order = Order(loader, team.rank, team.size, context.sharded)
@@ -72,6 +73,7 @@ class Mapped:
 
     def state(self) -> Any:
         states = {"first": self._first, "epoch_start": self._at_epoch_start}
+        states |= {"first_epoch": self._first_epoch}
         states |= {"now": self._sampler_state(), "remembered": self._remembered.state()}
         return {**states, "order": self._order_hash, "subsets": subsets(self._dataset)}
 
@@ -83,12 +85,13 @@ class Mapped:
             )
         if state["first"] is not None:  # else it was saved before its first epoch
             self._stored, self._first = state, state["first"]
+            self._first_epoch = state.get("first_epoch", 0)
             self._remembered.load(state.get("remembered", {}))  # older checkpoints have none
 
     def rewind(self, epoch: int, cursor: Cursor, order_seed: int) -> None:
         if self._stored is not None and self._may_remember and self._order.is_drawn_whole:
             self._set_sampler_state("first")  # the user may track, and so have restored, it
-            for earlier in range(epoch):
+            for earlier in range(self._first_epoch, epoch):
                 self._draw(earlier, order_seed, self._sampler_setters)
                 self._context.replaying("the sampler's epochs", earlier + 1, epoch)
 

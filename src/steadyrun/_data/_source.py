@@ -18,9 +18,12 @@ class Context:
     team: Team
     device: torch.device
     sharded: bool
-    is_tracked: Callable[[object], bool]
+    holds: Callable[[object], bool]  # whether an object is tracked
     # Told (what, done, total) during a replay. It shows progress, and may raise to stop the run.
     replaying: Callable[[str, int, int], None]
+    # Inside `run.epochs`. A resume between two epochs then finds the loader as the code before the
+    # inner loop has left it, which may have reseeded its generator or changed its transform.
+    nested: bool = False
 
 
 class Cursor(NamedTuple):

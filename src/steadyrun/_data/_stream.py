@@ -40,7 +40,7 @@ class Stream:
         self._stored: Any = None
 
         inner = [part for part in parts(loader) if isinstance(part, (DataLoader, IterableDataset))]
-        tracked = [p for p in named_parts(loader) + inner if has_state(p) and context.is_tracked(p)]
+        tracked = [p for p in named_parts(loader) + inner if has_state(p) and context.holds(p)]
         self._stateful: Any = next((p for p in tracked if isinstance(p, Iterable)), None)
         for holder in (loader, *(part for part in inner if isinstance(part, DataLoader))):
             workers = getattr(holder, "num_workers", 0)

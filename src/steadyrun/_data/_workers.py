@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from steadyrun._data import _litter
+from steadyrun._data import _worker_folders
 
 STOP_SIGNALS = [
     getattr(signal, name)
@@ -29,7 +29,7 @@ _shielded_pid: int | None = None
 def rebuilt(loader: DataLoader[Any], *, persistent: bool, **batching: Any) -> DataLoader[Any]:
     """A loader with the dataset and worker settings of the user's, which stays untouched."""
     if loader.num_workers:
-        _litter.sweep()
+        _worker_folders.sweep()
     return DataLoader(
         loader.dataset,
         collate_fn=loader.collate_fn,
@@ -74,7 +74,7 @@ class _WorkerInit:
 
     def __call__(self, worker_id: int) -> None:
         shield()
-        _litter.claim()
+        _worker_folders.claim()
         if self.users_init is not None:
             self.users_init(worker_id)
 
