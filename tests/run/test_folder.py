@@ -148,7 +148,7 @@ def test_steadyrun_dir_replaces_one_folder(tmp_path, monkeypatch):
 
 
 def hold(run):
-    shutil.copytree(run.dir, run.dir.with_name("copy"), dirs_exist_ok=True)  # drops a lockf lock
+    shutil.copytree(run.dir, run.dir.with_name("copy"), dirs_exist_ok=True)
     (run.dir / ".holding").touch()
     threading.Event().wait()
 
@@ -157,7 +157,12 @@ def without_locks(job, *args, **options):
     def refuse(*args):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
 
-    fcntl.lockf = refuse
+    fcntl.fcntl = refuse
+    return job(*args, **options)
+
+
+def with_local_locks(job, *args, **options):
+    fcntl.fcntl = lambda *args: None
     return job(*args, **options)
 
 
@@ -184,28 +189,82 @@ def test_a_second_run_in_the_same_process_is_refused(tmp_path):
 
 def on_another_host(folder, **options):
     socket.gethostname = lambda: f"host-{os.getpid()}"
-    _lock.HEARTBEAT, _lock.SILENCE = 0.05, 2
+    _lock.HEARTBEAT, _lock.SILENCE, _lock._DOUBT = 0.05, 2, 40
     return train(folder, **options)
 
 
-def test_without_locks_another_host_is_judged_by_its_heartbeat(tmp_path):
-    first = processes.start(without_locks, on_another_host, tmp_path / "run", hook=hold)
+@pytest.mark.parametrize("wrap", [without_locks, with_local_locks])
+def test_another_host_is_judged_by_its_heartbeat(tmp_path, wrap):
+    first = processes.start(wrap, on_another_host, tmp_path / "run", hook=hold)
     processes.wait_until((tmp_path / "run/.holding").exists)
-    second = processes.start(without_locks, on_another_host, tmp_path / "run")
+    second = processes.start(wrap, on_another_host, tmp_path / "run")
     assert second.wait() == 1 and "LockedError" in second.output
     first.signal(signal.SIGKILL)
-    assert processes.start(without_locks, on_another_host, tmp_path / "run").result == 12
+    assert processes.start(wrap, on_another_host, tmp_path / "run").result == 12
 
 
-def test_a_writer_whose_folder_was_taken_stops(tmp_path, monkeypatch):
+def test_the_lock_outlasts_a_copy_of_its_folder(tmp_path):
+    first = processes.start(on_another_host, tmp_path / "run", hook=hold)
+    processes.wait_until((tmp_path / "run/.holding").exists)
+    first.signal(signal.SIGSTOP)  # so that no heartbeat speaks for it
+    with pytest.raises(LockedError, match=f"process {first.pid}"):
+        train(tmp_path / "run")
+
+
+def test_a_forked_child_neither_keeps_the_lock_nor_releases_it(tmp_path):
+    lock = _lock.Lock(tmp_path)
+    (ready, say), (wait, end) = os.pipe(), os.pipe()
+    if not (child := os.fork()):
+        lock.release()
+        os.write(say, b".")
+        os.read(wait, 1)
+        os._exit(0)
+    try:
+        os.read(ready, 1)
+        assert not lock.lost
+        os.close(lock._fd)  # as a kill does
+        with open(tmp_path / ".lock", "r+") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    finally:
+        os.write(end, b".")
+        os.waitpid(child, 0)
+        lock._fd = -1
+        lock.release()
+        for descriptor in (ready, say, wait, end):
+            os.close(descriptor)
+
+
+def test_the_next_writer_waits_for_a_save_whose_join_was_interrupted(tmp_path):
+    interrupted, order = threading.Event(), []
+
+    def save():
+        time.sleep(0.1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        interrupted.wait()
+        time.sleep(0.2)
+        order.append("saved")
+
+    lock, thread = _lock.Lock(tmp_path), threading.Thread(target=save)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        thread.start()
+        thread.join()
+    signal.signal(signal.SIGINT, before)
+    interrupted.set()
+    lock.release(after=thread)
+    _lock.Lock(tmp_path).release()
+    assert order == ["saved"]
+
+
+@pytest.mark.parametrize("left", ['{"host": "other"}', ""], ids=["at work", "come and gone"])
+def test_a_writer_whose_folder_was_taken_commits_nothing_more(tmp_path, left):
     def take(run):
-        if run.step == 2:
-            (tmp_path / ".lock").write_text('{"host": "other"}')
-            processes.wait_until(lambda: run._entered.folder.lock.lost)
+        if run.step == 1:
+            (tmp_path / ".lock").write_text(left)
 
-    monkeypatch.setattr(_lock, "HEARTBEAT", 0.01)
     with pytest.raises(LockedError, match="taken over"):
         train(tmp_path, hook=take)
+    assert not list(tmp_path.glob("checkpoints/*/manifest.json"))
 
 
 def test_jobs_under_one_root_can_be_read_while_they_write(tmp_path):

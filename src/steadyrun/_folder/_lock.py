@@ -5,7 +5,6 @@ from __future__ import annotations
 import errno
 import json
 import os
-import sys
 import threading
 import time
 import uuid
@@ -14,53 +13,63 @@ from pathlib import Path
 from typing import Any
 
 from steadyrun import console
-from steadyrun._folder import _process
-from steadyrun._folder._process import process_identity
+from steadyrun._folder._file_lock import locks_are_local, set_lock
+from steadyrun._folder._process import is_alive, process_identity
 from steadyrun.errors import LockedError
 
 LOCK = ".lock"
-HEARTBEAT = 10.0  # seconds between touches of the lock file
+HEARTBEAT = 1.0  # seconds between touches of the lock file
 SILENCE = 90.0  # after this long without one, its owner counts as dead; NFS caches times for 60 s
+_DOUBT = 5  # beats to listen for if the kernel's lock was free, in case other hosts do not see it
 
-# The kernel's locks do not tell a process from itself.
-_held: dict[tuple[int, str], Lock] = {}
+_held: dict[str, Lock] = {}
 
 
 class Lock:
-    """A `lockf` lock, which dies with its process; orphaned loader workers would keep an `flock`.
+    """The kernel's lock on a file, which dies with its process.
 
-    The file also names its owner, for messages and for file systems whose locks do not work.
+    The file also names its owner, who keeps touching it. That keeps a second writer out where the
+    file system has no locks, or keeps them to one host.
     """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._key = (os.getpid(), os.path.realpath(folder))
-        self._owner = process_identity() | {"folder": self._key[1], "token": uuid.uuid4().hex}
+        self._key = os.path.realpath(folder)
+        self._path = Path(self._key, LOCK)
+        self._owner = process_identity() | {"folder": self._key, "token": uuid.uuid4().hex}
         self._released = threading.Event()
-        self._leaving = False
-        self.lost = False  # another process has taken the folder: the file system let it
+        self._beating = threading.Lock()
+        self._leaving = self._lost = False
+        self._fd = -1
 
         other = _held.get(self._key)
         if other is not None and other._leaving:
+            console.get_logger().info("Waiting for the interrupted save in %s to end.", folder)
             other._released.wait()
         if _held.setdefault(self._key, self) is not self:
             raise self._refusal(self._owner)
         try:
-            self._fd = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-        except BaseException:
-            del _held[self._key]
-            raise
-        try:
+            self._fd = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
             self._claim()
         except BaseException:
             self._close()
             raise
-        self._beating = threading.Lock()
         threading.Thread(target=self._beat, name="steadyrun-heartbeat", daemon=True).start()
+
+    @property
+    def lost(self) -> bool:
+        """Whether another process has taken the folder. Each call asks the file system."""
+        if not self._lost and not self._released.is_set():
+            with suppress(OSError):  # a deleted file has no owner, and a bad disk says nothing
+                self._lost = self._read_owner() != self._owner
+        return self._lost
 
     def release(self, after: threading.Thread | None = None) -> None:
         """Give the folder up; if a thread is still writing to it, as soon as that has ended."""
-        if after is not None and after.is_alive():
+        if _held.get(self._key) is not self:  # in a forked child, or for a second time
+            return
+        # Not `is_alive` or `join`: before Python 3.13, Ctrl-C in a join marks the thread as ended.
+        if after in threading.enumerate():
             self._leaving = True
             threading.Thread(target=self._release_after, args=(after,), daemon=True).start()
             return
@@ -71,40 +80,36 @@ class Lock:
             self._close()
 
     def _release_after(self, thread: threading.Thread) -> None:
-        thread.join()
+        while thread in threading.enumerate():
+            time.sleep(0.01)
         self.release()
 
     def _close(self) -> None:
-        with suppress(OSError):
-            os.close(self._fd)
+        if self._fd >= 0:
+            with suppress(OSError):
+                set_lock(self._fd, held=False)  # a child that is just being started shares it
+            with suppress(OSError):
+                os.close(self._fd)
         del _held[self._key]
         self._released.set()
 
     def _claim(self) -> None:
-        locked = self._try_lockf()
-        owner = self._read_owner()
-        # A copy of a live run's folder names an owner that is none of its business.
-        if owner.get("folder") == self._key[1] and owner.get("pid") != os.getpid():
-            alive = _process.is_alive(owner)
-            if alive or (alive is None and not locked and self._hear_heartbeat()):
-                raise self._refusal(owner)
+        locked = self._try_lock()
+        reaches = locked and not locks_are_local(self._key)
+        if (owner := self._read_owner()) and self._is_at_work(owner, reaches):
+            raise self._refusal(owner)
         os.ftruncate(self._fd, 0)
-        os.lseek(self._fd, 0, os.SEEK_SET)
         os.write(self._fd, json.dumps(self._owner).encode())
-        if not locked:
-            os.fsync(self._fd)
+        os.fsync(self._fd)  # only then do other hosts see it
+        if not reaches:
             time.sleep(0.2)  # of two that started together, the later writer wins
-            if (owner := self._read_owner()) != self._owner:
-                raise self._refusal(owner)
+        if self.lost:
+            raise self._refusal(self._read_owner())
 
-    def _try_lockf(self) -> bool:
+    def _try_lock(self) -> bool:
         """Whether the lock was taken. False means that this file system has none."""
-        if sys.platform == "win32":
-            return False
-        import fcntl
-
         try:
-            fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            set_lock(self._fd, held=True)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
                 raise self._refusal(self._read_owner()) from None
@@ -116,30 +121,38 @@ class Lock:
             return False
         return True
 
-    def _hear_heartbeat(self) -> bool:
-        last = os.fstat(self._fd).st_mtime
-        deadline = min(last, time.time()) + SILENCE
-        if time.time() < deadline:
+    def _is_at_work(self, owner: dict[str, Any], locks_reach: bool) -> bool:
+        # Another path means a copy of a live run's folder, or a host that mounts it elsewhere.
+        is_ours = owner.get("folder") == self._key
+        if (alive := is_alive(owner)) is not None:
+            return alive and is_ours and owner["pid"] != os.getpid()
+        last = self._last_beat()
+        left = min(last - time.time(), 0) + SILENCE
+        if locks_reach or not is_ours:
+            left = min(left, _DOUBT * HEARTBEAT)
+        if left > 0:
             console.get_logger().info("Waiting to see whether the last writer is still alive.")
-        while time.time() < deadline:
+        deadline = time.monotonic() + left
+        while time.monotonic() < deadline and self._last_beat() == last:
             time.sleep(HEARTBEAT / 10)
-            if os.fstat(self._fd).st_mtime != last:
-                return True
-        return False
+        # A touch may also be its last: it empties the file as it leaves.
+        return self._last_beat() != last and bool(self._read_owner())
+
+    # Both open the file anew, which is what makes NFS look past its cache.
+    def _last_beat(self) -> float:
+        with open(self._path, "rb") as stream:
+            return os.fstat(stream.fileno()).st_mtime
 
     def _read_owner(self) -> dict[str, Any]:
-        # Through our own descriptor: closing any other one on this file would drop the lock.
-        os.lseek(self._fd, 0, os.SEEK_SET)
         with suppress(ValueError, TypeError):
-            return dict(json.loads(os.read(self._fd, 65536)))
+            return dict(json.loads(self._path.read_bytes()))
         return {}
 
     def _beat(self) -> None:
         while not self._released.wait(HEARTBEAT):
             with self._beating, suppress(OSError):
-                if not self._released.is_set():
-                    self.lost = self.lost or self._read_owner() not in ({}, self._owner)
-                    os.utime(self._folder / LOCK)
+                if not self._released.is_set() and not self.lost:
+                    os.utime(self._path)
 
     def _refusal(self, owner: dict[str, Any]) -> LockedError:
         who = f"process {owner.get('pid')} on {owner.get('host')}" if owner else "another process"
@@ -147,3 +160,14 @@ class Lock:
             f"{self._folder} is locked: it is in use by {who}, which is still running. "
             "Wait for that to end, stop it, or give this run another folder."
         )
+
+
+def _forget_in_child() -> None:
+    """A loader's worker that outlives a killed run must not keep its lock."""
+    while _held:
+        with suppress(OSError):
+            os.close(_held.popitem()[1]._fd)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)

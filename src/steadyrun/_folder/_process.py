@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 _IMPORTED = time.monotonic()
+_CLOCK_BOOTTIME = 7  # a Python that was built against old headers lacks the name
 
 
 def process_identity(pid: int | None = None) -> dict[str, Any]:
@@ -30,7 +31,7 @@ def process_age() -> float:
     ticks = _start(os.getpid())
     if sys.platform != "linux" or ticks is None:
         return time.monotonic() - _IMPORTED
-    return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+    return time.clock_gettime(_CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
 
 
 def _start(pid: int) -> int | None:

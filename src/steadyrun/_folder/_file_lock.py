@@ -1,0 +1,41 @@
+"""The kernel's lock on a file, and whether other hosts see it."""
+
+from __future__ import annotations
+
+import errno
+import os
+import struct
+import sys
+
+_F_OFD_SETLK = 37  # a Python that was built against old headers lacks the name
+_LOCAL_ONLY = {"nolock", "local_lock=all", "local_lock=posix", "localflock", "nobrl"}
+
+
+def set_lock(descriptor: int, *, held: bool) -> None:
+    """Take or drop the lock, without waiting. It belongs to the open file, not to the process.
+
+    A `lockf` lock would be lost as soon as the script copied the file.
+    """
+    if sys.platform == "win32":
+        raise OSError(errno.ENOLCK, "Windows has no such lock")
+    import fcntl
+
+    if sys.platform == "linux":  # where it can be had, since GPFS keeps an `flock` to one host
+        whole_file = struct.pack("hhqqi4x", fcntl.F_WRLCK if held else fcntl.F_UNLCK, 0, 0, 0, 0)
+        try:
+            fcntl.fcntl(descriptor, _F_OFD_SETLK, whole_file)
+            return
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if held else fcntl.LOCK_UN)
+
+
+def locks_are_local(path: str) -> bool:
+    """Whether the options of the mount that holds `path` keep its locks to this host."""
+    import psutil
+
+    mounts = {each.mountpoint: each.opts for each in psutil.disk_partitions(all=True)}
+    while path not in mounts and path != os.path.dirname(path):
+        path = os.path.dirname(path)
+    return not _LOCAL_ONLY.isdisjoint(mounts.get(path, "").split(","))
