@@ -32,6 +32,9 @@ from steadyrun.timing import Timer, _timer, eta, format_duration, parse_duration
         (0.25, 0.25),
         (np.int64(7), 7),
         (timedelta(hours=2), 7200),
+        ("00:90:00", 5400),
+        ("1:75", 135),
+        ("0-36:100:100", 135700),
     ],
 )
 def test_parse_duration(value, seconds):
@@ -40,7 +43,7 @@ def test_parse_duration(value, seconds):
 
 @pytest.mark.parametrize(
     "value",
-    ["", "h", "10ms", "30m1h", "1:75", "1:2:3:4", "-5", "nan", "9" * 400, -1, True, None, [1]],
+    ["", "h", "10ms", "30m1h", "1:2:3:4", "-5", "nan", "9" * 400, -1, True, None, [1]],
 )
 def test_anything_else_shows_the_accepted_forms(value):
     with pytest.raises(ValueError, match=r"is not a duration.*'1h30m'.*'D-HH:MM:SS'"):

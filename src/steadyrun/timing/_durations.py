@@ -8,16 +8,14 @@ from datetime import timedelta
 from steadyrun._numbers import real_number, whole_number
 
 _NUMBER = r"[0-9]+(?:\.[0-9]+)?"
-_SIXTIETHS = r"[0-5]?[0-9]"
-_SECONDS = rf"{_SIXTIETHS}(?:\.[0-9]+)?"
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _FORMS = [
     re.compile(form)
     for form in (
         rf"(?P<s>{_NUMBER})",
-        rf"(?P<m>[0-9]+):(?P<s>{_SECONDS})",
-        rf"(?P<h>[0-9]+):(?P<m>{_SIXTIETHS}):(?P<s>{_SECONDS})",
-        rf"(?P<d>[0-9]+)-(?P<h>[0-9]+)(?::(?P<m>{_SIXTIETHS})(?::(?P<s>{_SECONDS}))?)?",
+        rf"(?P<m>[0-9]+):(?P<s>{_NUMBER})",
+        rf"(?P<h>[0-9]+):(?P<m>[0-9]+):(?P<s>{_NUMBER})",
+        rf"(?P<d>[0-9]+)-(?P<h>[0-9]+)(?::(?P<m>[0-9]+)(?::(?P<s>{_NUMBER}))?)?",
         "(?=.)" + "".join(rf"(?:(?P<{unit}>{_NUMBER}) ?{unit} ?)?" for unit in _UNITS),
     )
 ]
@@ -27,8 +25,9 @@ def parse_duration(value: str | float | timedelta) -> float:
     """The seconds in a duration.
 
     It may be a number of seconds, a `timedelta`, units (`"90s"`, `"10m"`, `"1h30m"`, `"2d"`), or
-    one of Slurm's forms: `MM:SS`, `HH:MM:SS`, `D-HH`, `D-HH:MM` and `D-HH:MM:SS`. A bare number
-    is seconds even as text, although Slurm would read it as minutes.
+    one of Slurm's forms: `MM:SS`, `HH:MM:SS`, `D-HH`, `D-HH:MM` and `D-HH:MM:SS`. As in Slurm,
+    any field may be 60 or more. A bare number is seconds even as text, although Slurm would read
+    it as minutes.
 
     >>> [parse_duration(value) for value in ("01:02:03", "1-00:00:00", "30:00", "1h30m", 90)]
     [3723.0, 86400.0, 1800.0, 5400.0, 90.0]
