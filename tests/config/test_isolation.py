@@ -107,6 +107,7 @@ def test_runaway_files_are_refused_under_a_memory_cap(write, tmp_path):
         # These two stay small, but take for ever if each reference is followed anew.
         "merges.yaml": (tower("{x: 1}", "{<<: [%s]}", "*a%d", ","), "{'x': 1}"),
         "empty.yaml": (tower("''", "%s", "${a%d}") + "end", "end"),
+        "ahead.yaml": ("\n".join((tower("''", "%s", "${.a%d}") + "end").split("\n")[::-1]), "end"),
     }
     paths = [write(text, name) for name, (text, _) in cases.items()]
     printed = python("-c", CAPPED, *paths, cwd=tmp_path)

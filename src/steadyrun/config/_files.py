@@ -58,25 +58,18 @@ def read_text(path: Path) -> str:
         raise ConfigError(
             f"{path}: larger than the limit of {MAX_BYTES:,} bytes. Is it a config file?"
         )
-    encoding = _encoding(data)
+    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
     try:
-        return data.decode(encoding).lstrip("\ufeff")
+        text = data.decode(encoding).lstrip("\ufeff")
     except UnicodeDecodeError as error:
-        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        text = data[: error.start].decode(encoding, "replace") + "\0"
+    if "\0" in text:  # as all over UTF-16 that has no mark
+        line = text.count("\n", 0, text.index("\0")) + 1
         raise ConfigError(
-            f"{path}, line {line}: the byte 0x{data[error.start]:02X} is not {encoding.upper()}, "
-            "so the file is in a legacy encoding or is not text. Save it as UTF-8."
-        ) from None
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # With no mark, the zero byte of the first character gives UTF-16 away.
-    if data[:2].count(0) == 1:
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return "utf-8"
+            f"{path}, line {line}: this is not {encoding.upper()}, so the file is in a legacy "
+            "encoding, lacks a byte-order mark or is not text. Save it as UTF-8."
+        )
+    return text
 
 
 def is_read_as_yaml(path: Path) -> bool:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Iterator
 from typing import Any
 
 from steadyrun.config._limits import MAX_CHARACTERS, MAX_INTERPOLATIONS, TOO_LARGE, expand
 from steadyrun.config._plain import plain
-from steadyrun.config._scalars import Verbatim, is_interpolation, is_required
+from steadyrun.config._scalars import Verbatim, is_interpolation, is_required, is_special
 from steadyrun.config._trees import convert, dotted
 from steadyrun.errors import ConfigError
 
 KeyPath = tuple[Any, ...]
+
+_REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w\[][\w.\[\]-]*)\s*[,}]")
 
 
 def interpolate(tree: dict[Any, Any], source: str) -> dict[Any, Any]:
@@ -62,9 +65,10 @@ class _Resolver:
         self.omegaconf = omegaconf
         self.source = source
         self.characters = 0
-        # By id. Each entry holds on to its node, so that no id is used twice.
-        self.references: dict[int, tuple[Any, Any]] = {}
-        self.containers: dict[int, tuple[Any, Any]] = {}
+        # By id. Each entry holds on to its container, so that no id is used twice.
+        self.places: dict[int, tuple[list[Any], Any]] = {}  # the way from the root, and the source
+        self.copies: dict[int, tuple[Any, Any]] = {}
+        self.begun: set[tuple[int, Any]] = set()
 
     def resolve(self, tree: dict[Any, Any]) -> Any:
         hidden = convert(tree, Verbatim, _Opaque)
@@ -72,33 +76,43 @@ class _Resolver:
             root = self.omegaconf.OmegaConf.create(hidden, flags={"allow_objects": True})
         except Exception as error:
             raise self.error(getattr(error, "full_key", ""), error) from None
-        self.meter(root, hidden)
+        self.note_places([root], hidden)
         return self.read(root, ())
 
-    def meter(self, container: Any, tree: Any) -> None:
-        """Makes our own containers resolve each reference once, and count what it yields.
-
-        OmegaConf has no limit and no cache, so ten short lines that each refer ten times to
-        the one before would take hours. Every reference goes through this private method.
-        """
-        name = "_maybe_resolve_interpolation"
-        vars(container)[name] = self.metered(getattr(container, name))
+    def note_places(self, way: list[Any], tree: Any) -> None:
+        self.places[id(way[-1])] = way, tree
         for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
             if isinstance(value, dict | list):
-                self.meter(container[key], value)
+                self.note_places([*way, way[-1][key]], value)
 
-    def metered(self, resolve: Callable[..., Any]) -> Callable[..., Any]:
-        def resolve_once(*, value: Any, **arguments: Any) -> Any:
-            if id(value) in self.references:
-                result = self.references[id(value)][1]
-            elif (result := resolve(value=value, **arguments)) is not None:
-                self.references[id(value)] = value, result
-            self.characters += len(str(result))
+    def get(self, container: Any, key: Any) -> Any:
+        """`container[key]`, resolved after what it refers to, and then stored in its place.
+
+        OmegaConf has no limit and no cache, so ten short lines that each refer ten times to
+        the one before would take hours.
+        """
+        way, tree = self.places.get(id(container), ([], None))  # a resolver may have made it
+        if not way or not is_interpolation(tree[key]) or (id(container), key) in self.begun:
+            return container[key]
+        self.begun.add((id(container), key))
+        for dots, name in _REFERENCE.findall(tree[key]):
+            self.characters += len(str(self.follow(way[-min(len(dots), len(way))], name)))
             if self.characters > MAX_CHARACTERS:
-                raise ConfigError(TOO_LARGE)
-            return result
+                raise ConfigError(f"{self.source}: at {key!r}, {TOO_LARGE}")
+        value = container[key]
+        if isinstance(value, str | int | float | None):
+            container[key] = _Opaque(str(value)) if is_special(str(value)) else value
+        return value
 
-        return resolve_once
+    def follow(self, value: Any, name: str) -> Any:
+        """What `name` leads to from `value`. If there is nothing, OmegaConf is left to say so."""
+        for part in re.findall(r"[\w-]+", name):
+            tree = self.places.get(id(value), ([], {}))[1]
+            key = int(part) if isinstance(tree, list) and part.isdecimal() else part
+            if key not in (range(len(tree)) if isinstance(tree, list) else tree):
+                return ""
+            value = self.get(value, key)
+        return value
 
     def read(self, value: Any, path: KeyPath) -> Any:
         """Plain data, in which a container that is referred to twice is shared."""
@@ -106,24 +120,22 @@ class _Resolver:
             return value.text
         if not self.omegaconf.OmegaConf.is_config(value):
             return value if isinstance(value, bytes) else plain(value, path)
-        if id(value) not in self.containers:
+        if id(value) not in self.copies:
             is_dict = isinstance(value, self.omegaconf.DictConfig)
             copy: Any = {} if is_dict else [None] * len(value)
-            self.containers[id(value)] = value, copy
+            self.copies[id(value)] = value, copy
             for key in value if is_dict else range(len(value)):
                 try:
-                    copy[key] = self.read(value[key], (*path, key))
+                    copy[key] = self.read(self.get(value, key), (*path, key))
                 except self.omegaconf.MissingMandatoryValue:
                     copy[key] = "???"
                 except ConfigError:
                     raise
                 except Exception as error:  # resolvers are other people's code
                     raise self.error(dotted((*path, key)), error) from None
-        return self.containers[id(value)][1]
+        return self.copies[id(value)][1]
 
     def error(self, key: str, error: Exception) -> ConfigError:
-        if self.characters > MAX_CHARACTERS:
-            return ConfigError(f"{self.source}: at {key!r}, {TOO_LARGE}")
         cause = str(error).partition("\n")[0].rstrip(".")
         if "RecursionError" in cause or isinstance(error, RecursionError):
             cause = "its references form a cycle, or too long a chain"
