@@ -5,6 +5,7 @@ from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import pytest
+import torch
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -60,7 +61,7 @@ def test_the_three_exceptions(write):
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize(
     ("name", "text"),
     [
@@ -91,6 +92,8 @@ def test_toml_dates_are_text(write):
     [
         ("c.yaml", "a:\n\tb: 1", "line 2.*tab"),
         ("c.yaml", "a: 1\nb: café\n".encode("cp1252"), "line 2.*legacy encoding"),
+        ("c.yaml", "a: 1".encode("utf-16-le"), "line 1.*byte-order mark.*Save it as UTF-8"),
+        ("c.json", "{}".encode("utf-16-be"), "line 1.*byte-order mark.*Save it as UTF-8"),
         ("c.yaml", "a: 1\n---\nb: 2", "line 2.*second document"),
         ("c.yaml", "a:\n  b: 1\n  'b': 2", "line 3: duplicate key 'b', first set on line 2"),
         ("c.yaml", "a: [1, 2\nb: 3", "line 2.*starts on line 1"),
@@ -139,6 +142,19 @@ def test_objects_dumped_by_pyyaml_are_plain_data(write):
         "numpy": [0.5, 3, 2.0, True],
         "kind": f"{Path.__module__}.Path",
     }
+
+
+def test_arrays_and_tensors_dumped_by_pyyaml_are_lists(write):
+    grid = np.arange(6).reshape(2, 3)
+    arrays = [grid.astype(kind) for kind in ("?", ">i2", "u1", "f2", "f8", "U2", object)]
+    arrays += [grid.T, grid.T.astype(object), grid[:, ::2], grid[:0], np.array(3), np.str_("é")]
+    tensor = torch.tensor(grid)
+    arrays += [tensor.to(kind) for kind in (torch.bool, torch.int32, torch.bfloat16, torch.half)]
+    arrays += [tensor.T[1:], tensor[1, 1], tensor[:0], torch.nn.Parameter(tensor / 4)]
+    loaded = load(write(yaml.dump({"arrays": arrays})))
+    assert repr(loaded.arrays) == repr([array.tolist() for array in arrays])
+    with pytest.raises(ConfigError, match=r"line 1.*does not fit"):
+        load(write(yaml.dump({"a": np.zeros((10**9, 0))})))
 
 
 def test_python_tags_run_nothing(write, tmp_path):
@@ -196,6 +212,7 @@ def test_verbatim_text_can_be_referred_to(write):
     cfg = load(write("a: !!str ${x}\nb: ${a}\nc: <${a}>\nd: !!str ???\ne: ${d}"))
     assert cfg == {"a": "${x}", "b": "${x}", "c": "<${x}>", "d": "???", "e": "???"}
     assert {type(value) for value in cfg.values()} == {str}
+    assert load({"a": "${b}", "b": "\\${c}", "c": 1}) == {"a": "${c}", "b": "${c}", "c": 1}
 
 
 def test_aliases_and_interpolations_are_separate_copies(write):

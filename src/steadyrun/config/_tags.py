@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import base64
-import struct
+import re
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
 from steadyrun.config._scalars import BOOLEANS, Verbatim, is_special, read_word
 
 STANDARD = "tag:yaml.org,2002:"
-_NUMPY_TYPES = ("b1", "f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
-_NUMPY_FORMATS = dict(zip(_NUMPY_TYPES, "?efdbhiqBHIQ", strict=True))
+_ARRAY = re.compile(
+    r"numpy\._?core\.multiarray\.(scalar|_reconstruct)|torch\._utils\._rebuild_(tensor_v2|parameter)"
+)
 
 
 def untag(tag: str, value: Any) -> Any:
@@ -44,14 +45,26 @@ def untag(tag: str, value: Any) -> Any:
                 return list(value)
             case "omap" | "pairs", list():
                 return [list(pair) for item in value for pair in item.items()]
+            case "object/apply", _ if _ARRAY.fullmatch(name):
+                return _array(name, value)
             case "object" | "object/apply" | "object/new", _:
                 return _object(kind, name, value)
-    except (ValueError, TypeError, LookupError, AttributeError, struct.error):
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError):
         raise ValueError(f"the value does not fit its tag {shown}. Correct either.") from None
     raise ValueError(
         f"the tag {shown} cannot be read here. Remove it, or put text that starts with ! in "
         "quotes. To include a file, use `_base_`."
     )
+
+
+def _array(name: str, value: Any) -> Any:
+    from steadyrun.config._arrays import read_array, read_tensor  # which imports NumPy
+
+    if name.endswith("scalar"):
+        return read_array([], value[0], False, value[1])
+    if name.endswith("_reconstruct"):
+        return read_array(*value["state"][1:])
+    return value[0] if name.endswith("parameter") else read_tensor(*value[:4])
 
 
 def _object(kind: str, name: str, value: Any) -> Any:
@@ -75,7 +88,4 @@ def _object(kind: str, name: str, value: Any) -> Any:
         return str(flavour(*(str(part) if type(part) is int else part for part in arguments)))
     if name == "collections.OrderedDict":
         return dict(*arguments)
-    if name.startswith("numpy.") and name.endswith(".scalar"):
-        dtype, data = arguments
-        return struct.unpack(dtype[0].replace("|", "=") + _NUMPY_FORMATS[dtype[1:]], data)[0]
     return arguments[0] if len(arguments) == 1 else arguments
