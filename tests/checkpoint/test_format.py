@@ -6,7 +6,8 @@ import math
 import os
 import shutil
 import stat
-from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
+from collections import Counter, OrderedDict, defaultdict, deque
+from dataclasses import make_dataclass
 from datetime import datetime, timedelta
 from fractions import Fraction
 from pathlib import Path
@@ -248,7 +249,8 @@ def cyclic():
     "value",
     [
         print,
-        namedtuple("Point", "x")(1),
+        make_dataclass("Output", ["x"], bases=(dict,))(1),
+        make_dataclass("Handle", [], namespace={"__del__": lambda self: None})(),
         np.array([None]),
         torch.empty(1, device="meta"),
         defaultdict(lambda: 0),

@@ -4,7 +4,11 @@ Hypothesis and atheris both call these.
 """
 
 import json
+import re
+from collections import namedtuple
 from contextlib import suppress
+from dataclasses import dataclass
+from http import HTTPStatus
 
 import numpy as np
 import torch
@@ -18,6 +22,13 @@ from steadyrun._report._checkpoints import verify_run
 from steadyrun.errors import CheckpointError, FolderError
 from steadyrun.metrics import _tail
 from steadyrun.metrics._journal import Journal
+
+Pair = namedtuple("Pair", "flag member")
+
+
+@dataclass
+class Row:
+    pair: Pair
 
 
 class Specimen:
@@ -39,6 +50,7 @@ class Specimen:
                 "arrays": [np.arange(3), np.float32(1), np.dtype("i4")],
                 "torch": (torch.device("cpu"), torch.int8, torch.Size([1])),
                 "plain": {1: {range(2), b"a", 1j}},
+                "instances": [twice := Row(Pair(re.I, HTTPStatus.OK)), twice],
             }
             run.track(model=torch.nn.Linear(2, 1), extras=sr.state(lambda: extras, lambda _: None))
             for step in run.steps(steps=3):

@@ -4,6 +4,8 @@ from steadyrun._lazy import lazy_names
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from steadyrun._format._decoder import Decoder, Shared
+    from steadyrun._format._encoder import Encoder
     from steadyrun._format._layout import (
         CHECKPOINTS,
         CONFIG,
@@ -37,7 +39,7 @@ if TYPE_CHECKING:
         write_manifest,
     )
     from steadyrun._format._meta import Mark, Meta, Score, as_plain
-    from steadyrun._format._values import Decoder, Encoder, Json, Place, describe, unstorable
+    from steadyrun._format._values import Json, Place, describe, unstorable
     from steadyrun._format._verify import (
         Span,
         check_hash,

@@ -19,10 +19,12 @@ import msgspec
 import xxhash
 
 from steadyrun import paths
+from steadyrun._format._decoder import Decoder
+from steadyrun._format._encoder import Encoder
 from steadyrun._format._meta import Meta, as_plain
 from steadyrun._format._upgrade import upgrade_manifest
-from steadyrun._format._values import Decoder, Encoder, Json
-from steadyrun.errors import CheckpointError, DamagedCheckpointError
+from steadyrun._format._values import Json
+from steadyrun.errors import ChangeError, CheckpointError, DamagedCheckpointError, StateError
 
 MANIFEST = "manifest.json"
 FORMAT = 2
@@ -179,7 +181,7 @@ def interpreting(folder: Path) -> Iterator[None]:
     """A manifest can match its hash and still be nonsense, if steadyrun did not write it."""
     try:
         yield
-    except CheckpointError:
+    except (ChangeError, CheckpointError, StateError):
         raise
     except (
         LookupError,
@@ -222,7 +224,7 @@ def parse_manifest(data: bytes, folder: Path) -> Manifest:
                 f"formats up to {FORMAT}. Upgrade steadyrun."
             )
         upgrade_manifest(document)
-        meta = Decoder().decode(document["meta"])
+        meta = Decoder(lenient=True).decode(document["meta"])
         manifest = Manifest(
             folder=folder,
             meta=None if meta == {} else msgspec.convert(meta, Meta),

@@ -52,7 +52,7 @@ def take_snapshot(
     and of those that are not expected to change.
     """
     encoder = _TensorEncoder(own, frozen)
-    tree = encoder.encode(state)
+    tree = encoder.encode_state(state)
     return Snapshot(tree, list(encoder.leaves.values()), encoder.sharded)
 
 
@@ -62,12 +62,14 @@ def keep_own_share(snapshot: Snapshot, team: object) -> set[str]:
 
 
 class _TensorEncoder(Encoder):
+    mutable = (*Encoder.mutable, np.ndarray)
+
     def __init__(self, own: Collection[Place], frozen: Collection[Place]) -> None:
         self.leaves: dict[str, Leaf] = {}
         self.sharded = False
         self._own, self._frozen = own, frozen
         self._keys = {"__metadata__"}  # safetensors reserves it
-        self._tied: dict[object, Leaf] = {}
+        self._tied: dict[object, tuple[Leaf, Json]] = {}
 
     def encode_other(self, value: Any, place: Place) -> Json:
         if isinstance(value, torch.Tensor):
@@ -95,7 +97,7 @@ class _TensorEncoder(Encoder):
         if not plain or tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
             what = "quantized" if tensor.is_quantized else str(tensor.layout)
             raise unstorable(place, f"a {type(tensor).__name__} ({what})")
-        node: Json = {"$": "tensor", "key": self._leaf(tensor, place)}
+        node = self._leaf({"$": "tensor"}, tensor, place)
         if not tensor.is_contiguous() and tensor.permute(order := _order(tensor)).is_contiguous():
             node["order"] = order
         if not tensor.is_cpu:
@@ -129,7 +131,7 @@ class _TensorEncoder(Encoder):
             return node | {"bytes": array.tobytes().hex()}
         # torch takes only writable arrays, though nothing here writes to them.
         data = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
-        return node | {"key": self._leaf(torch.from_numpy(data), place)}
+        return self._leaf(node, torch.from_numpy(data), place)
 
     def _array_dtype(self, dtype: np.dtype[Any], place: Place) -> Json:
         description = np.lib.format.dtype_to_descr(dtype) if not dtype.hasobject else None
@@ -137,7 +139,8 @@ class _TensorEncoder(Encoder):
             raise unstorable(place, f"an array of {dtype}", "Keep it as a list, with tolist().")
         return self.encode(description)
 
-    def _leaf(self, tensor: torch.Tensor, place: Place) -> str:
+    def _leaf(self, node: Json, tensor: torch.Tensor, place: Place) -> Json:
+        """Returns `node`, with the key under which `tensor` is stored."""
         sharded = _memory.is_sharded(tensor)
         if sharded and (placement := _memory.odd_placement(tensor)):
             raise unstorable(place, f"placed as {placement}", _memory.ONE_BLOCK_EACH)
@@ -145,20 +148,24 @@ class _TensorEncoder(Encoder):
         # An empty shard has no address, so ranks could not agree on which shards are tied.
         identity = None if sharded or not local.numel() else _identity(local)
         if identity in self._tied:
-            self._tied[identity].places.append(place)
-            return self._tied[identity].key
+            leaf, first = self._tied[identity]
+            leaf.places.append(place)
+            if place[0] != leaf.places[0][0]:  # names are read one by one, so the reader must know
+                first["tied"] = node["tied"] = True
+            return node | {"key": leaf.key}
         key = "/".join(map(str, place)).encode(errors="replace").decode()
         while key in self._keys:
             key += "'"
         self._keys.add(key)
+        node["key"] = key
         self.sharded |= sharded
         if sharded and tensor.device_mesh.get_coordinate() is None:  # type: ignore[attr-defined]
-            return key  # this rank holds no part of it
+            return node  # this rank holds no part of it
         own, frozen = place[:1] in self._own or place[:2] in self._own, place[:2] in self._frozen
         self.leaves[key] = Leaf(key, [place], local, list(tensor.shape), offset, own, frozen)
         if identity is not None:
-            self._tied[identity] = self.leaves[key]
-        return key
+            self._tied[identity] = self.leaves[key], node
+        return node
 
 
 def _identity(t: torch.Tensor) -> object:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,10 @@ import torch
 
 from steadyrun._format import (
     Decoder,
-    Entry,
     Json,
     Manifest,
     Place,
+    Shared,
     check_hash,
     check_size,
     digest,
@@ -39,6 +39,7 @@ def load(dir: str | os.PathLike[str]) -> Any:
     """Verify a checkpoint and return its state, with tensors on the CPU.
 
     If a run saved again after its loop, that is the state returned.
+    Named tuples, dataclasses and enums whose classes are not loaded come back as plain data.
     Tensors may be mapped from the files, copy-on-write: changing them changes nothing on disk.
 
     >>> import torch, steadyrun as sr
@@ -64,22 +65,27 @@ def load(dir: str | os.PathLike[str]) -> Any:
 class Reader:
     """Reads parts of a checkpoint, as `rank` saw it."""
 
-    def __init__(self, manifest: Manifest, rank: int = 0, *, verified: bool = False) -> None:
-        self.manifest = manifest
-        self._state, self._tensors = manifest.view(rank)
-        self._verified = verified
-        with interpreting(manifest.folder):
-            self.names = list(Decoder().children(self._state))
+    def __init__(
+        self, manifest: Manifest, rank: int = 0, *, verified: bool = False, lenient: bool = False
+    ) -> None:
+        """Unless `lenient`, an instance whose class is not loaded is a ChangeError."""
+        self.manifest, self.verified, self.lenient = manifest, verified, lenient
+        self._state, self.tensors = manifest.view(rank)
+        self.names = list(self._children(self._state))
 
     def read(
-        self, *place: Hashable, into: Into | None = None, device: torch.device | None = None
+        self,
+        *place: Hashable,
+        into: Into | None = None,
+        device: torch.device | None = None,
+        shared: Shared | None = None,
     ) -> Any:
-        """The value at `place`, in memory of its own unless `into` supplies some.
+        """The value at `place`, in memory of its own unless `into` or `shared` supplies some.
 
         Tensors that were on an accelerator go to `device`; without one, all are on the CPU.
         """
         node = self._node(place)
-        builder = _Builder(self.manifest, self._tensors, self._verified, into, device)
+        builder = _Builder(self, shared, into, device)
         with interpreting(self.manifest.folder):
             value = builder.decode(node, place)
         builder.fill()
@@ -89,15 +95,34 @@ class Reader:
         """The value at `place` with meta tensors for its tensors and arrays. It reads no file."""
         node = self._node(place)
         with interpreting(self.manifest.folder):
-            return _Outliner(self._tensors).decode(node, place)
+            return _Outliner(self).decode(node, place)
+
+    def bind(self, shared: Shared, name: str, live: Mapping[Place, object]) -> bool:
+        """Say which objects are restored in place, by their places within `name`.
+
+        Other places that held one of them get the live object. If there are any, the result is
+        true, and `name` must be restored before those copy from it.
+        """
+        ways = {place[:length] for place in live for length in range(len(place) + 1)}
+        before, todo = len(shared.homes), [((), self._node((name,)))]
+        while todo:
+            place, node = todo.pop()
+            if place in live and type(node) is dict and node.get("$") == "shared":
+                shared.values.setdefault(node["id"], live[place])
+                shared.homes.add((name, *place))
+            inner = (((*place, key), child) for key, child in self._children(node).items())
+            todo += (pair for pair in inner if pair[0] in ways)
+        return len(shared.homes) > before
 
     def _node(self, place: Place) -> Json:
         node = self._state
         for key in place:
-            with interpreting(self.manifest.folder):
-                children = Decoder().children(node)
-            node = children[key]
+            node = self._children(node)[key]
         return node
+
+    def _children(self, node: Json) -> dict[Hashable, Json]:
+        with interpreting(self.manifest.folder):
+            return _Outliner(self).children(node)
 
 
 @contextmanager
@@ -110,8 +135,9 @@ def _as_value_error() -> Iterator[None]:
 
 
 class _Outliner(Decoder):
-    def __init__(self, tensors: dict[str, Entry]) -> None:
-        self._tensors = tensors
+    def __init__(self, reader: Reader, shared: Shared | None = None) -> None:
+        super().__init__(lenient=reader.lenient, shared=shared)
+        self._tensors = reader.tensors
         self._tied: dict[str, torch.Tensor] = {}
 
     def decode_other(self, node: Json, place: Place) -> Any:
@@ -179,14 +205,14 @@ class _Builder(_Outliner):
 
     def __init__(
         self,
-        manifest: Manifest,
-        tensors: dict[str, Entry],
-        verified: bool,
+        reader: Reader,
+        shared: Shared | None = None,
         into: Into | None = None,
         device: torch.device | None = None,
     ) -> None:
-        super().__init__(tensors)
-        self._manifest, self._verified, self._into, self._device = manifest, verified, into, device
+        super().__init__(reader, shared)
+        self._manifest, self._verified = reader.manifest, reader.verified
+        self._into, self._device = into, device
         self._todo: list[Transfer] = []
 
     def fill(self) -> None:
@@ -200,8 +226,13 @@ class _Builder(_Outliner):
         supplied = self._into(place, like) if self._into and node["$"] == "tensor" else None
         if supplied is not None:
             self._todo += transfers(self._tensors[node["key"]], supplied)
+            if node.get("tied"):
+                self._shared.tensors.setdefault(node["key"], supplied)
             return supplied
-        tensor = self.allocate(node, like)
+        known = self._shared.tensors.get(node["key"])
+        tensor = self.allocate(node, like) if known is None else known.detach()
+        if node.get("tied"):
+            self._shared.tensors.setdefault(node["key"], tensor)
         if node.get("parameter"):
             return torch.nn.Parameter(tensor, node.get("requires_grad", False))
         return tensor.requires_grad_(node.get("requires_grad", False))
@@ -242,7 +273,7 @@ class _Mapper(_Builder):
     """Maps the files and hashes them in place, which is twice as fast as reading them."""
 
     def __init__(self, manifest: Manifest) -> None:
-        super().__init__(manifest, manifest.tensors, verified=True)
+        super().__init__(Reader(manifest, verified=True, lenient=True))
         pieces = (piece for _, entry in manifest.entries() for piece in entry.pieces)
         self._spans = file_spans(manifest, pieces)
         names = list(self._spans)

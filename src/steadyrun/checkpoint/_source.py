@@ -120,7 +120,7 @@ def _open(path: Path, name: str | None) -> Source:
 
 
 def _ours(manifest: Manifest, name: str | None) -> Source:
-    reader, path = Reader(manifest), manifest.folder
+    reader, path = Reader(manifest, lenient=True), manifest.folder
     kinds = manifest.meta.kinds if manifest.meta else {}
     modules = [key for key, kind in kinds.items() if kind in ("module", "trainable")]
     averaged = [key for key, kind in kinds.items() if kind == "ema"]

@@ -1,7 +1,7 @@
 """An outline is a checkpoint's nested dicts and lists, with each tensor still on disk."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,8 @@ def outline_of(state: Any, read: Callable[..., Any] | None = None) -> Any:
             return {key: outline(value, *place, key) for key, value in node.items()}
         if type(node) in (list, tuple):
             return type(node)(outline(value, *place, i) for i, value in enumerate(node))
+        if read and (isinstance(node, tuple) or is_dataclass(node)):  # it may hold placeholders
+            return read(*place)
         return node
 
     return outline(state)
