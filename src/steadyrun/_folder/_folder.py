@@ -6,17 +6,35 @@ import logging
 import threading
 import uuid
 from contextlib import suppress
+from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from steadyrun import config, console, paths
-from steadyrun._folder import _liveness, _record
+from steadyrun._folder import _liveness
 from steadyrun._folder._lock import Lock
-from steadyrun._folder._record import FIRST_ERROR, Record, read_record, timestamp
-from steadyrun._format import CONFIG, FORMAT, LOG, METRICS, RECORD, checkpoint_folders, has_manifest
+from steadyrun._format import (
+    CONFIG,
+    FIRST_ERROR,
+    FORMAT,
+    LOG,
+    METRICS,
+    RECORD,
+    AttemptRecord,
+    DamagedRecordError,
+    Record,
+    checkpoint_folders,
+    first_error,
+    has_manifest,
+    read_record,
+)
 from steadyrun.errors import ConfigError, FolderError
 
 _LOG_SUFFIXES = {".log", ".out", ".err"}  # Hydra, Slurm or a sweep got there first
+
+
+def timestamp() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
 class Folder:
@@ -43,7 +61,7 @@ class Folder:
         try:
             self.record: Record = read_record(self.path)
             return
-        except (FileNotFoundError, _record.DamagedRecordError) as error:
+        except (FileNotFoundError, DamagedRecordError) as error:
             lost = isinstance(error, FileNotFoundError)
             if any(map(has_manifest, checkpoint_folders(self.path).values())):
                 self._damage = f"{self.path / RECORD} is missing." if lost else str(error)
@@ -100,8 +118,8 @@ class Folder:
         if attempts and attempts[-1].get("status") == "running":
             self.record = _liveness.after_death(self.record, self.path)
             self._status_before = self.record["status"]
-        self.record["attempts"].append(attempt)
-        self.record |= {"format": FORMAT, "status": "running"}
+        self.record["attempts"].append(cast(AttemptRecord, attempt))
+        self.record["format"], self.record["status"] = FORMAT, "running"
         record = self.path / RECORD
         try:
             if self._damage and record.exists():
@@ -132,8 +150,8 @@ class Folder:
     def update(self, attempt: dict[str, Any] | None = None, **fields: Any) -> None:
         """Change run.json, from any thread. A checkpoint matters more, so this never raises."""
         with self._writing:
-            self.record |= fields
-            self.record["attempts"][-1] |= attempt or {}
+            self.record.update(cast(Record, fields))
+            self.record["attempts"][-1].update(cast(AttemptRecord, attempt or {}))
             try:
                 if not self.lock.lost:
                     paths.write_json(self.record, self.path / RECORD)
@@ -143,7 +161,7 @@ class Folder:
     def end(self, status: str | None, attempt: dict[str, Any], **fields: Any) -> None:
         """Close the attempt. Without a `status`, the run stays as this attempt found it."""
         if "error" in attempt:
-            attempt["error"] = _record.first_error(self.path) or attempt["error"]
+            attempt["error"] = first_error(self.path) or attempt["error"]
             self.note(attempt["error"].get("traceback", "").rstrip())
         attempt = {"status": status, "ended": timestamp(), **attempt}
         self.update(attempt, status=status or self._status_before, **fields)

@@ -4,31 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from steadyrun._folder import _process, _record
+from steadyrun._folder import _process
 from steadyrun._folder._lock import SILENCE
-from steadyrun._folder._record import Record
+from steadyrun._format import AttemptRecord, Record, Status, first_error
 
 
 def is_live(record: Record, silence: Callable[[], float]) -> bool:
     """`silence` gives the heartbeat's age in seconds. It is asked only about another host's run."""
     if record["status"] != "running":
         return False
-    attempt = record["attempts"][-1] if record["attempts"] else {}
-    alive = _process.is_alive(attempt) if type(attempt.get("pid")) is int else None
+    alive = _process.is_alive(record["attempts"][-1]) if record["attempts"] else None
     return silence() < SILENCE if alive is None else alive
 
 
 def after_death(record: Record, folder: Path) -> Record:
     """The record of a process that has vanished: failed if a rank left an error, or else killed."""
-    if error := _record.first_error(folder):
+    if error := first_error(folder):
         return as_ended(record, "failed", error=error)
     return as_ended(record, "killed")
 
 
-def as_ended(record: Record, status: str, **facts: Any) -> Record:
+def as_ended(record: Record, status: Status, **facts: Any) -> Record:
     """A copy in which the run and its last attempt have this status."""
     attempts = record["attempts"]
-    last = [attempt | {"status": status, **facts} for attempt in attempts[-1:]]
-    return record | {"status": status, "attempts": attempts[:-1] + last}
+    last = [cast(AttemptRecord, {**each, "status": status, **facts}) for each in attempts[-1:]]
+    return {**record, "status": status, "attempts": attempts[:-1] + last}

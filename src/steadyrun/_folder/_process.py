@@ -6,6 +6,7 @@ import os
 import socket
 import sys
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,14 @@ def process_identity(pid: int | None = None) -> dict[str, Any]:
     return {"host": socket.gethostname(), "pid": pid, "pid_started": _start(pid)}
 
 
-def is_alive(process: dict[str, Any]) -> bool | None:
-    """Whether the process with this `identity` still runs; None if this host cannot tell."""
-    if process.get("host") != socket.gethostname() or process.get("pid_started") is None:
+def is_alive(process: Mapping[str, Any]) -> bool | None:
+    """Whether the process with this identity still runs; None if this host cannot tell."""
+    if process.get("host") != socket.gethostname() or None in (
+        process.get("pid"),
+        process.get("pid_started"),
+    ):
         return None
-    return bool(_start(process.get("pid", 0)) == process["pid_started"])
+    return bool(_start(process["pid"]) == process["pid_started"])
 
 
 def process_age() -> float:

@@ -39,6 +39,19 @@ if TYPE_CHECKING:
         write_manifest,
     )
     from steadyrun._format._meta import Mark, Meta, Score, as_plain
+    from steadyrun._format._record import (
+        FIRST_ERROR,
+        STATUSES,
+        AttemptRecord,
+        BestRecord,
+        DamagedRecordError,
+        Failure,
+        Record,
+        Status,
+        first_error,
+        last_trained,
+        read_record,
+    )
     from steadyrun._format._values import Json, Place, describe, unstorable
     from steadyrun._format._verify import (
         Span,

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
         record_problem,
         verify_run,
     )
-    from steadyrun._report._compare import compare, mapping
+    from steadyrun._report._compare import compare
     from steadyrun._report._curves import Curve, read_curves
     from steadyrun._report._figures import (
         bands_figure,

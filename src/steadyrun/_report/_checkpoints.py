@@ -6,7 +6,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from steadyrun._folder import read_record
 from steadyrun._format import (
     CHECKPOINTS,
     MANIFEST,
@@ -17,6 +16,7 @@ from steadyrun._format import (
     has_manifest,
     is_run,
     read_manifest,
+    read_record,
     verify_checkpoint,
 )
 from steadyrun._report._summary import not_a_run

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
-from steadyrun._report import _select
+from steadyrun._format import last_trained
 from steadyrun._report._select import ABSENT, settings_of
 from steadyrun._report._summary import Summary
+from steadyrun.config import same
 
 Differences = dict[str, dict[str, Any]]  # by key, the sides "a" and "b" that have a value
 
@@ -18,16 +20,10 @@ def compare(a: Summary, b: Summary) -> dict[str, Differences]:
 
 def code(run: Summary) -> dict[str, Any]:
     """What the last attempt that trained ran on. A rerun of a finished run does not count."""
-    trained = [a for a in run.attempts if a.get("to_step") not in (None, a.get("from_step"))]
-    attempt = (trained or run.attempts or [{}])[-1]
-    git, versions = (mapping(attempt.get(name)) for name in ("git", "versions"))
+    attempt: Mapping[str, Any] = last_trained(run.attempts) or (run.attempts or [{}])[-1]
+    git = {f"git.{key}": value for key, value in (attempt.get("git") or {}).items()}
     hardware = {key: attempt[key] for key in ("device", "world_size", "threads") if key in attempt}
-    return {f"git.{key}": value for key, value in git.items()} | versions | hardware
-
-
-def mapping(value: object) -> dict[str, Any]:
-    """A part of an attempt, which may be null."""
-    return value if isinstance(value, dict) else {}
+    return {**git, **attempt.get("versions", {}), **hardware}
 
 
 def _results(run: Summary) -> dict[str, Any]:
@@ -40,5 +36,5 @@ def _differences(a: dict[str, Any], b: dict[str, Any]) -> Differences:
     return {
         key: {side: values[key] for side, values in (("a", a), ("b", b)) if key in values}
         for key in a | b
-        if _select.identity(a.get(key, ABSENT)) != _select.identity(b.get(key, ABSENT))
+        if not same(a.get(key, ABSENT), b.get(key, ABSENT))
     }

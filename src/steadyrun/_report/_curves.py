@@ -52,7 +52,7 @@ def _float(value: float) -> float:
 
 def resumes(run: Summary) -> list[int]:
     """The steps from which an attempt went on. Rerunning a finished run is no resume."""
-    starts = {a.get("from_step") for a in run.attempts if type(a.get("from_step")) is int}
+    starts = {a.get("from_step") for a in run.attempts}
     ends = run.step if run.status == "finished" else None
     return sorted(start for start in starts if start and start != ends)
 

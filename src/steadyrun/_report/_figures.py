@@ -145,7 +145,7 @@ def heatmap_figure(groups: Sequence[Group], by: Measure, x: str, y: str) -> Figu
     for axes, (title, members) in zip(panels, facets.items(), strict=True):
         for group in members:
             left, low = (
-                list(ticks).index(_select.identity(group.settings.get(key, ABSENT)))
+                list(ticks).index(_select.Alike(group.settings.get(key, ABSENT)))
                 for ticks, key in ((columns, x), (rows, y))
             )
             fill = (0.95, 0.95, 0.96) if group.mean is None else colors(scale(group.mean))[:3]
@@ -176,10 +176,10 @@ def _cell(axes: Axes, x: int, y: int, group: Group, fill: Sequence[float], best:
     axes.text(x, y - 0.04, note, ha="center", va="top", color=ink, size=7)
 
 
-def _ticks(groups: Sequence[Group], key: str) -> dict[str, str]:
+def _ticks(groups: Sequence[Group], key: str) -> dict[_select.Alike, str]:
     values = sorted((group.settings.get(key, ABSENT) for group in groups), key=mixed_order)
     return {
-        _select.identity(v): _words.UNSET if v is ABSENT else _words.printable(format_setting(v))
+        _select.Alike(v): _words.UNSET if v is ABSENT else _words.printable(format_setting(v))
         for v in values
     }
 

@@ -102,10 +102,10 @@ def group_axes(runs: Sequence[Summary], over: Sequence[str]) -> list[str]:
 def group_runs(runs: Sequence[Summary], over: Sequence[str], by: Measure | None) -> list[Group]:
     """A group for each setting, in order. Without a measure, the points have no values."""
     keys = group_axes(runs, over)
-    groups: dict[tuple[str, ...], Group] = {}
+    groups: dict[tuple[_select.Alike, ...], Group] = {}
     for run in runs:
         own = settings_of(run) if run.problem is None else {}
-        place = tuple(_select.identity(own.get(key, ABSENT)) for key in keys)
+        place = tuple(_select.Alike(own.get(key, ABSENT)) for key in keys)
         found = groups.setdefault(place, Group({key: own[key] for key in keys if key in own}))
         found.points.append(_point(run, by))
     return sorted(groups.values(), key=lambda g: [mixed_order(g.settings.get(k)) for k in keys])

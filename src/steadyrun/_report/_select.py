@@ -13,9 +13,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from steadyrun._format import STATUSES
 from steadyrun._report import _words
-from steadyrun._report._summary import DAMAGED, STATUSES, Summary, column_names, summarize_all
-from steadyrun.config import mixed_order, read_word
+from steadyrun._report._summary import DAMAGED, Summary, column_names, summarize_all
+from steadyrun.config import mixed_order, read_word, same
 
 SEED = "run.seed"
 ABSENT: Any = object()
@@ -78,7 +79,7 @@ def differing_settings(runs: Sequence[Summary]) -> list[str]:
     readable = [run for run in runs if run.problem is None]
     keys = dict.fromkeys([*(key for run in readable for key in run.config), SEED])
     rows = [settings_of(run) for run in readable]
-    columns = {key: [identity(row.get(key, ABSENT)) for row in rows] for key in keys}
+    columns = {key: [Alike(row.get(key, ABSENT)) for row in rows] for key in keys}
     if any("seed" in key.lower() and columns[key] == columns[SEED] for key in keys if key != SEED):
         del columns[SEED]
     return [
@@ -97,14 +98,18 @@ def column_headings(
     return named, column_names(metrics, [*fields, *named.values()], "metrics")
 
 
-def identity(value: Any) -> str:
-    """The same for equal values: 1 and 1.0 are equal, and so is NaN to itself; 1 and True not."""
-    if isinstance(value, list):
-        return f"[{','.join(map(identity, value))}]"
-    if isinstance(value, dict):
-        return str(sorted((repr(key), identity(item)) for key, item in value.items()))
-    whole = isinstance(value, float) and math.isfinite(value) and value.is_integer()
-    return repr(int(value) if whole else value)
+class Alike:
+    """A setting as a key: equal to those that `config.diff` takes for the same."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Alike) and same(self.value, other.value)
+
+    def __hash__(self) -> int:
+        value = self.value
+        return len(value) if isinstance(value, list | dict) else hash(value == value and value)
 
 
 def names(runs: Sequence[Summary]) -> list[str]:
@@ -178,4 +183,4 @@ def _value(word: str) -> Any:
 def _equals(value: Any, word: str, wanted: Any) -> bool:
     if isinstance(value, str) and (value == word or fnmatchcase(value, word)):
         return True
-    return identity(value) == identity(wanted)
+    return same(value, wanted)

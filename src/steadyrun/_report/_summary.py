@@ -10,12 +10,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from steadyrun._folder import LOCK, Record, after_death, is_live, read_record
-from steadyrun._format import CHECKPOINTS, CONFIG, METRICS, RECORD, is_run
+from steadyrun._folder import LOCK, after_death, is_live
+from steadyrun._format import (
+    CHECKPOINTS,
+    CONFIG,
+    METRICS,
+    RECORD,
+    AttemptRecord,
+    BestRecord,
+    Failure,
+    Record,
+    is_run,
+    read_record,
+)
 from steadyrun.errors import ConfigError, FolderError
 from steadyrun.metrics import is_unreadable, last_row, last_values
 
-STATUSES = ("running", "finished", "stopped", "failed", "killed")
 DAMAGED = "damaged"  # in a listing, the status of a run whose run.json cannot be used
 FIELDS = ("dir", "status", "step", "total_steps", "run.seed")
 
@@ -29,10 +39,10 @@ class Summary:
     checkpoint: int | None = None
     seed: int | None = None
     forked_from: str | None = None  # a checkpoint, by its path from `dir` at the time
-    best: dict[str, Any] | None = None  # mode, key, value and step
+    best: BestRecord | None = None
     updated: float | None = None  # when it last wrote, in seconds since the epoch
-    error: dict[str, Any] | None = None  # if it failed: type, message, traceback and rank
-    attempts: list[dict[str, Any]] = field(default_factory=list)
+    error: Failure | None = None  # if it failed
+    attempts: list[AttemptRecord] = field(default_factory=list)
     config: dict[str, Any] = field(default_factory=dict)  # by dotted key
     problem: str | None = None  # what could not be read
 
@@ -123,7 +133,7 @@ def summarize_all(root: str | os.PathLike[str]) -> list[Summary]:
 
 def run_status(folder: Path) -> str:
     """One of STATUSES. Raises as `summarize` does."""
-    return str(_current_record(folder)["status"])
+    return _current_record(folder)["status"]
 
 
 def summarize(folder: Path) -> Summary:
@@ -137,13 +147,12 @@ def summarize(folder: Path) -> Summary:
         checkpoint=record["checkpoint"],
         seed=record["seed"],
         forked_from=record.get("forked_from"),
-        best=_best(record["best"]),
+        best=record["best"],
         updated=max(_modified(folder / name) for name in (RECORD, METRICS)),
         attempts=record["attempts"],
     )
     if run.status == "failed":
-        errors = (attempt.get("error") for attempt in reversed(run.attempts))
-        run.error = next((error for error in errors if isinstance(error, dict)), None)
+        run.error = next((a["error"] for a in reversed(run.attempts) if "error" in a), None)
     try:
         if (row := last_row(folder / METRICS)) and run.status != "finished":
             run.step = max(record["step"], row["step"])
@@ -184,16 +193,13 @@ def _current_record(folder: Path) -> Record:
 
 def _read_record(folder: Path) -> Record:
     try:
-        record = read_record(folder)
+        return read_record(folder)
     except (FileNotFoundError, NotADirectoryError):
         if is_run(folder):
             raise FolderError(
                 f"{folder / RECORD} is missing. Rerun the script, which rebuilds it."
             ) from None
         raise not_a_run(folder) from None
-    if record["status"] not in STATUSES:
-        raise FolderError(f"{folder / RECORD} is damaged: its 'status' is wrong.")
-    return record
 
 
 def _modified(path: Path) -> float:
@@ -201,14 +207,6 @@ def _modified(path: Path) -> float:
         return path.stat().st_mtime
     except FileNotFoundError:
         return 0.0
-
-
-def _best(stored: dict[str, Any] | None) -> dict[str, Any] | None:
-    with suppress(LookupError, TypeError, ValueError, OverflowError):
-        if stored is not None and stored["mode"] in ("min", "max"):
-            names = {"mode": stored["mode"], "key": str(stored["key"])}
-            return names | {"value": float(stored["value"]), "step": int(stored["step"])}
-    return None
 
 
 def _read_config(path: Path) -> dict[str, Any]:

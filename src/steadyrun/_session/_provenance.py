@@ -17,7 +17,8 @@ import torch
 
 import steadyrun
 from steadyrun._changes import Change, changes_between
-from steadyrun._folder import FIRST_ERROR, process_identity, timestamp
+from steadyrun._folder import process_identity, timestamp
+from steadyrun._format import FIRST_ERROR, AttemptRecord, last_trained
 
 
 def new_attempt(device: torch.device, world_size: int) -> dict[str, Any]:
@@ -44,17 +45,15 @@ def new_attempt(device: torch.device, world_size: int) -> dict[str, Any]:
     }
 
 
-def drift(attempts: list[dict[str, Any]]) -> list[Change]:
+def drift(attempts: list[AttemptRecord]) -> list[Change]:
     """What decides the bits, and differs between the newest attempt and the last that trained."""
 
-    def facts(attempt: dict[str, Any]) -> dict[str, Any]:
-        versions = attempt.get("versions")
+    def facts(attempt: AttemptRecord) -> dict[str, Any]:
         found = {"device": attempt.get("device"), "threads": attempt.get("threads")}
-        return found | {"torch": versions.get("torch") if isinstance(versions, dict) else None}
+        return found | {"torch": attempt.get("versions", {}).get("torch")}
 
-    *earlier, now = attempts
-    trained = [one for one in earlier if one.get("to_step") not in (None, one.get("from_step"))]
-    return list(changes_between(facts(trained[-1]), facts(now))) if trained else []
+    trained = last_trained(attempts[:-1])
+    return list(changes_between(facts(trained), facts(attempts[-1]))) if trained else []
 
 
 def _git() -> dict[str, Any] | None:

@@ -10,12 +10,14 @@ import json
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from steadyrun import paths
-from steadyrun._folder import LOCK, SILENCE, is_alive, read_record
+from steadyrun._folder import LOCK, SILENCE, is_alive
+from steadyrun._format import read_record
 from steadyrun._report import DAMAGED, Summary, run_status, summarize
 from steadyrun.errors import FolderError
 
@@ -24,19 +26,21 @@ OUTPUT = "output.log"
 _NOTE = "note.json"
 
 
-@dataclass
-class Note:
+Mark = tuple[str, int]  # the status of a run, and the number of its attempts
+
+
+class Note(msgspec.Struct):
     status: str = "new"
     failures: int = 0  # so far; tells a sweep that another has tried the point since it began
     error: str | None = None
     unknown_key: bool = False
-    run: list[Any] | None = None  # its `mark` when the command ended
-    command: list[str] = field(default_factory=list)
-    processes: list[dict[str, Any]] = field(default_factory=list)  # the worker and the command
-    sweep: dict[str, Any] = field(default_factory=dict)  # a local sweep's identity, and the slot
+    run: Mark | None = None  # when the command ended
+    command: list[str] = []
+    processes: list[dict[str, Any]] = []  # the worker and the command
+    sweep: dict[str, Any] = {}  # a local sweep's identity, and the slot
 
     def write(self, folder: Path) -> None:
-        paths.write_json(asdict(self), folder / CLAIM / _NOTE)
+        paths.write_json(msgspec.structs.asdict(self), folder / CLAIM / _NOTE)
 
 
 def look(folder: Path, command: Sequence[str], *, claimed: bool = False) -> Note:
@@ -62,14 +66,14 @@ def look(folder: Path, command: Sequence[str], *, claimed: bool = False) -> Note
     return note
 
 
-def mark(folder: Path) -> list[Any] | None:
-    """The status of the point's run and the number of its attempts, or None if there is no run."""
+def mark(folder: Path) -> Mark | None:
+    """None if the point has no run."""
     try:
-        return [run_status(folder), len(read_record(folder)["attempts"])]
+        return run_status(folder), len(read_record(folder)["attempts"])
     except FileNotFoundError:
         return None
     except (FolderError, OSError):
-        return [DAMAGED, 0]  # the script either mends it or says what is wrong
+        return DAMAGED, 0  # the script either mends it or says what is wrong
 
 
 def sweep_summary(folder: Path) -> Summary | None:
@@ -84,9 +88,8 @@ def is_settled(note: Note, failures: int) -> bool:
 
 
 def _read(folder: Path) -> Note:
-    with suppress(OSError, ValueError, TypeError, LookupError):
-        stored = json.loads((folder / CLAIM / _NOTE).read_bytes())
-        return Note(**{name: stored[name] for name in vars(Note())})
+    with suppress(OSError, ValueError, RecursionError, msgspec.ValidationError):
+        return msgspec.convert(json.loads((folder / CLAIM / _NOTE).read_bytes()), Note)
     return Note()
 
 

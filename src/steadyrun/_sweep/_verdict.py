@@ -6,7 +6,7 @@ import re
 import signal
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from steadyrun._sweep import _processes, _state
 from steadyrun._sweep._state import sweep_summary
@@ -25,7 +25,7 @@ class Verdict(NamedTuple):
     interrupted: bool = False  # by something outside the script, so another try gets further
 
 
-def judge(folder: Path, code: int, before: list[Any] | None, start: int, asked: bool) -> Verdict:
+def judge(folder: Path, code: int, before: _state.Mark | None, start: int, asked: bool) -> Verdict:
     """`before` is the run's mark, and `start` the size of the output, from before the command.
 
     `asked` says whether the command was asked to stop.

@@ -89,7 +89,7 @@ def _csv_rows(runs: list[Summary], metrics: list[str], values: list[Any]) -> lis
     return [[*headings, *column_names(metrics, headings, "metrics").values()]] + [
         [
             *(str(run.dir), run.status, run.step, run.total_steps, run.seed),
-            *map((run.best or {}).get, ("key", "value", "step")),
+            *(run.best and run.best.get(part) for part in ("key", "value", "step")),
             _runs.describe(run)["updated"],
             *map(run.config.get, settings),
             *map(last.get, metrics),

@@ -7,7 +7,7 @@ import time
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from rich.console import RenderableType
     from rich.text import Text
 
+    from steadyrun._format import Failure
     from steadyrun._report import Checkpoint, Curve, Summary
 
 _CURVES, _ROWS, _TRACEBACK = 6, 10, 12  # the most curves, table rows and lines that are shown
@@ -98,36 +99,34 @@ def _config(run: Summary) -> list[RenderableType]:
 
 
 def _attempts(run: Summary) -> list[RenderableType]:
-    from steadyrun._report import mapping
-
     rows = table("#", "started", "took", "steps", "status", "host", "commit", "note", right=("#",))
     for count, attempt in list(enumerate(run.attempts, 1))[-_ROWS:]:
         started, ended = _moment(attempt.get("started")), _moment(attempt.get("ended"))
         steps = (attempt.get("from_step"), attempt.get("to_step"))
-        git, job = mapping(attempt.get("git")), attempt.get("slurm_job")
-        notes = [attempt.get("reason"), mapping(attempt.get("error")).get("type")]
-        for name, change in mapping(attempt.get("changes")).items():
-            old, new = (_runs.setting_text(mapping(change), side) for side in ("from", "to"))
+        git, job = attempt.get("git"), attempt.get("slurm_job")
+        notes = [attempt.get("reason"), attempt.get("error", {}).get("type")]
+        for name, change in attempt.get("changes", {}).items():
+            old, new = (_runs.setting_text(change, side) for side in ("from", "to"))
             notes.append(f"{name}: {old} → {new}")
         rows.add_row(
             text(count, "dim"),
             text(f"{started:%b %d %H:%M}" if started else ""),
             text(format_span((ended - started).total_seconds()) if started and ended else ""),
-            text(" → ".join(f"{step:,}" for step in steps if type(step) is int)),
+            text(" → ".join(f"{step:,}" for step in steps if step is not None)),
             _runs.status_text(attempt.get("status")),
             text(f"{attempt.get('host', '')}{f' job {job}' if job else ''}"),
-            text(str(git.get("commit", ""))[:7] + "+" * bool(git.get("dirty"))),
-            text("; ".join(str(note) for note in notes if note)),
+            text(git["commit"][:7] + "+" * git["dirty"] if git else ""),
+            text("; ".join(filter(None, notes))),
         )
     words = run.attempts[-1].get("command") if run.attempts else None
-    command = [text(f"$ {shlex.join(map(str, words))}", "dim")] if isinstance(words, list) else []
+    command = [text(f"$ {shlex.join(words)}", "dim")] if words else []
     return [rows, *_earlier(len(run.attempts)), *command]
 
 
-def _moment(stamp: Any) -> datetime | None:
+def _moment(stamp: str | None) -> datetime | None:
     try:
-        return datetime.fromisoformat(stamp).astimezone()
-    except (TypeError, ValueError, OverflowError):
+        return datetime.fromisoformat(stamp or "").astimezone()
+    except (ValueError, OverflowError):
         return None
 
 
@@ -197,9 +196,9 @@ def _chart(key: str, curve: Curve, width: int, steps: tuple[float, float]) -> Te
     return chart
 
 
-def _error(error: dict[str, Any]) -> list[RenderableType]:
+def _error(error: Failure) -> list[RenderableType]:
     summary = f"{error.get('type')}: {error.get('message')}"
-    frames = str(error.get("traceback") or "").rstrip().removesuffix(summary).splitlines()
+    frames = error.get("traceback", "").rstrip().removesuffix(summary).splitlines()
     rank = f" (rank {error['rank']})" if error.get("rank") else ""
     lines = [text(line, "dim") for line in frames[-_TRACEBACK:]]
     return [*lines, text(summary + rank, "red", lines=True)]

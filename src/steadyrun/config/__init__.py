@@ -15,7 +15,15 @@ if TYPE_CHECKING:
     from steadyrun.config._rewrite import rewrite
     from steadyrun.config._save import inline, mark, save
     from steadyrun.config._scalars import read_word
-    from steadyrun.config._trees import convert, diff, flatten, mixed_order, sort_keys, unflatten
+    from steadyrun.config._trees import (
+        convert,
+        diff,
+        flatten,
+        mixed_order,
+        same,
+        sort_keys,
+        unflatten,
+    )
     from steadyrun.config._typed import AMBIGUOUS
 else:
     __getattr__, __dir__ = lazy_names(__name__)

@@ -123,6 +123,8 @@ def convert(tree: Any, source_type: type | tuple[type, ...], to: Callable[[Any],
 
 def same(a: Any, b: Any, *, exact: bool = False) -> bool:
     """Equality as `diff` defines it. With `exact`, 1 also differs from 1.0."""
+    if type(a) is type(b) and type(a) in (str, int, float, bool):  # for a listing of many runs
+        return bool(a == b or (a != a and b != b))
     a, b = (value.tolist() if hasattr(type(value), "tolist") else value for value in (a, b))
     if isinstance(a, Mapping) and isinstance(b, Mapping):
         return len(a) == len(b) and all(k in b and same(a[k], b[k], exact=exact) for k in a)
