@@ -41,6 +41,7 @@ def test_known_lists(nodelist, host):
     assert first_host(nodelist) == host
 
 
+@pytest.mark.slow
 def test_known_lists_agree_with_scontrol(scontrol_first):
     assert {nodelist: scontrol_first(nodelist) for nodelist in CASES} == CASES
 
@@ -61,6 +62,7 @@ brackets = st.builds(
 hosts = names | st.lists(brackets, min_size=1, max_size=2).map("".join)
 
 
+@pytest.mark.slow
 @given(st.lists(hosts, min_size=1, max_size=3).map(",".join))
 def test_any_list_agrees_with_scontrol(scontrol_first, nodelist):
     assert first_host(nodelist) == scontrol_first(nodelist)

@@ -128,6 +128,7 @@ def test_memory_follows_an_allocation():
     assert after["peak_resident"] - after["resident"] >= 0.9 * 2**26
 
 
+@pytest.mark.slow
 def test_memory_without_proc_as_on_macos(monkeypatch, tmp_path):
     program("ps")
     expected = memory_stats()["resident"]

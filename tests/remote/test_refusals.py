@@ -168,7 +168,7 @@ def test_an_old_copy_does_not_take_back_the_end_of_a_run(run, copy):
         ("pull absent copy", "is empty or does not exist"),
         ("pull run/checkpoints copy", "it has no run.json"),
         ("pull run/checkpoints/step-00000008 copy", "is a checkpoint"),
-        ("pull run copy --at 5", "only at 3, 6, 8"),
+        ("pull run copy --at 5", "only at steps 3, 6, 8"),
         ("pull run copy --at newest", "Use last, best or a step"),
         ("pull run run", "one folder"),
         ("pull run run/backup", "one holds the other"),
@@ -201,10 +201,14 @@ def test_a_damaged_record_is_named(run, copy, via):
     assert done.status == 1 and f"{via}{run}/run.json is damaged" in done.err
 
 
-def test_a_connection_that_fails_is_not_an_empty_folder(run, monkeypatch):
+@pytest.mark.parametrize("has_rsync", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_connection_that_fails_is_not_an_empty_folder(run, tmp_path, monkeypatch, has_rsync):
     monkeypatch.setenv("RSYNC_RSH", "false")
+    if not has_rsync:
+        monkeypatch.setenv("PATH", str(tmp_path))
     done = steadyrun("push", run, "cluster:run")
-    assert done.status == 1 and "to cluster" in done.err
+    assert done.status == 1
+    assert ("rsync to cluster failed" if has_rsync else "cluster needs rsync") in done.err
 
 
 def test_s3_without_the_extra(copy, monkeypatch):

@@ -7,10 +7,12 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 from msgspec.structs import force_setattr
 
+import steadyrun as sr
 from steadyrun._format import _manifest, _verify
 from steadyrun._format._layout import folder_for, has_manifest
 from steadyrun._format._manifest import read_manifest, write_manifest
@@ -90,6 +92,31 @@ def test_a_checkpoint_that_was_marked_as_kept_since_is_so_in_the_copy(run, copy)
     write_manifest(manifest)
     assert moved("pull", run, copy)["bytes"] == 0
     assert tree(copy) == tree(run)
+
+
+def test_a_transfer_is_linear_in_checkpoints(tmp_path, far, copy, monkeypatch):
+    """No store is listed for each checkpoint, and run.json is not written for each."""
+    with sr.Run(tmp_path / "many", save_every=1, keep=7) as run:
+        run.track(count=(count := {}))
+        for step in run.steps(steps=7):
+            count["steps"] = step
+    calls = Counter()
+
+    def counted(kind, name):
+        real = getattr(kind, name)
+
+        def method(store, *args):
+            calls.update([name] if name == "files" else args[0])
+            return real(store, *args)
+
+        monkeypatch.setattr(kind, name, method)
+
+    for kind in {FolderStore, type(open_store(far))}:
+        counted(kind, "files"), counted(kind, "put")
+    for words in (("push", run.dir, far), ("pull", far, copy)):
+        calls.clear()
+        assert len(moved(*words)["copied"]) == 7
+        assert calls.pop("files") <= 5 and set(calls.values()) == {1}
 
 
 def test_a_run_that_saves_and_prunes_meanwhile(tmp_path, via, copy):
@@ -186,8 +213,11 @@ def test_a_damaged_checkpoint_is_named_and_left_behind(run, via, tmp_path, unint
     done = steadyrun("pull", f"{via}{run}", copy, "--at", "last")
     assert done.status == 1
     assert f"Checkpoint {via}{run}/checkpoints/step-00000008 is damaged" in done.err
+    assert "steps 3, 6." in done.err and tree(copy) == {}
+    assert steadyrun("pull", f"{via}{run}", copy).status == 1
     assert os.listdir(copy.parent) == ["copy"]
-    assert os.listdir(copy / "checkpoints") == ["step-00000006"]
+    assert sorted(os.listdir(copy / "checkpoints")) == ["step-00000003", "step-00000006"]
+    assert moved("pull", f"{via}{run}", copy, "--at", "best")["present"] == [3]
     assert train(copy) == uninterrupted
 
 

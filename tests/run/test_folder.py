@@ -38,7 +38,8 @@ def test_the_layout_is_plain_files_and_no_pickle(tmp_path):
         assert str(tmp_path) not in json.dumps(json.loads((tmp_path / name).read_text()))
 
 
-def test_each_attempt_is_recorded(tmp_path, monkeypatch):
+@pytest.mark.slow
+def test_the_commit_is_recorded(tmp_path, monkeypatch):
     def git(*words):
         identity = ["-c", "user.name=t", "-c", "user.email=t@example.com"]
         return subprocess.check_output(["git", *identity, "-C", tmp_path, *words], text=True)
@@ -46,12 +47,17 @@ def test_each_attempt_is_recorded(tmp_path, monkeypatch):
     git("init", "-q")
     git("commit", "-q", "--allow-empty", "-m", "first")
     monkeypatch.setattr("__main__.__file__", str(tmp_path / "train.py"), raising=False)
+    train(tmp_path / "run")
+    [attempt] = record(tmp_path / "run")["attempts"]
+    assert attempt["git"] == {"commit": git("rev-parse", "HEAD").strip(), "dirty": False}
+
+
+def test_each_attempt_is_recorded(tmp_path):
     crash(train, tmp_path / "run", 4)
     train(tmp_path / "run")
     first, second = record(tmp_path / "run")["attempts"]
     assert (first["status"], first["from_step"], first["to_step"]) == ("failed", 0, 3)
     assert (second["status"], second["from_step"], second["to_step"]) == ("finished", 3, 12)
-    assert second["git"] == {"commit": git("rev-parse", "HEAD").strip(), "dirty": False}
     assert second["host"] == socket.gethostname() and second["command"]
     assert second["versions"]["torch"] == torch.__version__
 

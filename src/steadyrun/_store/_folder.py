@@ -36,10 +36,14 @@ class FolderStore:
                         if stat.S_ISDIR(info.st_mode):
                             waiting.append(f"{prefix}{entry.name}/")
                         else:
-                            plain = stat.S_ISREG(info.st_mode)
-                            found[prefix + entry.name] = Stat(
-                                info.st_size, int(info.st_mtime), plain
-                            )
+                            found[prefix + entry.name] = _stat(info)
+        return found
+
+    def stat(self, names: Sequence[str]) -> dict[str, Stat]:
+        found = {}
+        for name in names:
+            with suppress(FileNotFoundError):
+                found[name] = _stat(os.lstat(self.root / name))
         return found
 
     def get(self, names: Sequence[str], local: Path, advance: Advance) -> None:
@@ -83,6 +87,10 @@ class FolderStore:
             shutil.rmtree(self.staging, ignore_errors=True)
         finally:
             lock.release()
+
+
+def _stat(info: os.stat_result) -> Stat:
+    return Stat(info.st_size, int(info.st_mtime), stat.S_ISREG(info.st_mode))
 
 
 def _sync_file(path: Path) -> None:

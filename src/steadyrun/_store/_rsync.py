@@ -62,13 +62,15 @@ def rsync_copy(
         _rsync(host, f"{prepare} && cd {folder}", [*selection, *options, *ends], watch)
 
 
-def listing(host: str, remote_dir: str) -> list[str]:
-    """rsync's line for everything under `remote_dir`, with times in UTC; none if it is absent."""
+def listing(host: str, remote_dir: str, names: Iterable[str]) -> list[str]:
+    """rsync's line for each of `names` that is there, and for all beneath it. Times are in UTC."""
     folder, lines = quote_folder(remote_dir), list[str]()
     # A folder that cannot be entered is an error. Only one that is not there is empty.
     enter = f"test -e {folder} || echo {_NO_FOLDER} >&2; cd {folder}"
     try:
-        _rsync(host, enter, ["--list-only", "--ignore-missing-args", f"{host}:."], lines.append)
+        with _listed(names) as selection:
+            options = [*selection, "--list-only", "--ignore-missing-args"]
+            _rsync(host, enter, [*options, f"{host}:.", "."], lines.append)
     except CommandError as error:
         if _NO_FOLDER not in str(error):
             raise

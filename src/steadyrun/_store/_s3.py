@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from steadyrun import paths
 from steadyrun._store._store import Advance, Stat
@@ -36,12 +37,21 @@ class S3Store:
         if self._root in found:
             raise FolderError(f"{self.address} is a file. Name a run's folder.")
         return {
-            key.removeprefix(f"{self._root}/"): Stat(
-                info["size"], int(info["LastModified"].timestamp())
-            )
+            key.removeprefix(f"{self._root}/"): _stat(info)
             for key, info in found.items()
             if info["type"] == "file" and not key.endswith("/")
         }
+
+    def stat(self, names: Sequence[str]) -> dict[str, Stat]:
+        found = {}
+
+        def stat_one(name: str) -> None:
+            with suppress(FileNotFoundError):
+                if (info := self._s3.info(f"{self._root}/{name}"))["type"] == "file":
+                    found[name] = _stat(info)
+
+        self._each(stat_one, names)
+        return found
 
     def get(self, names: Sequence[str], local: Path, advance: Advance) -> None:
         def get_one(name: str) -> None:
@@ -91,3 +101,7 @@ class S3Store:
                 f"Cannot use {self.address}: {str(error).rstrip('.')}. Check the bucket's name, "
                 "the AWS credentials and, for a server other than Amazon's, AWS_ENDPOINT_URL."
             ) from error
+
+
+def _stat(info: dict[str, Any]) -> Stat:
+    return Stat(info["size"], int(info["LastModified"].timestamp()))

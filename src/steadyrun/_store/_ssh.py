@@ -33,8 +33,11 @@ class SshStore:
         self._host, self._folder = host, folder
 
     def files(self) -> dict[str, Stat]:
+        return self.stat(["."])
+
+    def stat(self, names: Sequence[str]) -> dict[str, Stat]:
         found = {}
-        for line in _rsync.listing(self._host, self._folder):
+        for line in _rsync.listing(self._host, self._folder, names):
             if match := _LISTED.fullmatch(line):
                 kind, size, modified, name = match.groups()
                 seconds = calendar.timegm(time.strptime(modified, "%Y/%m/%d %H:%M:%S"))

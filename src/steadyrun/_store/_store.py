@@ -35,6 +35,9 @@ class Store(Protocol):
     def files(self) -> dict[str, Stat]:
         """Every file at any depth; none if the folder is not there."""
 
+    def stat(self, names: Sequence[str]) -> dict[str, Stat]:
+        """As `files`, for those of `names` that are there."""
+
     def get(self, names: Sequence[str], local: Path, advance: Advance) -> None:
         """Copy files to the same names under `local`, passing over those that are gone."""
 

@@ -21,6 +21,7 @@ At = Annotated[
 ]
 
 _SECONDS_A_LINE = 30
+_BARS = 5
 
 
 def move(command: str, source: str, dest: str, at: str | None, as_json: bool) -> None:
@@ -86,6 +87,8 @@ class _Display:
             self._bars.stop()
 
     def begin(self, what: str, size: int) -> None:
+        for task in self._bars.task_ids[:-_BARS]:  # each new one draws them all
+            self._bars.remove_task(task)
         self._bars.add_task(what, total=size, visible=size > 0)
         if self._plain:
             self._say(f"Copying {what} ({format_size(size)} to move)")

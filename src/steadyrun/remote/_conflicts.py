@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
+import itertools
+import math
+from collections.abc import Callable
 from typing import Any
 
 from steadyrun._folder import LOCK, Record
@@ -66,33 +70,36 @@ def _refuse_strangers(record: Record, dest: View) -> None:
 
 def _own_checkpoint(source: View, record: Record, dest: View) -> str | None:
     reach = max([record["checkpoint"] or 0, *source.manifests, *source.damage])
+    came_from_source = _provenance(record, dest.record)
     continued = source.matching_marks(dest.manifests)
     for step in sorted({*dest.manifests, *dest.damage}, reverse=True):
         if step in dest.manifests and step in source.manifests:
             if not _same_state(dest.manifests[step], source.manifests[step]):
                 return f"their checkpoints at step {step} differ"
-        elif step > reach or not _came_from_source(step, record, dest.record):
+        elif step > reach or not came_from_source(step):
             return f"it has a checkpoint of its own at step {step}"
         if dest.has_history_of(step) and step not in continued:
             return f"their metrics up to step {step} differ, or the source's are damaged"
     return None
 
 
-def _came_from_source(step: int, at_source: Record, at_dest: Record | None) -> bool:
+def _provenance(at_source: Record, at_dest: Record | None) -> Callable[[int], bool]:
     """Whether a checkpoint that cannot be compared, as it is pruned, say, came from the source."""
     if at_dest is None:
-        return True
-    maker = _maker(step, at_dest["attempts"])
-    if maker >= _shared(at_dest["attempts"], at_source["attempts"]):
-        return False
+        return lambda step: True
+    shared = _shared(at_dest["attempts"], at_source["attempts"])
+    recorded = at_dest["checkpoint"] or 0
+    here, there = _maker(at_dest["attempts"]), _maker(at_source["attempts"])
     # One that run.json does not know of came by a transfer that was interrupted.
-    return step > (at_dest["checkpoint"] or 0) or maker == _maker(step, at_source["attempts"])
+    return lambda step: here(step) < shared and (step > recorded or here(step) == there(step))
 
 
-def _maker(step: int, attempts: Attempts) -> int:
-    """The index of the attempt whose work the history holds at `step`; -1 in a fork's parent."""
-    starts = enumerate(attempt.get("from_step") for attempt in attempts)
-    return max((i for i, start in starts if type(start) is int and start < step), default=-1)
+def _maker(attempts: Attempts) -> Callable[[int], int]:
+    """The index of the attempt whose work the history holds at a step; -1 in a fork's parent."""
+    starts = [attempt.get("from_step") for attempt in reversed(attempts)]
+    earliest = [*itertools.accumulate((s if type(s) is int else math.inf for s in starts), min)]
+    earliest.reverse()  # of each attempt and those after it
+    return lambda step: bisect.bisect_left(earliest, step) - 1
 
 
 def _shared(at_dest: Attempts, at_source: Attempts) -> int:

@@ -10,6 +10,7 @@ from pathlib import Path
 from steadyrun._folder import Record
 from steadyrun._format import MANIFEST, METRICS, RECORD
 from steadyrun._store import FolderStore, Progress, Store
+from steadyrun.checkpoint import choose_step, steps_text
 from steadyrun.errors import DamagedCheckpointError, FolderError
 from steadyrun.remote import _conflicts
 from steadyrun.remote._destination import Destination
@@ -74,17 +75,16 @@ def _try(source: Store, dest: Store, at: str | None, progress: Progress, scratch
         raise _Overtaken
     for step in steps:  # the newest first: it is worth the most, and is pruned last
         try:
-            if step in at_source.damage:
-                raise DamagedCheckpointError(at_source.damage[step])
+            at_source.manifest(step)
             (outcome.copied if copy.add_checkpoint(step) else outcome.present).insert(0, step)
         except DamagedCheckpointError as error:
-            if not _was_pruned(source, step):
-                outcome.problems.append(str(error))
-            elif not outcome.copied and not outcome.present:
+            now = at_source.manifest_now(step) if step in at_source.manifests else None
+            if step in at_source.damage or now == at_source.read(manifest_of(step)):
+                others = at_source.manifests.keys() - {step} if at is not None else ()
+                repair = f" With --at, ask for another: {steps_text(others)}." if others else ""
+                outcome.problems.append(f"{error}{repair}")
+            elif now is not None or not (outcome.copied or outcome.present):
                 raise _Overtaken from None
-        else:
-            if at is not None:
-                break
     if steps and not outcome.copied and not outcome.present:
         return outcome  # without a checkpoint, a copy would look like a run that has just begun
     copy.write_record()
@@ -140,33 +140,18 @@ def _record_of(source: View) -> Record:
 
 
 def _choose(source: View, record: Record, at: str | None) -> list[int]:
-    """The steps to try, newest first. As in a resume, "last" is the newest that is intact."""
+    """The steps to copy, newest first."""
     steps = sorted({*source.manifests, *source.damage}, reverse=True)
-    if at is not None and not steps and record["checkpoint"] is None:
-        raise ValueError(f"The run in {source.address} has no checkpoint yet.")
-    if at is None or at == "last" or not source.manifests:
+    if at is None:
         return steps
-    listing = ", ".join(map(str, reversed(steps)))
-    best = next(iter(source.manifests.values())).run.best
-    if at == "best" and best is None:
-        raise ValueError(
-            f"The run in {source.address} has no best checkpoint: that needs Run(best='max:KEY') "
-            f"and a logged value of KEY. It has checkpoints at steps {listing}."
-        )
-    step = best.step if best and at == "best" else int(at)
-    if step not in steps:
-        if step in steps_in(source.files):
-            raise _Overtaken  # pruned a moment ago, so there may be a new best
-        raise ValueError(
-            f"The run in {source.address} has no checkpoint at step {step}, only at {listing}."
-        )
-    return [step]
-
-
-def _was_pruned(source: Store, step: int) -> bool:
-    """A run deletes a checkpoint's manifest first, and only when it has a newer one."""
-    files = source.files()
-    return manifest_of(step) not in files and max(steps_in(files), default=0) > step
+    if (record["checkpoint"] or 0) > max([0, *steps]):
+        raise _Overtaken
+    try:
+        return [choose_step(source.address, at, steps, record, source.manifest)]
+    except FileNotFoundError as error:
+        if not set(steps_in(source.files)) <= set(steps):
+            raise _Overtaken from None  # one was pruned a moment ago, so there may be a new best
+        raise ValueError(str(error)) from None
 
 
 def _refuse_nesting(source: Store, dest: Store) -> None:

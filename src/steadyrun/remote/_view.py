@@ -19,11 +19,10 @@ from steadyrun._format import (
     METRICS,
     RECORD,
     Manifest,
-    damaged,
     folder_for,
-    parse_manifest,
 )
 from steadyrun._store import Stat, Store, unwatched
+from steadyrun.checkpoint import read_step
 from steadyrun.errors import CheckpointError, DamagedCheckpointError, FolderError, SteadyrunError
 from steadyrun.metrics import Row, parse
 
@@ -61,9 +60,8 @@ class View:
         store.get([*map(manifest_of, steps), *texts], self.local, unwatched)
         for step in steps:
             try:
-                self.manifests[step] = self._read_manifest(step)
-            except FileNotFoundError:
-                pass  # pruned since the list was made
+                if (self.local / manifest_of(step)).exists():  # or pruned since the list was made
+                    self.manifests[step] = read_step(self.local, step)
             except DamagedCheckpointError as error:
                 self.damage[step] = self.placed(error)
             except CheckpointError as error:
@@ -82,6 +80,18 @@ class View:
 
     def read(self, name: str) -> bytes:
         return (self.local / name).read_bytes()
+
+    def manifest(self, step: int) -> Manifest:
+        if step in self.damage:
+            raise DamagedCheckpointError(self.damage[step])
+        return self.manifests[step]
+
+    def manifest_now(self, step: int) -> bytes | None:
+        """What the store holds by now, if anything: a live run deletes and replaces manifests."""
+        with tempfile.TemporaryDirectory(dir=self.local) as scratch:
+            self.store.get([manifest_of(step)], Path(scratch), unwatched)
+            path = Path(scratch, manifest_of(step))
+            return path.read_bytes() if path.exists() else None
 
     def has_history_of(self, step: int) -> bool:
         """Whether metrics.jsonl lets the checkpoint at `step` resume."""
@@ -127,13 +137,6 @@ class View:
                     end += len(line)
                 stream.truncate(end)
         return sound
-
-    def _read_manifest(self, step: int) -> Manifest:
-        folder = self.local / folder_of(step)
-        manifest = parse_manifest((folder / MANIFEST).read_bytes(), folder)
-        if manifest.run.step != step:
-            raise damaged(folder, "it is not the checkpoint that its name says")
-        return manifest
 
     def _silence(self) -> float:
         return self.store.now() - self.files.get(LOCK, Stat(0, 0)).modified
