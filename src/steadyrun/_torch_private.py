@@ -39,6 +39,26 @@ def split_factor(placement: Any) -> int | None:
     return int(placement.split_factor) if type(placement) is _StridedShard else None
 
 
+def is_under_fsdp(module: torch.nn.Module) -> bool:
+    """Whether `fully_shard` was applied to it, or to a module around it."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
+def own_parameters(module: torch.nn.Module) -> list[Any]:
+    """Without those of its children. It may be half built, as when its `__init__` has raised."""
+    return list(vars(module).get("_parameters", {}).values())
+
+
+def pipeline_stage_types() -> tuple[type, ...]:
+    stages = sys.modules.get("torch.distributed.pipelining.stage")
+    return () if stages is None else (stages._PipelineStageBase,)
+
+
+def staged_parameters(stage: Any) -> list[torch.Tensor]:
+    """Those of a pipeline's stage, if the pipeline spans several ranks."""
+    return list(stage.submod.parameters()) if getattr(stage, "group_size", 1) > 1 else []
+
+
 def sparse_parts(tensor: Any) -> tuple[Any, Any]:
     """A sparse tensor's indices and values. The public way coalesces, which reorders later sums."""
     return tensor._indices(), tensor._values()

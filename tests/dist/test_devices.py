@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from steadyrun import dist
-from steadyrun.dist._devices import backend_for
-from steadyrun.dist._devices import claim_device
+from steadyrun.dist._devices import backend_for, claim_device
 from steadyrun.errors import UsageError
 
 

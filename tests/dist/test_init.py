@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from steadyrun import dist
-from steadyrun.dist import _beacon
-from steadyrun.dist._messages import broadcast
+from steadyrun.dist import _port_discovery
+from steadyrun.dist._broadcast import broadcast
 from steadyrun.errors import UsageError
 from tests.support.processes import free_port, results, run_ranks, start, start_ranks, wait_until
 from tests.support.srun import task_variables, unused_job_ids
@@ -120,7 +120,7 @@ def test_jobs_and_steps_on_one_host_stay_apart():
 
 def test_ports_that_are_held_are_passed_over():
     [job] = unused_job_ids(1)
-    silent, bound, talking = _beacon.candidate_ports(f"{job}.0")[:3]
+    silent, bound, talking = _port_discovery.candidate_ports(f"{job}.0")[:3]
     with (
         socket.create_server(("127.0.0.1", silent)) as listener,
         socket.socket() as not_listening,

@@ -69,7 +69,7 @@ def test_rank_zero_only_decides_at_each_call(monkeypatch):
 
 def test_rank_checks_do_not_import_torch():
     code = (
-        "import sys; from steadyrun import dist; from steadyrun.dist._messages import broadcast;"
+        "import sys; from steadyrun import dist; from steadyrun.dist._broadcast import broadcast;"
         "print(dist.get_rank(), dist.first_host('n[1]'), broadcast(2), 'torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "0 n1 2 False\n"

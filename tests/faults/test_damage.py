@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import steadyrun as sr
+from steadyrun._format import FORMAT
 from steadyrun._session import _provenance
 from steadyrun.errors import SteadyrunError
 from tests.faults.job import train
@@ -91,6 +92,7 @@ def test_flipped_truncated_emptied_or_missing(killed, name):
 
 @pytest.mark.parametrize("key", [b"host", b"pid", b"pid_started", b"folder"])
 def test_a_lock_that_lacks_a_key(killed, key):
+    assert b'"%s"' % key in killed[1][".lock"]
     assert not _rerun_with_each(killed, ".lock", lambda data: [data.replace(b'"%s"' % key, b'"x"')])
 
 
@@ -115,4 +117,9 @@ def test_every_byte_of_the_files_that_have_no_hash_of_their_own(killed, name):
         used = data.partition(b'"attempts": [')[0]  # a rerun only copies the earlier attempts
         return _flipped(data, [at for at, byte in enumerate(used) if byte not in b" \n"])
 
-    _rerun_with_each(killed, name, variants)
+    # Any other refusal would cost a run its work for nothing.
+    due = {
+        "run.json": FORMAT ^ 1 > FORMAT,  # the version may turn into a newer one
+        "metrics.jsonl": len(variants(killed[1][name].splitlines()[0])),  # it is nowhere else
+    }
+    assert _rerun_with_each(killed, name, variants) == due.get(name, 0)

@@ -3,7 +3,7 @@
 import random
 import socket
 
-from steadyrun.dist._beacon import candidate_ports
+from steadyrun.dist._port_discovery import candidate_ports
 
 
 def task_variables(job, rank, tasks, step=0):

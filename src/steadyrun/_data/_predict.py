@@ -44,15 +44,18 @@ def predict(fn: Callable[[Any], Any], loader: Iterable[Any]) -> Any:
     {'square': tensor([ 0,  1,  4,  9, 16])}
     """
     team = _team(torch.distributed.group.WORLD) if dist.is_initialized() else Team()
+    # The ranks of a tensor-parallel model need the same batch, so each then takes them all.
+    is_split = team.size > 1 and any(team.exchange(bool(dist.split_parameters())))
+    sharers = Team() if is_split else team
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     outputs = []
     with seeding.preserved(accelerator), torch.no_grad():
-        for batch, (index, counts) in _batches(loader, team):
+        for batch, (index, counts) in _batches(loader, team, sharers):
             seeding.reseed(seeding.derive("predict", index), accelerator)
             output = fn(batch)
             if counts:
                 outputs.append(output)
-    if team.size > 1:
+    if sharers.size > 1:
         shares = team.exchange(_map_leaves(_Travelling.of, outputs))
         in_turn = (share[turn : turn + 1] for turn in range(len(shares[0])) for share in shares)
         outputs = _map_leaves(_Travelling.arrive, list(chain.from_iterable(in_turn)))
@@ -66,7 +69,7 @@ def _team(world: object) -> Team:
     return Team.form()
 
 
-def _batches(loader: Any, team: Team) -> Iterator[tuple[Any, tuple[int, bool]]]:
+def _batches(loader: Any, team: Team, sharers: Team) -> Iterator[tuple[Any, tuple[int, bool]]]:
     """This rank's batches, each with its number and whether it counts."""
     seeding.reseed(seeding.derive("predict"))
     if isinstance(loader, list):
@@ -91,10 +94,10 @@ def _batches(loader: Any, team: Team) -> Iterator[tuple[Any, tuple[int, bool]]]:
     if team.size > 1:
         _check_alike(loader, batches, team)
     # Every rank calls fn equally often, since a sharded model's forward pass is a collective.
-    padded = len(batches) + -len(batches) % team.size
+    padded = len(batches) + -len(batches) % sharers.size
     tasks = [
         (batches[i % len(batches)], seeding.derive("read", i), (i, i < len(batches)))
-        for i in range(team.rank, padded, team.size)
+        for i in range(sharers.rank, padded, sharers.size)
     ]
     fetcher = Fetcher(loader, persistent=False, device=None)
     return fetcher.fetch(tasks, seeding.derive("read", -1))

@@ -21,10 +21,11 @@ from steadyrun._format._values import (
 )
 
 _DEPTH_LIMIT = 100
+_AS_THEY_ARE = frozenset({type(None), bool, int, str})
 
 
 class Encoder:
-    mutable: tuple[type, ...] = (list, deque, set, bytearray, *MAPPINGS.values())
+    mutable: frozenset[type] = frozenset({list, deque, set, bytearray, *MAPPINGS.values()})
     _met: dict[int, tuple[object, Json]] | None = None  # holds each value, so that its id stays its
 
     def encode_state(self, state: object) -> Json:
@@ -39,7 +40,7 @@ class Encoder:
     def encode(self, value: Any, place: Place = ()) -> Json:
         # Exact types only: a subclass would come back as its base.
         kind = type(value)
-        if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+        if kind in _AS_THEY_ARE or (kind is float and math.isfinite(value)):
             return value
         can_change = kind in self.mutable or _instances.tag_of(kind) == "dataclass"
         if self._met is None or not can_change:
@@ -76,7 +77,10 @@ class Encoder:
         raise unstorable(place, f"a {type(value).__module__}.{type(value).__qualname__}")
 
     def _items(self, values: Iterable[Any], place: Place) -> list[Json]:
-        return [self.encode(value, (*place, index)) for index, value in enumerate(values)]
+        return [  # the test saves a call and a place for each item, in the loop's pause
+            value if type(value) in _AS_THEY_ARE else self.encode(value, (*place, index))
+            for index, value in enumerate(values)
+        ]
 
     def _parts(self, instance: Any, place: Place) -> dict[str, Json]:
         if isinstance(instance, enum.Flag):  # a combination has no name

@@ -11,12 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from steadyrun import _torch_private
-from steadyrun.errors import StateError
-
-ONE_BLOCK_EACH = (
-    "Each rank must hold one block of a tensor: use only Shard and Replicate, with a tensor of its "
-    "own for each part of a fused weight."
-)
+from steadyrun._format import Place, unstorable
 
 
 class Shard(NamedTuple):
@@ -38,15 +33,20 @@ def whole(tensor: Any) -> Any:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def local_part(tensor: Any) -> Shard:
-    if is_sharded(tensor):
-        if placement := odd_placement(tensor):
-            raise StateError(f"A tensor is placed as {placement}. {ONE_BLOCK_EACH}")
-        return Shard(tensor.detach().to_local(), _torch_private.shard_offset(tensor))
-    return Shard(tensor.detach(), [0] * tensor.ndim)
+def local_part(tensor: Any, place: Place = ("A tensor",)) -> Shard:
+    if not is_sharded(tensor):
+        return Shard(tensor.detach(), [0] * tensor.ndim)
+    if placement := _odd_placement(tensor):
+        raise unstorable(
+            place,
+            f"placed as {placement}",
+            "Each rank must hold one block of a tensor: use only Shard and Replicate, with a "
+            "tensor of its own for each part of a fused weight.",
+        )
+    return Shard(tensor.detach().to_local(), _torch_private.shard_offset(tensor))
 
 
-def odd_placement(sharded: Any) -> str | None:
+def _odd_placement(sharded: Any) -> str | None:
     """A placement of a DTensor under which a rank's part may not be one block of its values."""
     from torch.distributed.tensor import Replicate, Shard
 

@@ -62,7 +62,7 @@ def keep_own_share(snapshot: Snapshot, team: object) -> set[str]:
 
 
 class _TensorEncoder(Encoder):
-    mutable = (*Encoder.mutable, np.ndarray)
+    mutable = Encoder.mutable | {np.ndarray}
 
     def __init__(self, own: Collection[Place], frozen: Collection[Place]) -> None:
         self.leaves: dict[str, Leaf] = {}
@@ -142,9 +142,7 @@ class _TensorEncoder(Encoder):
     def _leaf(self, node: Json, tensor: torch.Tensor, place: Place) -> Json:
         """Returns `node`, with the key under which `tensor` is stored."""
         sharded = _memory.is_sharded(tensor)
-        if sharded and (placement := _memory.odd_placement(tensor)):
-            raise unstorable(place, f"placed as {placement}", _memory.ONE_BLOCK_EACH)
-        local, offset = _memory.local_part(tensor)
+        local, offset = _memory.local_part(tensor, place)
         # An empty shard has no address, so ranks could not agree on which shards are tied.
         identity = None if sharded or not local.numel() else _identity(local)
         if identity in self._tied:

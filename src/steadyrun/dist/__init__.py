@@ -2,27 +2,24 @@
 
 from steadyrun._lazy import lazy_names
 from steadyrun.dist._hosts import first_host
-from steadyrun.dist._ranks import get_rank
-from steadyrun.dist._ranks import get_world_size
-from steadyrun.dist._ranks import is_initialized
-from steadyrun.dist._ranks import is_main_process
-from steadyrun.dist._ranks import rank_zero_only
+from steadyrun.dist._ranks import (
+    get_rank,
+    get_world_size,
+    is_initialized,
+    is_main_process,
+    rank_zero_only,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from steadyrun.dist._broadcast import broadcast
     from steadyrun.dist._gradients import average_gradients
-    from steadyrun.dist._group import cleanup
-    from steadyrun.dist._group import init
+    from steadyrun.dist._group import cleanup, init
+    from steadyrun.dist._launcher import in_srun_terminal, srun_tasks
     from steadyrun.dist._mean import mean
     from steadyrun.dist._ranks import has_peers
-    from steadyrun.dist._ranks import is_initialized
-    from steadyrun.dist._ranks import get_world_size
-    from steadyrun.dist._messages import broadcast
-    from steadyrun.dist._launcher import srun_tasks
-    from steadyrun.dist._team import Team
-    from steadyrun.dist._team import attempt
-    from steadyrun.dist._team import unwrap
-    from steadyrun.dist._launcher import in_srun_terminal
+    from steadyrun.dist._split_models import split_parameters
+    from steadyrun.dist._team import Team, attempt, unwrap
 else:
     __getattr__, __dir__ = lazy_names(__name__)
 

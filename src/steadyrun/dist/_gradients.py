@@ -5,8 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from steadyrun.dist._ranks import get_world_size
-from steadyrun.dist._ranks import has_peers
+from steadyrun.dist._ranks import get_world_size, has_peers
 
 _BUCKET_BYTES = 32 << 20  # bounds the extra memory, and is large enough to hide the latency
 

@@ -6,13 +6,10 @@ from datetime import timedelta
 import torch
 
 from steadyrun.dist import _launcher
-from steadyrun.dist._beacon import LOOPBACK
-from steadyrun.dist._devices import backend_for
-from steadyrun.dist._devices import claim_device
+from steadyrun.dist._port_discovery import LOOPBACK
+from steadyrun.dist._devices import backend_for, claim_device
 from steadyrun.dist._hosts import first_host
-from steadyrun.dist._ranks import get_rank
-from steadyrun.dist._ranks import get_world_size
-from steadyrun.dist._ranks import is_initialized
+from steadyrun.dist._ranks import get_rank, get_world_size, is_initialized
 
 _START_TIMEOUT = timedelta(minutes=30)
 

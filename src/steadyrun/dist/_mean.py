@@ -7,8 +7,7 @@ from typing import Any, overload
 
 import torch
 
-from steadyrun.dist._ranks import get_world_size
-from steadyrun.dist._ranks import has_peers
+from steadyrun.dist._ranks import get_world_size, has_peers
 from steadyrun.errors import UsageError
 
 _Path = tuple[str, ...]

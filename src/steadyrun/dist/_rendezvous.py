@@ -15,7 +15,7 @@ from torch.distributed import (  # public, but not in its __all__
     TCPStore,
 )
 
-from steadyrun.dist import _beacon
+from steadyrun.dist import _port_discovery
 from steadyrun.errors import UsageError
 
 # Rank 0 keeps its servers until it exits. A quicker rank may still use one after rank 0's
@@ -51,7 +51,9 @@ def _host(meeting: Meeting, deadline: float) -> Store:
         server = _serve(meeting)
     with contextlib.ExitStack() as stack:
         if meeting.port is None:
-            stack.enter_context(_beacon.announcing(meeting.address, meeting.step, server.port))
+            stack.enter_context(
+                _port_discovery.announcing(meeting.address, meeting.step, server.port)
+            )
         return _admit_all(PrefixStore("steadyrun", server), meeting, deadline)
 
 
@@ -106,7 +108,7 @@ def _admit_all(store: Store, meeting: Meeting, deadline: float) -> Store:
 
 def _visit(meeting: Meeting, deadline: float) -> Store:
     while True:
-        port = meeting.port or _beacon.find_store(meeting.address, meeting.step, deadline)
+        port = meeting.port or _port_discovery.find_store(meeting.address, meeting.step, deadline)
         try:
             client = TCPStore(meeting.address, port, timeout=meeting.timeout)
             return _get_admitted(PrefixStore("steadyrun", client), meeting)

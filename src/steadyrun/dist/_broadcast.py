@@ -2,8 +2,7 @@
 
 from typing import TypeVar
 
-from steadyrun.dist._ranks import get_world_size
-from steadyrun.dist._ranks import is_initialized
+from steadyrun.dist._ranks import get_world_size, is_initialized
 
 T = TypeVar("T")
 
