@@ -9,7 +9,7 @@ import errno
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,7 +21,7 @@ import xxhash
 from steadyrun import paths
 from steadyrun._format._decoder import Decoder
 from steadyrun._format._encoder import Encoder
-from steadyrun._format._meta import Meta, as_plain
+from steadyrun._format._meta import Count, Meta, as_plain
 from steadyrun._format._upgrade import upgrade_manifest
 from steadyrun._format._values import Json
 from steadyrun.errors import ChangeError, CheckpointError, DamagedCheckpointError, StateError
@@ -42,29 +42,29 @@ _BODY_START = len(OPENING) + 32
 _NOT_DAMAGE = {errno.EACCES, errno.EPERM, errno.EMFILE, errno.ENFILE, errno.ENOMEM}
 
 
-class Piece(NamedTuple):
+class Piece(msgspec.Struct, frozen=True):
     """A box within a tensor, stored row-major as `size` bytes from byte `start` of `file`."""
 
     file: str
-    start: int
-    size: int
+    start: Count
+    size: Count
     hash: str
-    offset: Sequence[int]
-    shape: Sequence[int]
+    offset: tuple[Count, ...]
+    shape: tuple[Count, ...]
 
 
-class Entry(NamedTuple):
+class Entry(msgspec.Struct, frozen=True):
     """A tensor. It has one piece, or one for each shard."""
 
     dtype: str
-    shape: Sequence[int]
+    shape: tuple[Count, ...]
     pieces: list[Piece]
 
     @property
     def is_covered(self) -> bool:
-        corners = [tuple(piece.offset) for piece in self.pieces if piece.size]
+        corners = [piece.offset for piece in self.pieces if piece.size]
         inside = all(
-            0 <= start <= start + length <= whole
+            start + length <= whole
             for piece in self.pieces
             for start, length, whole in zip(piece.offset, piece.shape, self.shape, strict=True)
         )
@@ -72,9 +72,9 @@ class Entry(NamedTuple):
         return len(set(corners)) == len(corners) and inside and volume == math.prod(self.shape)
 
 
-class File(NamedTuple):
-    size: int
-    header_size: int
+class File(msgspec.Struct, frozen=True):
+    size: Count
+    header_size: Count
     header_hash: str
 
 
@@ -229,12 +229,14 @@ def parse_manifest(data: bytes, folder: Path) -> Manifest:
             folder=folder,
             meta=None if meta == {} else msgspec.convert(meta, Meta),
             state=dict(document["state"]),
-            tensors=_parse_tensors(document["tensors"]),
+            tensors=msgspec.convert(document["tensors"], dict[str, Entry]),
             ranks={
-                int(rank): View(dict(view["state"]), _parse_tensors(view["tensors"]))
+                int(rank): View(
+                    dict(view["state"]), msgspec.convert(view["tensors"], dict[str, Entry])
+                )
                 for rank, view in document["ranks"].items()
             },
-            files={name: File(**file) for name, file in document["files"].items()},
+            files=msgspec.convert(document["files"], dict[str, File]),
         )
         _check(manifest)
     return manifest
@@ -245,11 +247,11 @@ def write_manifest(manifest: Manifest) -> None:
     document = {
         "format": FORMAT,
         "meta": Encoder().encode(as_plain(manifest.meta) or {}),
-        "files": {name: file._asdict() for name, file in manifest.files.items()},
+        "files": msgspec.to_builtins(manifest.files),
         "state": manifest.state,
-        "tensors": _dump_tensors(manifest.tensors),
+        "tensors": msgspec.to_builtins(manifest.tensors),
         "ranks": {
-            rank: {"state": view.state, "tensors": _dump_tensors(view.tensors)}
+            rank: {"state": view.state, "tensors": msgspec.to_builtins(view.tensors)}
             for rank, view in manifest.ranks.items()
         },
     }
@@ -262,37 +264,15 @@ def seal(document: dict[str, Json]) -> bytes:
     return OPENING + digest(body).encode() + body
 
 
-def _dump_tensors(tensors: dict[str, Entry]) -> Json:
-    return {
-        key: {"dtype": dtype, "shape": shape, "pieces": [piece._asdict() for piece in pieces]}
-        for key, (dtype, shape, pieces) in tensors.items()
-    }
-
-
-def _parse_tensors(tensors: Json) -> dict[str, Entry]:
-    return {
-        key: Entry(entry["dtype"], entry["shape"], [Piece(**piece) for piece in entry["pieces"]])
-        for key, entry in tensors.items()
-    }
-
-
 def _check(manifest: Manifest) -> None:
     for name, file in manifest.files.items():
         if not FILE_NAME.fullmatch(name):
             raise ValueError(f"{name!r} is not a file in the checkpoint's folder")
-        if not _are_counts([file.size, file.header_size]) or file.header_size > file.size:
+        if file.header_size > file.size:
             raise ValueError(f"{name} has impossible sizes")
     for key, entry in manifest.entries():
         for piece in entry.pieces:
-            numbers = [piece.start, piece.size, *piece.offset, *piece.shape]
-            end = manifest.files[piece.file].size
-            if not _are_counts(numbers) or piece.start + piece.size > end:
+            if piece.start + piece.size > manifest.files[piece.file].size:
                 raise ValueError(f"{key} lies outside {piece.file}")
-            if type(piece.hash) is not str:
-                raise ValueError(f"{key} has no hash")
-        if not _are_counts(entry.shape) or not entry.is_covered:
+        if not entry.is_covered:
             raise ValueError(f"the pieces of {key} do not cover it")
-
-
-def _are_counts(numbers: Sequence[int]) -> bool:
-    return all(type(number) is int and 0 <= number < 2**63 for number in numbers)

@@ -33,7 +33,7 @@ class Transfer(NamedTuple):
 
     @property
     def is_direct(self) -> bool:
-        whole_rows = self.destination.shape[1:] == tuple(self.piece.shape[1:])
+        whole_rows = self.destination.shape[1:] == self.piece.shape[1:]
         return whole_rows and is_raw(self.destination)
 
 

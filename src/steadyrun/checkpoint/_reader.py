@@ -104,7 +104,8 @@ class Reader:
         true, and `name` must be restored before those copy from it.
         """
         ways = {place[:length] for place in live for length in range(len(place) + 1)}
-        before, todo = len(shared.homes), [((), self._node((name,)))]
+        before = len(shared.homes)
+        todo: list[tuple[Place, Json]] = [((), self._node((name,)))]
         while todo:
             place, node = todo.pop()
             if place in live and type(node) is dict and node.get("$") == "shared":
@@ -166,9 +167,9 @@ class _Outliner(Decoder):
         return super().decode_other(node, place)
 
     def tensor(self, node: Json, place: Place) -> torch.Tensor:
-        dtype_name, shape, pieces = self._tensors[node["key"]]
-        dtype = dtype_named(dtype_name)
-        if any(piece.size != math.prod(piece.shape) * dtype.itemsize for piece in pieces):
+        entry = self._tensors[node["key"]]
+        dtype, shape = dtype_named(entry.dtype), entry.shape
+        if any(piece.size != math.prod(piece.shape) * dtype.itemsize for piece in entry.pieces):
             raise ValueError(f"{node['key']} has the wrong size for its shape")
         order = node.get("order", range(len(shape)))
         if sorted(order) != list(range(len(shape))):
