@@ -88,7 +88,7 @@ class Decoder:
         return [self.decode(item, (*place, index)) for index, item in enumerate(nodes)]
 
     def _instance(self, tag: str, node: Json, place: Place) -> Any:
-        parts = node["fields"] if tag != "enum" else [] if "flags" in node else [node["name"]]
+        parts: Json = node["fields"] if tag != "enum" else [] if "flags" in node else [node["name"]]
         if (key := (tag, node["class"], *parts)) not in self._classes:
             self._classes[key] = _instances.find_class(tag, node["class"], parts)
         cls = self._classes[key]

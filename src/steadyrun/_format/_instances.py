@@ -10,15 +10,21 @@ import dataclasses
 import enum
 import inspect
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import lru_cache
 from types import MemberDescriptorType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 TAGS = ("namedtuple", "dataclass", "enum")
+F = TypeVar("F", bound=Callable[..., object])
 
 
-@lru_cache(maxsize=256)
+def _cached(function: F) -> F:
+    """Keeps the signature: to mypy, a class is not always hashable."""
+    return cast(F, lru_cache(maxsize=256)(function))
+
+
+@_cached
 def tag_of(cls: type) -> str | None:
     """Which of the three `cls` is, if its instances are no more than their attributes."""
     if any("__del__" in vars(base) for base in cls.__mro__):  # a file could have that run
@@ -89,18 +95,19 @@ def _called(name: str) -> Iterator[type]:
         yield found
     classes: list[type] = [object]
     for cls in classes:
-        classes += (sub for sub in type.__subclasses__(cls) if sub.__base__ is cls)
+        subclasses: list[type] = type.__subclasses__(cls)
+        classes += (sub for sub in subclasses if sub.__base__ is cls)
     yield from (cls for cls in reversed(classes) if name_of(cls) == name)
 
 
-@lru_cache(maxsize=256)
+@_cached
 def _fields(cls: Any) -> list[str]:
     if tag_of(cls) == "namedtuple":
         return list(cls._fields)
     return [field.name for field in dataclasses.fields(cls)]
 
 
-def _needed_fields(cls: type) -> set[str]:
+def _needed_fields(cls: type[Any]) -> set[str]:
     """Not those that may be unset, nor those for which the class has a default or a property."""
     if issubclass(cls, tuple):
         return set(_fields(cls))
@@ -108,7 +115,7 @@ def _needed_fields(cls: type) -> set[str]:
     return {name for name in given if name in _slots(cls) or not hasattr(cls, name)}
 
 
-@lru_cache(maxsize=256)
+@_cached
 def _slots(cls: type) -> dict[str, MemberDescriptorType]:
     members = (item for base in reversed(cls.__mro__) for item in vars(base).items())
     return {name: slot for name, slot in members if type(slot) is MemberDescriptorType}

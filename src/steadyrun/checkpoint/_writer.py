@@ -13,7 +13,9 @@ from typing import Any
 
 from steadyrun import console, paths
 from steadyrun._format import (
+    AFTER,
     MANIFEST,
+    SCORED,
     Json,
     Manifest,
     Meta,
@@ -113,7 +115,10 @@ def commit(
             differing = {key for own in manifest.ranks.values() for key in own.tensors}
             for leaf in leaves.values():
                 if leaf.key in differing and leaf.is_replica:
-                    _warn_once(folder.parent, str(leaf.places[0][0]).rpartition(".")[2])
+                    _warn_once(
+                        folder.parent,
+                        str(leaf.places[0][0]).removeprefix(AFTER).removeprefix(SCORED),
+                    )
 
     try:
         offers = team.collect(attempt(offer))

@@ -19,7 +19,7 @@ def split_parameters(known: Iterable[nn.Module] = ()) -> dict[torch.Tensor, str]
     tensors = sys.modules.get("torch.distributed.tensor")
     if tensors is None:  # both kinds import it
         return {}
-    found = {}
+    found: dict[torch.Tensor, str] = {}
     kinds = (nn.Module, *_torch_private.pipeline_stage_types())
     inner = (module for outer in known for module in outer.modules())
     # Not isinstance, which asks a proxy for its class.
