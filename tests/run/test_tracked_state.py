@@ -5,23 +5,10 @@ import torch
 from torch import nn
 
 import steadyrun as sr
-from steadyrun._tracking._modules import TrackedModule
-from steadyrun._tracking._optimizers import TrackedOptimizer
 from steadyrun.errors import ChangeError
 from tests.run.test_tracking import assert_exact, descend
 from tests.run.training import column
 from tests.support.bits import bits
-
-
-@pytest.fixture
-def older_notes(monkeypatch):
-    """Checkpoints are written as the first release wrote them, until `undo()`."""
-    of_module, of_optimizer = TrackedModule.notes, TrackedOptimizer.notes
-    monkeypatch.setattr(
-        TrackedModule, "notes", lambda t: {k: of_module(t)[k] for k in ("flags", "as_built")}
-    )
-    monkeypatch.setattr(TrackedOptimizer, "notes", lambda t: of_optimizer(t)["groups"])
-    return monkeypatch
 
 
 def scalars(count):
@@ -171,14 +158,6 @@ def test_a_replaced_buffer_that_the_script_builds_in_another_shape_is_refused(tm
         average(tmp_path, torch.zeros(3), 2)
 
 
-def test_a_buffer_of_an_older_checkpoint_is_not_cast(tmp_path, older_notes):
-    average(tmp_path / "b", torch.tensor(0), 1)
-    older_notes.undo()
-    assert average(tmp_path / "b", torch.tensor(0), 2) == average(
-        tmp_path / "a", torch.tensor(0), 2
-    )
-
-
 def convolve(folder, steps, layout, *, converts_late=False):
     """With gradients that wait for the next step."""
     with sr.Run(folder) as run:
@@ -198,13 +177,9 @@ def convolve(folder, steps, layout, *, converts_late=False):
 LAYOUTS = [torch.contiguous_format, torch.channels_last]
 
 
-@pytest.mark.parametrize("is_older", [False, True])
 @pytest.mark.parametrize(("then", "now"), [LAYOUTS, LAYOUTS[::-1]], ids=str)
-def test_moments_and_gradients_follow_a_new_layout(tmp_path, older_notes, then, now, is_older):
-    if not is_older:
-        older_notes.undo()
+def test_moments_and_gradients_follow_a_new_layout(tmp_path, then, now):
     convolve(tmp_path / "b", 3, then)
-    older_notes.undo()
     torch.testing.assert_close(convolve(tmp_path / "b", 6, now), convolve(tmp_path / "a", 6, then))
 
 
@@ -244,21 +219,9 @@ def test_another_optimizer_is_refused(tmp_path, then, now):
     assert optimize(tmp_path, 4, then) == 4
 
 
-@pytest.mark.parametrize(("then", "now"), [("SGD", "AdamW"), ("AdamW", "SGD")])
-def test_another_optimizer_is_refused_by_an_older_checkpoint(tmp_path, older_notes, then, now):
-    optimize(tmp_path, 2, then)
-    older_notes.undo()
-    with pytest.raises(ChangeError, match=f"opt now is {now}, and was an optimizer without"):
-        optimize(tmp_path, 4, now)
-
-
-@pytest.mark.parametrize("is_older", [False, True])
 @pytest.mark.parametrize(("then", "now"), [("Adam", "AdamW"), ("AdamW", "Adam")])
-def test_a_relative_takes_over_even_from_another_torch(tmp_path, older_notes, then, now, is_older):
-    if not is_older:
-        older_notes.undo()
+def test_a_relative_takes_over_even_from_another_torch(tmp_path, then, now):
     optimize(tmp_path, 2, then, lambda group: group.update(newer=group.pop("maximize")))
-    older_notes.undo()
     assert optimize(tmp_path, 4, now) == 4
 
 

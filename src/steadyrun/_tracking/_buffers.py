@@ -56,12 +56,6 @@ class Buffers:
     def prepare(self, outline: dict[str, Any], state: dict[str, Any], replaced: Any) -> None:
         self._find_owners()  # an earlier object's restore may have added some
         present = self._present(state)
-        if replaced is None:  # an older checkpoint does not say, but a cast would lose bits
-            replaced = {
-                key: (_form(buffer), False)
-                for key, buffer in present.items()
-                if getattr(outline.get(key), "dtype", buffer.dtype) != buffer.dtype
-            }
         # One that the script now builds in another form is the user's change, and has to fit.
         self._to_replace = {
             key: is_same

@@ -56,7 +56,7 @@ class TrackedModule(Tracked):
         return self._frozen()
 
     def prepare(self, outline: dict[str, Any], notes: Any) -> None:
-        self._buffers.prepare(outline, TrackedModule.get(self), notes.get("replaced"))
+        self._buffers.prepare(outline, TrackedModule.get(self), notes["replaced"])
         live, parameters = self.get(), self.parameters()
         problems = [f"{key} is not in the checkpoint" for key in live if key not in outline]
         problems += [f"{key} is only in the checkpoint" for key in outline if key not in live]
@@ -88,7 +88,7 @@ class TrackedModule(Tracked):
         vars(state).update(getattr(live, "__dict__", {}))  # the layers' versions
         state.update({key: stored[clean(key)] for key in live if clean(key) in stored})
         self.obj.load_state_dict(state)  # for its hooks; a tensor is not copied onto itself
-        _torchmetrics.load(self.name, self.obj, notes.get("metrics", {}), self.follows_script)
+        _torchmetrics.load(self.name, self.obj, notes["metrics"], self.follows_script)
 
         in_eval, frozen = (self._flag_to_restore(notes, flag) for flag in ("eval", "frozen"))
         for name, module in self.obj.named_modules():

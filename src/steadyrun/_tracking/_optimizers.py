@@ -15,8 +15,6 @@ from steadyrun._tracking._tracked import Tracked, find, mismatch, shaped_for
 from steadyrun.checkpoint import Into
 from steadyrun.errors import ChangeError
 
-# Newer versions of torch add such keys to a group, and fill them in as they load an older one.
-_SWITCHES = {"capturable", "decoupled_weight_decay", "differentiable", "foreach", "fused"}
 # Options whose state torch makes only in a parameter's first step.
 _STATE_OF_OPTIONS = [
     (torch.optim.Adam, "amsgrad", "max_exp_avg_sq"),
@@ -62,29 +60,12 @@ class TrackedOptimizer(Tracked):
         ]
 
     def prepare(self, outline: Any, notes: Any) -> None:
-        if isinstance(notes, list):  # an older checkpoint notes only the groups
-            notes = {"groups": notes}
-        self._check_class(outline, notes.get("classes"))
+        then, now = notes["classes"], self.notes()["classes"]
+        if set(then).isdisjoint(now):  # a class may take over from a relative, as AdamW from Adam
+            raise self._cannot_take_over(f"was {then[0]}, and now is {now[0]}")
         self._match_parameters(notes["groups"])
-        if "strides" in notes:
-            pairs = zip(self._stored_order, notes["strides"], strict=True)
-            changed = [p for p, then in pairs if then != self._built_strides.get(id(p))]
-        else:
-            changed = [p for g in self.obj.param_groups if g.get("fused") for p in g["params"]]
-        self._in_new_layout = set(map(id, changed))
-
-    def _check_class(self, outline: Any, then: list[str] | None) -> None:
-        """A class may take over from a relative, as AdamW does from Adam."""
-        now = self.notes()["classes"]
-        if then is not None:
-            if set(then).isdisjoint(now):
-                raise self._cannot_take_over(f"was {then[0]}, and now is {now[0]}")
-        elif group := find(outline, ("param_groups", 0)):
-            missing = getattr(self.obj, "defaults", {}).keys() - group.keys() - _SWITCHES
-            if len(missing) > 1:
-                raise self._cannot_take_over(
-                    f"now is {now[0]}, and was an optimizer without {', '.join(sorted(missing))}"
-                )
+        pairs = zip(self._stored_order, notes["strides"], strict=True)
+        self._in_new_layout = {id(p) for p, old in pairs if old != self._built_strides.get(id(p))}
 
     def _cannot_take_over(self, change: str) -> ChangeError:
         return ChangeError(
