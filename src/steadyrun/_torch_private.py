@@ -85,6 +85,30 @@ def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def versions(tensors: list[torch.Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors]
+
+
+def inner_tensors(tensor: Any) -> list[torch.Tensor]:
+    """Those that hold the values of a sparse or quantized tensor, or of a wrapper subclass."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for part in parts if torch.is_tensor(part)]
+    if tensor.layout != torch.strided:
+        return list(sparse_parts(tensor.detach().to_sparse()))
+    return [tensor.dequantize()] if tensor.is_quantized else []
+
+
+def non_persistent_buffers(module: torch.nn.Module) -> dict[str, torch.Tensor | None]:
+    """The module's own buffers that `state_dict()` leaves out."""
+    names = getattr(module, "_non_persistent_buffers_set", ())
+    return {name: module._buffers[name] for name in sorted(names) if name in module._buffers}
+
+
+def hook_count(module: torch.nn.Module) -> int:
+    return len(module._forward_hooks) + len(module._forward_pre_hooks) + len(module._backward_hooks)
+
+
 def collates_as_usual() -> bool:
     """Whether nobody has taught `default_collate` another way with tensors or tuples."""
     from torch.utils.data._utils import collate

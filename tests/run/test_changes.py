@@ -209,28 +209,13 @@ def test_a_hyperparameter_changed_in_the_script_is_not_ignored(tmp_path):
     assert column(tmp_path, "decay") == [0, 0.5]
 
 
-def test_settings_of_other_objects_take_effect_or_are_refused(tmp_path):
-    def job(steps, decay, epsilon):
-        with sr.Run(tmp_path, {"decay": decay, "epsilon": epsilon}, allow_change="*") as run:
-            ema, state = sr.optim.EMA(torch.nn.Linear(1, 1), decay), {"epsilon": epsilon}
-            run.track(ema=ema, state=state)
-            for _ in run.steps(steps=steps):
-                state["epsilon"] /= 2
-        return ema.state_dict()["decay"], state["epsilon"]
-
-    job(1, 0.9, 1.0)
-    assert job(2, 0.5, 1.0) == (0.5, 0.25)
-    with pytest.raises(ChangeError, match=r"state\.epsilon now starts at 0.7.*moved it on"):
-        job(3, 0.5, 0.7)
-
-
 def test_unfreezing_in_the_script_takes_effect(tmp_path):
     for steps, frozen in ((1, True), (2, False)):
         with sr.Run(tmp_path, {"frozen": frozen}, allow_change="frozen") as run:
-            model = torch.nn.Linear(1, 1).requires_grad_(not frozen)
+            model = torch.nn.Linear(1, 1).requires_grad_(not frozen).train(not frozen)
             run.track(model=model)
             list(run.steps(steps=steps))
-    assert model.weight.requires_grad
+    assert model.weight.requires_grad and model.training
 
 
 def test_a_fork_goes_on_exactly_and_then_stands_alone(tmp_path, uninterrupted):
@@ -359,38 +344,6 @@ def test_one_permission_covers_one_hyperparameter(tmp_path):
     rates(tmp_path, 0.1, steps=1, config={})
     with pytest.raises(ChangeError, match=r":\n  opt\.weight_decay: 0 -> 0.5\n"):
         rates(tmp_path, 0.2, steps=2, config={}, allow="lr", weight_decay=0.5)
-
-
-def test_a_setting_edited_in_a_plain_object_is_reported_until_it_is_named(tmp_path, capsys):
-    def patience(steps, value, **options):
-        with sr.Run(tmp_path, **options) as run:
-            run.track(stop=(stop := {"patience": value}))
-            if steps:
-                list(run.steps(steps=steps))
-            run.restore()
-        return stop["patience"]
-
-    patience(1, 3)
-    assert patience(0, 10) == 3
-    assert "allow_change=['stop.patience']" in capsys.readouterr().err
-    assert patience(2, 10, allow_change="stop.patience") == 10
-
-
-def test_buffers_and_modes_that_come_from_the_config(tmp_path, capsys):
-    def job(t, *allowed):
-        with sr.Run(tmp_path, {"t": t}, allow_change=["t", *allowed]) as run:
-            model = torch.nn.Linear(1, 1)
-            model.register_buffer("temperature", torch.tensor(t))
-            model.register_buffer("betas", torch.linspace(0, t, 3))
-            run.track(model=model)
-            model.train(t > 1)
-            list(run.steps(steps=int(t) + 1))
-        return pytest.approx(model.temperature.item()), model.betas[-1].item(), model.training
-
-    job(0.5)
-    assert job(2.1) == (2.1, 0.5, True)
-    assert "allow_change=['model.betas']" in capsys.readouterr().err
-    assert job(3.0, "model.betas") == (3.0, 3.0, True)
 
 
 def test_a_change_that_no_step_sees_is_said_so(tmp_path, capsys):

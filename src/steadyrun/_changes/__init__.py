@@ -11,6 +11,7 @@ if TYPE_CHECKING:
         differ,
         follows_from,
         is_allowed,
+        refusal,
         refuse_unless_allowed,
         unexplained,
     )

@@ -59,14 +59,21 @@ def is_allowed(name: str, patterns: Iterable[str]) -> bool:
 
 
 def refuse_unless_allowed(changes: Iterable[Change], patterns: list[str], source: Path) -> None:
-    refused = [change for change in changes if not is_allowed(change.name, patterns)]
-    if refused:
-        listing = "".join(f"\n  {change}" for change in refused)
-        names = [*patterns, *(change.name for change in refused)]
-        raise ChangeError(
-            f"These settings differ from those stored in {source}:{listing}\n"
-            f"Put them back, use a new folder, or go on with Run(..., allow_change={names!r})."
-        )
+    if refused := [change for change in changes if not is_allowed(change.name, patterns)]:
+        raise refusal(refused, patterns, source)
+
+
+def refusal(
+    refused: list[Change], patterns: list[str], source: Path, advice: Iterable[str] = ()
+) -> ChangeError:
+    names = [*patterns, *(change.name for change in refused)]
+    lines = [
+        f"These settings differ from those stored in {source}:",
+        *(f"  {change}" for change in refused),
+        f"Put them back, use a new folder, or go on with Run(..., allow_change={names!r}).",
+        *advice,
+    ]
+    return ChangeError("\n".join(lines))
 
 
 def unexplained(

@@ -5,7 +5,8 @@ from steadyrun._lazy import lazy_names
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from steadyrun._tracking._ddp import Wrapper, wrappers_of
-    from steadyrun._tracking._registry import DATA, DDP, Registry
-    from steadyrun._tracking._tracked import per_rank, state, trainable
+    from steadyrun._tracking._markers import per_rank, state, trainable
+    from steadyrun._tracking._registry import Registry
+    from steadyrun._tracking._stored import DATA, DDP
 else:
     __getattr__, __dir__ = lazy_names(__name__)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from steadyrun._tensors import is_lazy, is_sharded
-from steadyrun._tracking._tracked import shaped_for
+from steadyrun._tracking._trees import shaped_for
 from steadyrun.checkpoint import cleaner
 
 
@@ -60,7 +60,7 @@ class Buffers:
         self._to_replace = {
             key: is_same
             for key, (form, is_same) in replaced.items()
-            if key in present and form in (None, _form(present[key]))
+            if key in present and form in (None, self._built_form(key))
         }
         for key in self._to_replace.keys() - outline.keys():
             setattr(*self._home(key), None)
@@ -78,6 +78,9 @@ class Buffers:
         kept = {id(value): key for key, value in outline.items() if key not in self._to_replace}
         tied = (key for key in self._to_replace if id(outline[key]) in kept)
         self._tied_to = {key: kept[id(outline[key])] for key in tied}
+
+    def _built_form(self, key: str) -> str | None:
+        return self._built[key].form if key in self._built else None
 
     def replaces(self, key: str) -> bool:
         return key in self._to_replace
@@ -99,8 +102,7 @@ class Buffers:
                 setattr(owner, name, stored[key])
 
     def _find_owners(self) -> None:
-        clean, modules = cleaner(self._module), self._module.named_modules(remove_duplicate=False)
-        self._owners = {clean(name): module for name, module in modules}
+        self._owners = submodules(self._module)
 
     def _present(self, state: dict[str, Any]) -> dict[str, torch.Tensor]:
         """Those that are stored as they are: a hook may rename or convert one."""
@@ -117,6 +119,12 @@ class Buffers:
     def _is_none(self, key: str) -> bool:
         owner, name = self._home(key)
         return getattr(owner, name, False) is None
+
+
+def submodules(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """By clean name. A wrapper and its child share one, and the child, coming later, counts."""
+    clean = cleaner(module)
+    return {clean(name): child for name, child in module.named_modules(remove_duplicate=False)}
 
 
 def _form(value: Any) -> str | None:

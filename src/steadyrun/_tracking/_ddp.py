@@ -23,14 +23,10 @@ def wrappers_of(modules: list[torch.nn.Module], trained: Iterable[torch.Tensor])
     """The DDP modules that hold any tracked parameter. Users often track only the inner model."""
     parameters = [*(p for module in modules for p in module.parameters()), *trained]
     position = {id(parameter): index for index, parameter in enumerate(parameters)}
-    kinds: list[type] = [DistributedDataParallel]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
 
     def scan() -> list[tuple[int, Any]]:
         tracked = (child for module in modules for child in module.modules())
-        seen = {id(o): o for o in (*tracked, *gc.get_referrers(*kinds))}  # gc.freeze() hides some
-        built = (o for o in seen.values() if type(o) in kinds and hasattr(o, "reducer"))
+        built = (o for o in instances(DistributedDataParallel, tracked) if hasattr(o, "reducer"))
         held = (([position[id(p)] for p in d.parameters() if id(p) in position], d) for d in built)
         return [(min(indexes), ddp) for indexes, ddp in held if indexes]
 
@@ -39,6 +35,15 @@ def wrappers_of(modules: list[torch.nn.Module], trained: Iterable[torch.Tensor])
         gc.collect()
         found = scan()
     return [Wrapper(ddp) for _, ddp in sorted(found, key=lambda pair: pair[0])]
+
+
+def instances(base: type, known: Iterable[object] = ()) -> list[Any]:
+    """All that are alive. `gc.freeze()` hides them, so those in `known` count too."""
+    kinds = [base]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    found = (o for o in (*known, *gc.get_referrers(*kinds)) if type(o) in kinds)
+    return list({id(o): o for o in found}.values())
 
 
 class Wrapper:

@@ -1,117 +1,138 @@
 """Gradients that outlive a step, as in accumulation by hand or a GAN's second backward pass.
 
-Those that an optimizer has applied are only waiting to be zeroed, and are not stored.
+Those that an optimizer has applied are not stored, once the script is seen to clear them.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from itertools import islice
-from typing import Any
+from functools import partial
 
 import torch
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from steadyrun import _torch_private
 from steadyrun._format import Place
 from steadyrun._tensors import is_sharded
-from steadyrun._tracking._tracked import shaped_for
+from steadyrun._tracking._stored import GRADIENTS
+from steadyrun._tracking._trees import shaped_for
 from steadyrun.checkpoint import Reader
 
 _ZERO = "zero"  # not the same as no gradient: AdamW skips a parameter that has none
-_WITNESSES = 32  # for each optimizer; each costs half a microsecond a step
 
 
-class Gradients:
-    def __init__(self, current_step: Callable[[], int]) -> None:
-        self._current_step = current_step
-        self._hooks: list[Any] = []
-        self._optimizers: list[Optimizer] = []
-        # For each optimizer: its last step, and some of its gradients as they were then.
-        self._applied: dict[Optimizer, tuple[int, list[_Witness]]] = {}
+class AppliedGradients:
+    """All the gradients of an optimizer as its last step left them, without keeping them alive."""
 
-    def watch(self, optimizer: Optimizer) -> None:
-        self._optimizers.append(optimizer)
+    def __init__(self, optimizer: Optimizer, current_step: Callable[[], int]) -> None:
+        self.optimizer, self._current_step = optimizer, current_step
+        self._step_hooks: list[RemovableHandle] = []
+        self._backward_hooks: list[RemovableHandle] = []
+        self.start_over(are_kept=False)
+
+    def watch(self) -> None:
         with suppress(AttributeError):  # a wrapper that skips Optimizer.__init__ has no hooks
-            self._hooks.append(optimizer.register_step_post_hook(self._after_step))
+            self._step_hooks.append(self.optimizer.register_step_post_hook(self._after_step))
+
+    def start_over(self, *, are_kept: bool) -> None:
+        _remove(self._backward_hooks)
+        self.are_kept = are_kept  # a backward pass has added to a gradient that was applied
+        self._were_cleared = False  # between the last two steps
+        self._step: int | None = None
+        self._gradients: list[weakref.ref[torch.Tensor]] = []
+        self._versions: list[int] = []
+        self._version_by_id: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
 
     def close(self) -> None:
-        self._applied.clear()
-        self._optimizers.clear()
-        while self._hooks:
-            self._hooks.pop().remove()
+        _remove(self._step_hooks)
+        _remove(self._backward_hooks)
 
-    def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        groups = [group["params"] for group in optimizer.param_groups]
-        stride = sum(map(len, groups)) // (_WITNESSES + 1) + 1
-        witnesses = [_Witness(p) for group in groups for p in group[::-stride]]
-        if not any(witness.had_one for witness in witnesses):  # only such a one sees zero_grad()
-            with_one = (p for group in groups for p in reversed(group) if p.grad is not None)
-            witnesses += map(_Witness, islice(with_one, 1))
-        self._applied[optimizer] = self._current_step(), witnesses
+    def parameters(self) -> list[torch.Tensor]:
+        return [p for group in self.optimizer.param_groups for p in group["params"]]
 
-    def state(self, parameters: dict[str, torch.Tensor]) -> dict[str, Any]:
-        spent = {
-            id(parameter)
-            for optimizer, (step, witnesses) in self._applied.items()
-            if step == self._current_step()
-            and any(witness.had_one for witness in witnesses)
-            and not any(witness.saw_a_change() for witness in witnesses)
-            for group in optimizer.param_groups
-            for parameter in group["params"]
-        }
-        state: dict[str, Any] = {}
-        for name, parameter in parameters.items():
-            if (gradient := parameter.grad) is None or (
-                gradient.is_sparse and id(parameter) in spent
-            ):
-                continue
-            matters = id(parameter) not in spent and _may_be_nonzero(gradient)
-            state[name] = gradient if matters else _ZERO
-        return state
+    def are_spent(self) -> bool:
+        """Whether they are only waiting to be cleared."""
+        if self.are_kept or not self._were_cleared or self._step != self._current_step():
+            return False
+        now = self._present()
+        is_same = [id(ref()) for ref in self._gradients] == list(map(id, now))
+        return is_same and _torch_private.versions(now) == self._versions
 
-    def load(self, reader: Reader, entry: str, parameters: dict[str, torch.Tensor]) -> None:
-        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
-        fused = {id(p) for group in groups if group.get("fused") for p in group["params"]}
+    def _present(self) -> list[torch.Tensor]:
+        return [gradient for p in self.parameters() if (gradient := p.grad) is not None]
 
-        def into(place: Place, stored: torch.Tensor) -> torch.Tensor | None:
-            parameter = parameters.get(str(place[1])) if len(place) == 2 else None
-            if parameter is None:
-                return None
-            return shaped_for(parameter, stored, its_layout=id(parameter) in fused)
+    def _after_step(self, *_: object) -> None:
+        if self.are_kept:
+            _remove(self._backward_hooks)
+            return
+        # Gradients that are gone were cleared. Of others, only the backward pass can tell.
+        are_gone = self._step is not None and all(ref() is None for ref in self._gradients)
+        self._were_cleared = are_gone or bool(self._backward_hooks)
+        present = self._present()
+        self._step = self._current_step()
+        self._gradients = list(map(weakref.ref, present))
+        self._versions = _torch_private.versions(present)
+        if are_gone:
+            _remove(self._backward_hooks)
+            return
+        pairs = zip(self._gradients, self._versions, strict=True)
+        self._version_by_id = dict(zip(map(id, present), pairs, strict=True))
+        self._backward_hooks = self._backward_hooks or [
+            p.register_hook(partial(self._before_adding, p))
+            for p in self.parameters()
+            if p.requires_grad and p.grad is not None
+        ]
 
-        gradients = reader.read(entry, into=into)
-        for name, parameter in parameters.items():
-            if (gradient := gradients.get(name)) is None or not parameter.requires_grad:
-                parameter.grad = None  # a trial pass before the loop may have left one
-                continue
-            if isinstance(gradient, str):
-                gradient = torch.zeros_like(parameter)
-            if parameter.grad is None or parameter.grad.is_sparse or gradient.is_sparse:
-                parameter.grad = gradient.to(parameter.device)
-            else:  # a CUDA graph may write to this one
-                parameter.grad.detach().copy_(gradient)
-
-
-class _Witness:
-    """Tells whether a parameter's gradient has changed since, without keeping its memory alive."""
-
-    __slots__ = ("_gradient", "_parameter", "_version", "had_one")
-
-    def __init__(self, parameter: torch.Tensor) -> None:
-        self._parameter = parameter
+    def _before_adding(self, parameter: torch.Tensor, _: torch.Tensor) -> None:
         gradient = parameter.grad
-        self.had_one = gradient is not None
-        self._gradient = None if gradient is None else weakref.ref(gradient)
-        self._version = None if gradient is None else _torch_private.version(gradient)
+        if gradient is not None and id(gradient) in self._version_by_id:
+            ref, version = self._version_by_id[id(gradient)]
+            self.are_kept |= ref() is gradient and _torch_private.version(gradient) == version
 
-    def saw_a_change(self) -> bool:
-        if (gradient := self._parameter.grad) is None:
-            return self.had_one
-        same = self._gradient is not None and self._gradient() is gradient
-        return not same or _torch_private.version(gradient) != self._version
+
+def capture(
+    parameters: dict[str, torch.Tensor], optimizers: Iterable[AppliedGradients]
+) -> dict[str, torch.Tensor | str]:
+    spent = {id(p) for applied in optimizers if applied.are_spent() for p in applied.parameters()}
+    state: dict[str, torch.Tensor | str] = {}
+    for name, parameter in parameters.items():
+        gradient, is_spent = parameter.grad, id(parameter) in spent
+        if gradient is not None and not (gradient.is_sparse and is_spent):
+            state[name] = gradient if not is_spent and _may_be_nonzero(gradient) else _ZERO
+    return state
+
+
+def restore(
+    reader: Reader, parameters: dict[str, torch.Tensor], optimizers: Iterable[AppliedGradients]
+) -> None:
+    groups = (group for applied in optimizers for group in applied.optimizer.param_groups)
+    fused = {id(p) for group in groups if group.get("fused") for p in group["params"]}
+
+    def into(place: Place, stored: torch.Tensor) -> torch.Tensor | None:
+        parameter = parameters.get(str(place[1])) if len(place) == 2 else None
+        if parameter is None:
+            return None
+        return shaped_for(parameter, stored, its_layout=id(parameter) in fused)
+
+    gradients = reader.read(GRADIENTS, into=into)
+    for name, parameter in parameters.items():
+        if (gradient := gradients.get(name)) is None or not parameter.requires_grad:
+            parameter.grad = None  # a trial pass before the loop may have left one
+            continue
+        if isinstance(gradient, str):
+            gradient = torch.zeros_like(parameter)
+        if parameter.grad is None or parameter.grad.is_sparse or gradient.is_sparse:
+            parameter.grad = gradient.to(parameter.device)
+        else:  # a CUDA graph may write to this one
+            parameter.grad.detach().copy_(gradient)
+
+
+def _remove(hooks: list[RemovableHandle]) -> None:
+    while hooks:
+        hooks.pop().remove()
 
 
 def _may_be_nonzero(gradient: torch.Tensor) -> bool:

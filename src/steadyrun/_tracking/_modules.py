@@ -11,43 +11,53 @@ import torch
 from steadyrun._format import Place
 from steadyrun._tensors import is_lazy
 from steadyrun._tracking import _torchmetrics
-from steadyrun._tracking._buffers import Buffers
-from steadyrun._tracking._tracked import Tracked, mismatch
+from steadyrun._tracking._adapter import Adapter, Settings, Surroundings, named_values
+from steadyrun._tracking._attributes import Attributes
+from steadyrun._tracking._buffers import Buffers, submodules
+from steadyrun._tracking._stored import Stored
+from steadyrun._tracking._trees import mismatch
 from steadyrun.checkpoint import Into, cleaner
 
 
-class TrackedModule(Tracked):
+class ModuleAdapter(Adapter):
     kind = "module"
+    scope = "replica"
     obj: torch.nn.Module
 
-    def __init__(self, name: str, obj: torch.nn.Module) -> None:
-        super().__init__(name, obj)
-        self._as_built: dict[str, list[str]] = {}
-        self._buffers = Buffers(obj)
-        self.follows_script = False  # the config has changed, so the script may mean other flags
+    @staticmethod
+    def accepts(obj: object) -> bool:
+        return isinstance(obj, torch.nn.Module)
+
+    def __init__(self, name: str, obj: Any, around: Surroundings) -> None:
+        super().__init__(name, obj, around)
+        self._built_flags: dict[str, list[str]] = {}
+        self._buffers, self._attributes = Buffers(obj), Attributes(name, obj)
 
     def note_as_built(self) -> None:
-        self._as_built = self._flags()
-        self._buffers.note_as_built(TrackedModule.get(self))
+        self._built_flags = self._flags()
+        self._buffers.note_as_built(self._whole_state())
+        self._attributes.note_as_built()
 
-    def get(self) -> dict[str, Any]:
-        clean = cleaner(self.obj)
-        return {clean(key): value for key, value in self.obj.state_dict().items()}
+    def capture(self) -> dict[str, Any]:
+        return self._stored_state()
+
+    def settings(self) -> Settings:
+        return dict(named_values(self._stored_state()))
+
+    def counts_on_one_side(self, place: Place) -> bool:
+        return len(place) > 1  # within extra state; a new tensor is for `restore` to refuse
 
     def notes(self) -> Any:
         return {
             "flags": self._flags(),
-            "as_built": self._as_built,
-            "replaced": self._buffers.replaced(TrackedModule.get(self)),
+            "as_built": self._built_flags,
+            "replaced": self._buffers.replaced(self._whole_state()),
             "metrics": _torchmetrics.state(self.obj),
+            "attributes": self._attributes.capture(),
         }
 
-    def _flags(self) -> dict[str, list[str]]:
-        clean = cleaner(self.obj)
-        # A wrapper and its child share a name, and the child, which comes later, counts.
-        modes = {clean(name): module.training for name, module in self.obj.named_modules()}
-        in_eval = [name for name, training in modes.items() if not training]
-        return {"eval": in_eval, "frozen": sorted(self._frozen())}
+    def may_hold_weights(self) -> bool:
+        return True
 
     def own_keys(self) -> Iterable[Hashable]:
         return map(cleaner(self.obj), dict(self.obj.named_buffers(remove_duplicate=False)))
@@ -55,9 +65,38 @@ class TrackedModule(Tracked):
     def frozen_keys(self) -> Iterable[Hashable]:
         return self._frozen()
 
-    def prepare(self, outline: dict[str, Any], notes: Any) -> None:
-        self._buffers.prepare(outline, TrackedModule.get(self), notes["replaced"])
-        live, parameters = self.get(), self.parameters()
+    def parameters(self) -> dict[str, torch.nn.Parameter]:
+        clean = cleaner(self.obj)
+        return {clean(name): p for name, p in self.obj.named_parameters(remove_duplicate=False)}
+
+    def restore(self, stored: Stored) -> None:
+        notes = stored.notes
+        _torchmetrics.rebuild_trackers(self.obj, notes["metrics"])
+        self._prepare(stored.outline(), notes)
+        self._load(stored.read(self._destinations()))
+        self._attributes.restore(notes["attributes"])
+        if stored.own_notes is not None:
+            metrics = stored.own_notes["metrics"]
+            _torchmetrics.load(self.name, self.obj, metrics, stored.has_new_config)
+
+        clean = cleaner(self.obj)
+        in_eval, frozen = (self._flag_to_restore(stored, flag) for flag in ("eval", "frozen"))
+        for name, module in self.obj.named_modules():
+            module.training = clean(name) not in in_eval  # train() may change weights
+        for name, parameter in self.parameters().items():
+            if parameter.requires_grad == (name in frozen):
+                parameter.requires_grad_(name not in frozen)
+
+    def _whole_state(self) -> dict[str, Any]:
+        clean = cleaner(self.obj)
+        return {clean(key): value for key, value in self.obj.state_dict().items()}
+
+    def _stored_state(self) -> dict[str, Any]:
+        return self._whole_state()
+
+    def _prepare(self, outline: dict[str, Any], notes: Any) -> None:
+        self._buffers.prepare(outline, self._whole_state(), notes["replaced"])
+        live, parameters = self._stored_state(), self.parameters()
         problems = [f"{key} is not in the checkpoint" for key in live if key not in outline]
         problems += [f"{key} is only in the checkpoint" for key in outline if key not in live]
         # Buffers are left to load_state_dict: some modules resize theirs as they load.
@@ -67,8 +106,8 @@ class TrackedModule(Tracked):
         if problems := sorted(filter(None, problems)):
             raise self.misfit(problems)
 
-    def destinations(self, notes: Any) -> Into:
-        live = TrackedModule.get(self)
+    def _destinations(self) -> Into:
+        live = self._whole_state()
 
         def into(place: Place, stored: torch.Tensor) -> torch.Tensor | None:
             tensor = live.get(str(place[1])) if len(place) == 2 else None
@@ -81,51 +120,25 @@ class TrackedModule(Tracked):
 
         return into
 
-    def set(self, stored: dict[str, Any], notes: Any) -> None:
+    def _load(self, stored: dict[str, Any]) -> None:
         clean = cleaner(self.obj)
         self._buffers.replace(stored)
         state = OrderedDict(live := self.obj.state_dict())
         vars(state).update(getattr(live, "__dict__", {}))  # the layers' versions
         state.update({key: stored[clean(key)] for key in live if clean(key) in stored})
         self.obj.load_state_dict(state)  # for its hooks; a tensor is not copied onto itself
-        _torchmetrics.load(self.name, self.obj, notes["metrics"], self.follows_script)
 
-        in_eval, frozen = (self._flag_to_restore(notes, flag) for flag in ("eval", "frozen"))
-        for name, module in self.obj.named_modules():
-            module.training = clean(name) not in in_eval
-        for name, parameter in self.parameters().items():
-            if parameter.requires_grad == (name in frozen):
-                parameter.requires_grad_(name not in frozen)
+    def _flags(self) -> dict[str, list[str]]:
+        in_eval = [name for name, module in submodules(self.obj).items() if not module.training]
+        return {"eval": in_eval, "frozen": sorted(self._frozen())}
 
-    def _flag_to_restore(self, notes: Any, flag: str) -> frozenset[str]:
-        stored = frozenset(notes["flags"][flag])
-        if not self.follows_script:
-            return stored
-        by_training = stored ^ set(notes["as_built"][flag])
-        return (stored & by_training) | (frozenset(self._as_built[flag]) - by_training)
-
-    def parameters(self) -> dict[str, torch.nn.Parameter]:
-        clean = cleaner(self.obj)
-        return {clean(name): p for name, p in self.obj.named_parameters(remove_duplicate=False)}
+    def _flag_to_restore(self, stored: Stored, flag: str) -> frozenset[str]:
+        """With another config, what training did not touch follows the script."""
+        then = frozenset(stored.notes["flags"][flag])
+        if not stored.has_new_config:
+            return then
+        by_training = then ^ set(stored.notes["as_built"][flag])
+        return (then & by_training) | (frozenset(self._built_flags[flag]) - by_training)
 
     def _frozen(self) -> frozenset[str]:
         return frozenset(name for name, p in self.parameters().items() if not p.requires_grad)
-
-
-class TrackedTrainable(TrackedModule):
-    kind = "trainable"
-
-    def __init__(self, name: str, obj: torch.nn.Module) -> None:
-        super().__init__(name, obj)
-        # A parameter that has trained stays in the checkpoint, even if it is frozen later.
-        self._untouched = self._frozen()
-
-    def get(self) -> dict[str, Any]:
-        self._untouched &= self._frozen()
-        return {key: value for key, value in super().get().items() if key not in self._untouched}
-
-    def prepare(self, outline: dict[str, Any], notes: Any) -> None:
-        self._untouched -= outline.keys()
-        frozen_then = set(notes["flags"]["frozen"])
-        now_training = {key: value for key, value in self.get().items() if key in frozen_then}
-        super().prepare(now_training | outline, notes)

@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch.optim import Optimizer
 
 from steadyrun._format import Place
 from steadyrun._tensors import is_lazy
-from steadyrun._tracking._tracked import Tracked, find, mismatch, shaped_for
+from steadyrun._tracking._adapter import Adapter, Settings, Surroundings
+from steadyrun._tracking._gradients import AppliedGradients
+from steadyrun._tracking._stored import Stored
+from steadyrun._tracking._summaries import SCALARS
+from steadyrun._tracking._trees import children, find, mismatch, shaped_for
 from steadyrun.checkpoint import Into
 from steadyrun.errors import ChangeError
 
@@ -23,49 +28,89 @@ _STATE_OF_OPTIONS = [
 ]
 
 
-class TrackedOptimizer(Tracked):
+class OptimizerAdapter(Adapter):
     kind = "optimizer"
-    obj: Optimizer
+    role = "optimizer"
+    follows_config = True
 
-    def __init__(
-        self, name: str, obj: Optimizer, known: Callable[[], dict[str, torch.Tensor]]
-    ) -> None:
-        """`known` gives the tracked modules' parameters by name."""
-        super().__init__(name, obj)
-        self._known = known
+    @staticmethod
+    def accepts(obj: object) -> bool:
+        return isinstance(obj, Optimizer)
+
+    def __init__(self, name: str, obj: Any, around: Surroundings) -> None:
+        super().__init__(name, obj, around)
+        self._known = around.module_parameters
+        self.applied = AppliedGradients(self.optimizer, around.current_step)
         self._stored_order: list[torch.Tensor] = []
         self._built_strides: dict[int, list[int] | None] = {}
         self._in_new_layout: set[int] = set()
 
+    @property
+    def optimizer(self) -> Optimizer:
+        return cast("Optimizer", self.core)
+
+    def close(self) -> None:
+        self.applied.close()
+
+    def settings(self) -> Settings:
+        groups = [{**g, "params": None, "param_names": None} for g in self.optimizer.param_groups]
+        return dict(hyperparameters(groups, ("param_groups",)))
+
+    def counts_on_one_side(self, place: Place) -> bool:
+        return False  # it comes from another torch
+
+    def name_of(self, place: Place) -> str:
+        return super().name_of(place[1:] if self._built_groups > 1 else place[2:])
+
+    def extra_tensors(self) -> dict[Any, torch.Tensor]:
+        """The parameters that no tracked module holds, such as fp32 master weights."""
+        known = set(map(id, self._known().values()))
+        return {i: p for i, p in enumerate(self.parameters()) if id(p) not in known}
+
     def parameters(self) -> list[torch.Tensor]:
-        return [parameter for group in self.obj.param_groups for parameter in group["params"]]
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     def note_as_built(self) -> None:
         parameters = [*self.parameters(), *self._known().values()]
         self._built_strides = {id(p): _strides(p) for p in parameters}
+        self._built_groups = len(self.optimizer.param_groups)
+        self.applied.watch()
 
     def notes(self) -> Any:
-        classes = [kind for kind in type(self.obj).__mro__ if issubclass(kind, Optimizer)]
+        classes = [kind for kind in type(self.optimizer).__mro__ if issubclass(kind, Optimizer)]
         return {
             "classes": [kind.__name__ for kind in classes[:-1] or classes],
             "groups": self._groups(),
             "strides": [self._built_strides.get(id(p)) for p in self.parameters()],
+            "keeps_gradients": self.applied.are_kept,
         }
 
     def _groups(self) -> Any:
         names = {id(parameter): name for name, parameter in reversed(self._known().items())}
         return [
             [[names.get(id(p)), None if is_lazy(p) else list(p.shape)] for p in group["params"]]
-            for group in self.obj.param_groups
+            for group in self.optimizer.param_groups
         ]
 
-    def prepare(self, outline: Any, notes: Any) -> None:
+    def restore(self, stored: Stored) -> None:
+        notes = stored.notes
         then, now = notes["classes"], self.notes()["classes"]
-        if set(then).isdisjoint(now):  # a class may take over from a relative, as AdamW from Adam
+        if then and set(then).isdisjoint(now):  # a relative may take over, as AdamW from Adam
             raise self._cannot_take_over(f"was {then[0]}, and now is {now[0]}")
         self._match_parameters(notes["groups"])
         pairs = zip(self._stored_order, notes["strides"], strict=True)
         self._in_new_layout = {id(p) for p, old in pairs if old != self._built_strides.get(id(p))}
+        stored.read_extras(self._parameter_at)
+        self._set(stored.read(self._destinations()))
+        self.applied.start_over(are_kept=notes["keeps_gradients"])
+
+    def _parameter_at(self, place: Place, stored: torch.Tensor) -> torch.Tensor:
+        parameter: Any = self._stored_order[cast("int", place[2])]
+        if is_lazy(parameter):
+            parameter.materialize(stored.shape)
+        if problem := mismatch((f"parameter {place[2]}",), stored, parameter):
+            raise self.misfit([problem])
+        return cast("torch.Tensor", parameter)
 
     def _cannot_take_over(self, change: str) -> ChangeError:
         return ChangeError(
@@ -76,10 +121,12 @@ class TrackedOptimizer(Tracked):
 
     def _match_parameters(self, notes: Any) -> None:
         known = self._known()
-        for group in notes[len(self.obj.param_groups) :]:  # training added it, as in unfreezing
+        for group in notes[
+            len(self.optimizer.param_groups) :
+        ]:  # training added it, as in unfreezing
             held = set(map(id, self.parameters()))
             if all(name in known and id(known[name]) not in held for name, _ in group):
-                self.obj.add_param_group({"params": [known[name] for name, _ in group]})
+                self.optimizer.add_param_group({"params": [known[name] for name, _ in group]})
         now = self._groups()
         sizes = [[len(group) for group in groups] for groups in (notes, now)]
         if sizes[0] != sizes[1]:
@@ -88,14 +135,13 @@ class TrackedOptimizer(Tracked):
         self._stored_order, problems = [], []
         for number, (then, live) in enumerate(zip(notes, now, strict=True)):
             # Groups built from a set of names come in another order in every process.
-            position = {name: index for index, (name, _) in enumerate(live)}
-            by_name = None not in position and len(position) == len(live)
-            for index, (name, shape) in enumerate(then):
-                found = position.get(name) if by_name else index
+            position = {key: index for index, key in enumerate(_keys(live))}
+            for index, (key, (name, shape)) in enumerate(zip(_keys(then), then, strict=True)):
+                found = position.get(key)
                 if found is None:
                     problems.append(f"{name or f'parameter {index}'} has left group {number}")
                     continue
-                self._stored_order.append(self.obj.param_groups[number]["params"][found])
+                self._stored_order.append(self.optimizer.param_groups[number]["params"][found])
                 if shape != live[found][1] and None not in (shape, live[found][1]):
                     problems.append(
                         f"{name or f'parameter {index} of group {number}'} had shape {shape}, and "
@@ -104,12 +150,12 @@ class TrackedOptimizer(Tracked):
         if problems:
             raise self.misfit(problems)
 
-    def destinations(self, notes: Any) -> Into:
+    def _destinations(self) -> Into:
         """State that is there already is filled in place, since a CUDA graph may have captured it.
 
         A fresh optimizer has none to show a layout, so its parameters do.
         """
-        held = [value for state in self.obj.state.values() for value in state.values()]
+        held = [value for state in self.optimizer.state.values() for value in state.values()]
         owners = Counter(map(_address, [*held, *self.parameters()]))
 
         def into(place: Place, stored: torch.Tensor) -> torch.Tensor | None:
@@ -117,19 +163,19 @@ class TrackedOptimizer(Tracked):
             if not isinstance(index, int) or index >= len(self._stored_order):
                 return None
             parameter = self._stored_order[index]
-            live = find(self.obj.state.get(parameter), place[3:])
+            live = find(self.optimizer.state.get(parameter), place[3:])
             if _address(live) and owners[_address(live)] == 1 and not mismatch((), stored, live):
                 return cast("torch.Tensor", live)
             return shaped_for(parameter, stored, its_layout=id(parameter) in self._in_new_layout)
 
         return into
 
-    def set(self, stored: Any, notes: Any) -> None:
-        if type(self.obj).state_dict is not Optimizer.state_dict:
+    def _set(self, stored: Any) -> None:
+        if type(self.optimizer).state_dict is not Optimizer.state_dict:
             self._load(stored)
             return
         index = {id(parameter): i for i, parameter in enumerate(self._stored_order)}
-        for group, live in zip(stored["param_groups"], self.obj.param_groups, strict=True):
+        for group, live in zip(stored["param_groups"], self.optimizer.param_groups, strict=True):
             group["params"] = [index[id(parameter)] for parameter in live["params"]]
             if "param_names" in live:
                 group["param_names"] = live["param_names"]
@@ -138,24 +184,26 @@ class TrackedOptimizer(Tracked):
         # torch casts all state to its parameter's dtype, which rounds fp32 moments of bf16 weights.
         for i, parameter in enumerate(self._stored_order):
             for key, value in stored["state"].get(i, {}).items():
-                loaded = self.obj.state[parameter].get(key)
+                loaded = self.optimizer.state[parameter].get(key)
                 if not isinstance(value, torch.Tensor):
-                    self.obj.state[parameter][key] = value
+                    self.optimizer.state[parameter][key] = value
                 elif isinstance(loaded, torch.Tensor) and loaded.dtype != value.dtype:
-                    self.obj.state[parameter][key] = value.to(loaded.device)
+                    self.optimizer.state[parameter][key] = value.to(loaded.device)
 
     def _check_options(self, stored: Any) -> None:
         for kind, option, key in _STATE_OF_OPTIONS:
             groups = [group for group in stored["param_groups"] if group.get(option)]
             states = (stored["state"].get(i) for group in groups for i in group["params"])
-            if isinstance(self.obj, kind) and any(state and key not in state for state in states):
+            if isinstance(self.optimizer, kind) and any(
+                state and key not in state for state in states
+            ):
                 raise self._cannot_take_over(f"had {option} off, and now has it on")
 
     def _load(self, stored: Any) -> None:
         """torch would replace the groups, though the script may go on to write to the old ones."""
-        groups = self.obj.param_groups
-        self.obj.load_state_dict(stored)
-        loaded = self.obj.param_groups
+        groups = self.optimizer.param_groups
+        self.optimizer.load_state_dict(stored)
+        loaded = self.optimizer.param_groups
         if len(loaded) != len(groups):
             return
         pairs = [(old, dict(new)) for old, new in zip(groups, loaded, strict=True)]
@@ -169,6 +217,25 @@ class TrackedOptimizer(Tracked):
             old.clear()
             old.update(new)
         loaded[:] = groups
+
+
+def hyperparameters(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
+    """An optimizer's or a scheduler's, whose lists have an entry for each group."""
+    if isinstance(value, np.generic) or (torch.is_tensor(value) and value.numel() == 1):
+        value = value.item()
+    if type(value) in SCALARS or (type(value) is tuple and set(map(type, value)) <= SCALARS):
+        yield place, value
+    elif isinstance(value, (dict, list)):
+        for key, item in children(value):
+            yield from hyperparameters(item, (*place, key))
+
+
+def _keys(group: list[Any]) -> Iterator[tuple[str | None, int]]:
+    """Each parameter's name, and how many before it have the same or, like it, none."""
+    seen: Counter[str | None] = Counter()
+    for name, _ in group:
+        yield name, seen[name]
+        seen[name] += 1
 
 
 def _address(value: Any) -> int | None:

@@ -4,79 +4,91 @@ from __future__ import annotations
 
 import copy
 import warnings
-from typing import Any
+from typing import Any, cast
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from steadyrun import console
-from steadyrun._changes import Change
-from steadyrun._tracking._as_built import Compared, Settings, differ, settings
-from steadyrun._tracking._tracked import find
+from steadyrun._changes import Change, differ
+from steadyrun._tracking._as_built import Compared
+from steadyrun._tracking._optimizers import OptimizerAdapter
+from steadyrun._tracking._schedulers import SchedulerAdapter
+from steadyrun._tracking._trees import find
 from steadyrun.errors import ChangeError
 
 _RATES = {"lr", "initial_lr", "base_lrs", "_last_lr"}
 
 
-def edit(
-    optimizer: Compared,
-    schedulers: list[Compared],
-    edits: dict[str, Settings],
-    *,
-    lambdas_may_differ: bool,
-) -> None:
-    """Correct `edits`, which hold each changed setting as it is at step 0."""
-    stepped = [one for one in schedulers if not isinstance(one.tracked.obj, ReduceLROnPlateau)]
+def edit(compared: list[Compared]) -> None:
+    """Correct the edits, which hold each changed setting as it is at step 0.
+
+    This steps the schedulers, so restore them and their optimizers next.
+    """
+    schedulers = [one for one in compared if isinstance(one.adapter, SchedulerAdapter)]
+    for one in compared:
+        if isinstance(one.adapter, OptimizerAdapter):
+            groups = one.adapter.optimizer.param_groups
+            own = [s for s in schedulers if _adapter(s).groups() is groups]
+            _edit(one, own)
+
+
+def _edit(optimizer: Compared, schedulers: list[Compared]) -> None:
+    stepped = [s for s in schedulers if not isinstance(s.adapter.core, ReduceLROnPlateau)]
     changed = any(one.changed for one in (optimizer, *schedulers))
     if len(schedulers) == len(stepped) == 1:
         # A lambda's constants are in no state, so only its values can show a change.
-        if changed or (has_lambdas(stepped[0]) and lambdas_may_differ):
-            _replay(optimizer, stepped[0], edits, changed)
+        if changed or (has_lambdas(stepped[0]) and optimizer.stored.causes):
+            _replay(optimizer, stepped[0], changed)
     elif changed:
         for one in stepped:
             if any(not _RATES & set(place) for place in one.changed):
                 raise _refusal(one, "its optimizer has another scheduler, and their order is lost")
-        _scale(optimizer, schedulers, edits)
-    _extend(optimizer, edits[optimizer.tracked.name])
+        _scale(optimizer, schedulers)
+    _extend(optimizer)
+
+
+def _adapter(scheduler: Compared) -> SchedulerAdapter:
+    return cast("SchedulerAdapter", scheduler.adapter)
 
 
 def has_lambdas(scheduler: Compared) -> bool:
-    return any("lr_lambdas" in place for place in scheduler.now)
+    return scheduler.adapter.role is not None and any("lr_lambdas" in p for p in scheduler.now)
 
 
-def _replay(
-    optimizer: Compared, scheduler: Compared, edits: dict[str, Settings], changed: bool
-) -> None:
+def _replay(optimizer: Compared, scheduler: Compared, changed: bool) -> None:
     """Step the fresh scheduler to the stored position, and take the rates that it gives there."""
-    state = _advanced(scheduler)
-    then, now = (list(map(float, s["_last_lr"])) for s in (scheduler.stored, state))
+    with _adapter(scheduler).as_built():
+        state, settings = _advanced(scheduler), optimizer.adapter.settings()
+    then, now = (list(map(float, s["_last_lr"])) for s in (scheduler.state, state))
     if not changed and then == now:
         return
-    edits[scheduler.tracked.name] = {(): state}
-    own = edits[optimizer.tracked.name]
-    for place, value in settings(optimizer.tracked).items():
+    scheduler.stored.edits = {(): state}
+    own = optimizer.stored.edits
+    for place, value in settings.items():
         if place[2] in _RATES or differ(value, optimizer.now.get(place)):
             own[place] = value
     for group, (old, new) in enumerate(zip(then, now, strict=False)):
         place = ("param_groups", group, "lr")
-        if old and (stored := float(find(optimizer.stored, place))) != old:
+        if old and (stored := float(find(optimizer.state, place))) != old:
             own[place] = stored * new / old  # the loop has lowered it by hand since
 
 
-def _scale(optimizer: Compared, schedulers: list[Compared], edits: dict[str, Settings]) -> None:
+def _scale(optimizer: Compared, schedulers: list[Compared]) -> None:
     """Whatever has lowered the rate so far, such as a plateau, keeps its share."""
-    for group in range(len(optimizer.tracked.obj.param_groups)):
+    for group in sorted({cast("int", place[1]) for place in optimizer.now}):
         place = ("param_groups", group, "lr")
         if change := _new_base_rate(optimizer, group):
-            rate = _in_proportion(find(optimizer.stored, place), change.old, change.new)
-            edits[optimizer.tracked.name][place] = rate
+            rate = _in_proportion(find(optimizer.state, place), change.old, change.new)
+            optimizer.stored.edits[place] = rate
             for scheduler in schedulers:
-                edits[scheduler.tracked.name]["_last_lr", group] = rate
+                scheduler.stored.edits["_last_lr", group] = rate
 
 
-def _extend(optimizer: Compared, edits: Settings) -> None:
+def _extend(optimizer: Compared) -> None:
     """Carry the edits over to what training added: an `initial_lr`, and whole groups."""
+    edits = optimizer.stored.edits
     first, built = ("param_groups", 0), {place[1] for place in optimizer.now}
-    for index, group in enumerate(find(optimizer.stored, first[:1]) or ()):
+    for index, group in enumerate(find(optimizer.state, first[:1]) or ()):
         place = ("param_groups", index)
         change = _new_base_rate(optimizer, index if index in built else 0)
         if change and "initial_lr" in group and (*place, "initial_lr") not in optimizer.now:
@@ -87,12 +99,12 @@ def _extend(optimizer: Compared, edits: Settings) -> None:
         for changed, (_, old, new) in optimizer.changed.items():  # it took the same defaults
             if changed[:2] == first and not differ(find(group, changed[2:]), old):
                 edits.setdefault((*place, *changed[2:]), new)
-        old = float(find(optimizer.stored, (*first, "lr")) or 0)
+        old = float(find(optimizer.state, (*first, "lr")) or 0)
         if (new := edits.get((*first, "lr"), old)) != old:
             rate = edits[(*place, "lr")] = _in_proportion(group["lr"], old, new)
             console.warn(
                 "Training added group %d to %s. Its rate follows the first group's, from %g to %g.",
-                *(index, optimizer.tracked.name, group["lr"], rate),
+                *(index, optimizer.adapter.name, group["lr"], rate),
             )
 
 
@@ -106,7 +118,7 @@ def _in_proportion(stored: Any, old: float, new: float) -> float:
 
 
 def _advanced(scheduler: Compared) -> dict[str, Any]:
-    fresh, stored = scheduler.tracked.obj, _position(scheduler.stored)
+    fresh, stored = scheduler.adapter.core, _position(scheduler.state)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about stepping before the optimizer
@@ -115,7 +127,7 @@ def _advanced(scheduler: Compared) -> dict[str, Any]:
     except (KeyError, TypeError, ValueError) as error:
         raise _refusal(scheduler, f"stepping it there failed: {error}") from error
     reached = _position(fresh.state_dict())
-    counted = all(reached.get(key) == stored.get(key) for key in ("last_epoch", "_step_count"))
+    counted = all(reached.get(key) == stored.get(key) for key in _adapter(scheduler).counters)
     if not counted or isinstance(stored.get("T_cur"), float):
         raise _refusal(scheduler, "it was stepped with an explicit epoch")
     return copy.deepcopy(dict(fresh.state_dict()))
@@ -129,5 +141,5 @@ def _position(state: dict[str, Any]) -> dict[str, Any]:
 def _refusal(scheduler: Compared, reason: str) -> ChangeError:
     return ChangeError(
         f"The new learning rate or schedule cannot take effect at the position of "
-        f"{scheduler.tracked.name}: {reason}. Put the settings back, or use a new folder."
+        f"{scheduler.adapter.name}: {reason}. Put the settings back, or use a new folder."
     )

@@ -2,28 +2,78 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
 from steadyrun import _torch_private
-from steadyrun._tracking._tracked import Tracked
+from steadyrun._changes import Change
+from steadyrun._format import Place
+from steadyrun._tracking._adapter import Adapter, Settings
+from steadyrun._tracking._optimizers import hyperparameters
+from steadyrun._tracking._stored import Stored
 from steadyrun.errors import ChangeError
 
 
-class TrackedScheduler(Tracked):
+class SchedulerAdapter(Adapter):
     kind = "scheduler"
+    role = "scheduler"
+    follows_config = True
+    counters: tuple[str, ...] = ("last_epoch", "_step_count")  # each step() adds one to these
 
-    def get(self) -> Any:
-        return _torch_private.without_anneal_func(super().get())
+    @staticmethod
+    def accepts(obj: object) -> bool:
+        return isinstance(obj, LRScheduler)
+
+    def capture(self) -> Any:
+        return _torch_private.without_anneal_func(super().capture())
+
+    def settings(self) -> Settings:
+        return dict(hyperparameters(self.capture(), ()))
+
+    def counts_on_one_side(self, place: Place) -> bool:
+        return "milestones" in place[:-1]  # any other comes from another torch
 
     def notes(self) -> str:
-        return _make(self.obj)
+        return _make(self.core)
 
-    def check_make(self, notes: str | None) -> None:
-        if notes not in (None, now := self.notes()):
+    def check(self, stored: Stored) -> list[Change]:
+        if stored.notes not in (None, now := self.notes()):
             raise ChangeError(
-                f"{self.name} was a {notes}, and now is a {now}, which cannot go on from its "
-                "state. Build it as before, or use a new folder and sr.load_weights."
+                f"{self.name} was a {stored.notes}, and now is a {now}, which cannot go on from "
+                "its state. Build it as before, or use a new folder and sr.load_weights."
             )
+        return []
+
+    def note_as_built(self) -> None:
+        groups = [{**group, "params": None} for group in self.groups()]
+        self._built = copy.deepcopy((self.capture(), groups))
+
+    @contextmanager
+    def as_built(self) -> Iterator[None]:
+        """Take it and its optimizer's groups back to their start, from wherever they have got."""
+        state, built = copy.deepcopy(self._built)
+        groups = self.groups()
+        added = groups[len(built) :]
+        del groups[len(built) :]
+        for group, values in zip(groups, built, strict=True):
+            for key in values.keys() - {"params"}:
+                if torch.is_tensor(group.get(key)) and torch.is_tensor(values[key]):
+                    group[key].detach().copy_(values[key])
+                else:
+                    group[key] = values[key]
+        self.core.load_state_dict(state)
+        try:
+            yield
+        finally:
+            groups += added
+
+    def groups(self) -> list[dict[str, Any]]:
+        return getattr(getattr(self.core, "optimizer", None), "param_groups", [])
 
 
 def _make(scheduler: Any) -> str:

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import copy
 import sys
+from functools import cache
 from typing import Any
 
 import torch
 
 from steadyrun import console
+from steadyrun._tracking._buffers import submodules
 from steadyrun.checkpoint import cleaner
 
 # A collection updates only one of the metrics that agreed after its first batch.
@@ -23,6 +25,32 @@ def state(module: torch.nn.Module) -> dict[str, Any]:
         path: {"make": _make(metric), "values": {k: getattr(metric, k) for k in _keys(metric)}}
         for path, metric in _metrics(module).items()
     }
+
+
+def rebuild_trackers(module: torch.nn.Module, stored: dict[str, Any]) -> None:
+    """A MetricTracker has a metric for each round so far, numbered from 1."""
+    if (library := sys.modules.get("torchmetrics")) is None:
+        return
+    for path, tracker in submodules(module).items():
+        if isinstance(tracker, library.wrappers.MetricTracker):
+            prefix = path and f"{path}."
+            while tracker.n_steps and f"{prefix}{tracker.n_steps}" not in stored:
+                delattr(tracker, str(tracker.n_steps))
+            while f"{prefix}{tracker.n_steps + 1}" in stored:
+                tracker.increment()
+
+
+def own_attributes(module: torch.nn.Module) -> set[str]:
+    """Those that this file restores or that are a metric's machinery, if it is one."""
+    library = sys.modules.get("torchmetrics")
+    if library is None or not isinstance(module, (library.Metric, library.MetricCollection)):
+        return set()
+    return {*_keys(module), *_machinery(library.SumMetric)}
+
+
+@cache
+def _machinery(plain_metric: type) -> list[str]:
+    return list(vars(plain_metric()))
 
 
 def load(name: str, module: torch.nn.Module, stored: dict[str, Any], has_changes: bool) -> None:

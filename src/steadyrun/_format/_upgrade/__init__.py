@@ -5,9 +5,10 @@ Each step changes one part of a manifest's JSON in place.
 
 from collections.abc import Callable
 
+from steadyrun._format._upgrade._notes import complete_notes
 from steadyrun._format._values import Json
 
-_STEPS: list[Callable[[Json], None]] = []
+_STEPS: list[Callable[[Json], None]] = [complete_notes]
 
 
 def upgrade_manifest(document: Json) -> None:

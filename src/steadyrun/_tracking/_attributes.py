@@ -1,0 +1,173 @@
+"""What training changes in a module beyond its `state_dict()`.
+
+That is non-persistent buffers, and plain attributes such as a counter or LoRA's `merged`. Those
+that are still as built are not stored, so they follow the script.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from enum import Enum
+from random import SystemRandom
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import Module
+
+from steadyrun import console
+from steadyrun._changes import UNSET
+from steadyrun._data import GENERATORS, get_state, set_state
+from steadyrun._tensors import take_snapshot
+from steadyrun._torch_private import hook_count, non_persistent_buffers
+from steadyrun._tracking import _torchmetrics
+from steadyrun._tracking._buffers import submodules
+from steadyrun._tracking._containers import refill
+from steadyrun._tracking._summaries import SCALARS, content_hash
+from steadyrun._tracking._trees import children
+from steadyrun.errors import StateError
+
+_TORCHS_OWN = {*vars(Module()), *dir(Module)}  # also the methods, which libraries patch
+_ATOMS = (bytes, complex, range, np.generic, Enum, torch.dtype, torch.device)
+
+
+class _Built(NamedTuple):
+    module: Module  # keeps its id from being used again
+    values: dict[str, Any]
+    marks: dict[str, object]
+    hooks: int
+
+
+class Attributes:
+    def __init__(self, name: str, root: Module) -> None:
+        self._name, self._root = name, root
+        self._built: dict[int, _Built] = {}
+        self._warned: set[str] = set()
+
+    def note_as_built(self) -> None:
+        for module in submodules(self._root).values():
+            values = _values(module)
+            marks = {key: _mark(value, []) for key, value in values.items()}
+            self._built[id(module)] = _Built(module, values, marks, hook_count(module))
+
+    def capture(self) -> dict[str, dict[str, Any]]:
+        """For each module and each of its changed attributes: how to put it back, and its value."""
+        state = {}
+        for path, module in submodules(self._root).items():
+            if changed := self._changed(path, module):
+                state[path] = {key: self._entry(module, key, v) for key, v in changed.items()}
+        return state
+
+    def restore(self, state: dict[str, dict[str, Any]]) -> None:
+        for path, module in submodules(self._root).items():
+            built, stored = self._built.get(id(module)), state.get(path, {})
+            as_built = built.values if built else {}
+            for key in self._changed(path, module).keys() - stored.keys() if built else ():
+                if key in as_built:  # it has changed since an earlier restore
+                    _set(module, key, as_built[key])
+                else:
+                    delattr(module, key)
+            for key, (how, value) in stored.items():
+                live = as_built.get(key)
+                if how == "generator":
+                    if isinstance(live, GENERATORS):
+                        set_state(live, value)
+                elif how == "buffer" and not hasattr(module, key):
+                    module.register_buffer(key, value, persistent=False)
+                else:
+                    _set(module, key, _into(live, value) if how == "in place" else value)
+
+    def _entry(self, module: Module, key: str, value: Any) -> tuple[str, Any]:
+        if isinstance(value, GENERATORS):
+            return "generator", get_state(value)
+        built = self._built.get(id(module))
+        if built and value is built.values.get(key):
+            return "in place", value
+        return "attribute" if key in vars(module) else "buffer", value
+
+    def _changed(self, path: str, module: Module) -> dict[str, Any]:
+        built = self._built.get(id(module))  # None for a module that was added since
+        changed, unstorable = {}, []
+        for key, value in _values(module).items():
+            was = built.values.get(key, UNSET) if built else UNSET
+            if value is was and type(value) in SCALARS:
+                continue
+            opaque: list[object] = []
+            mark = _mark(value, opaque)
+            if built and was is not UNSET and mark == built.marks[key]:
+                continue
+            if value is was if isinstance(value, GENERATORS) else not opaque and _can_store(value):
+                changed[key] = value
+            elif built:
+                unstorable.append(key)
+        # A flag may only say that something else was built, which a resume has to build again.
+        plain = [key for key in changed if key in vars(module)]
+        if unstorable and plain:
+            self._warn(path, unstorable, plain)
+        elif plain and any(self._has_new_hooks(child) for child in module.modules()):
+            plain = [key for key in plain if changed[key] is True]
+        else:
+            plain = []
+        return {key: value for key, value in changed.items() if key not in plain}
+
+    def _has_new_hooks(self, module: Module) -> bool:
+        return id(module) in self._built and hook_count(module) > self._built[id(module)].hooks
+
+    def _warn(self, path: str, unstorable: list[str], dropped: list[str]) -> None:
+        if (name := f"{self._name}.{path}".rstrip(".")) not in self._warned:
+            self._warned.add(name)
+            console.warn(
+                "Training has put something into %s.%s that no checkpoint can hold, so a resume "
+                "leaves it and %s as built. If they matter, track them with sr.state(get, set).",
+                *(name, unstorable[0], ", ".join(dropped)),
+            )
+
+
+def _values(module: Module) -> dict[str, Any]:
+    if isinstance(module, torch.jit.ScriptModule):  # its attributes are not Python's
+        return {}
+    keys = vars(module).keys() - _TORCHS_OWN - _torchmetrics.own_attributes(module)
+    values = {key: vars(module)[key] for key in sorted(keys)}
+    return values | non_persistent_buffers(module)
+
+
+def _mark(value: Any, opaque: list[object], depth: int = 0) -> object:
+    """Equal only while the value is the same. What we do not look into is added to `opaque`."""
+    kind = type(value)
+    if kind in SCALARS or isinstance(value, _ATOMS):
+        return kind, value
+    if kind is torch.Tensor or (kind is np.ndarray and not value.dtype.hasobject):
+        return value.dtype, value.shape, content_hash(value)
+    if isinstance(value, (set, frozenset)):
+        return frozenset(value)
+    if isinstance(value, (dict, list, tuple, deque)) and depth < 100:  # it may contain itself
+        return [(key, _mark(item, opaque, depth + 1)) for key, item in children(value)]
+    if isinstance(value, GENERATORS) and kind is not SystemRandom and not depth:
+        return _mark(get_state(value), opaque, 1)
+    opaque.append(value)
+    return id(value)
+
+
+def _can_store(value: Any) -> bool:
+    try:
+        take_snapshot({"": value})
+    except StateError:
+        return False
+    return True
+
+
+def _into(live: Any, value: Any) -> Any:
+    if not (torch.is_tensor(live) and torch.is_tensor(value)):
+        return refill(value, [(value, live)])
+    if (live.shape, live.dtype) == (value.shape, value.dtype) and 0 not in live.stride():
+        live.detach().copy_(value)
+    elif content_hash(live) != content_hash(value):  # training gave it other `.data`
+        live.data = value.to(live.device)
+    return live
+
+
+def _set(module: Module, key: str, value: Any) -> None:
+    if key in non_persistent_buffers(module):
+        setattr(module, key, value)
+    else:
+        vars(module)[key] = value
