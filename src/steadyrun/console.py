@@ -1,5 +1,6 @@
 """Logging and printing that know about ranks."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -7,6 +8,7 @@ import threading
 from typing import Any, TextIO
 
 from steadyrun import dist
+from steadyrun._secrets import hide
 from steadyrun.paths import ensure_parent
 
 __all__ = ["color", "debug", "get_logger", "info", "rank_zero_print", "set_level", "warn"]
@@ -40,6 +42,13 @@ class _RankFilter(logging.Filter):
             record.msg = f"[rank {rank}] {record.msg}"
             return True
         return rank == 0
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    with contextlib.suppress(TypeError, ValueError):  # a wrong format, which the handler reports
+        if (hidden := hide(message := record.getMessage())) != message:
+            record.msg, record.args = hidden, ()
+    return True
 
 
 class _Output(logging.Handler):
@@ -127,6 +136,8 @@ def get_logger(
             _outputs[logger.name] = _Output(logger)
             logger.setLevel(logger.level or _level)
             logger.propagate = False
+            if logger.name == "steadyrun":
+                logger.addFilter(_hide_secrets)
         output = _outputs[logger.name]
         logger.addFilter(output.ranks)
         logger.addHandler(output)

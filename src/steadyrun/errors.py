@@ -20,6 +20,11 @@ __all__ = [
 class SteadyrunError(Exception):
     """The base of steadyrun's errors. Each message names the place, the cause and the repair."""
 
+    def __str__(self) -> str:
+        from steadyrun._secrets import hide  # not before there is an error, for a quick import
+
+        return hide(super().__str__())
+
 
 class UsageError(SteadyrunError, RuntimeError):
     """A call came at the wrong time, or the ranks of a job disagree."""

@@ -5,6 +5,7 @@ import shlex
 import subprocess
 from collections.abc import Mapping, Sequence
 
+from steadyrun._secrets import hide, hide_command
 from steadyrun.errors import CommandError
 
 __all__ = ["run"]
@@ -15,7 +16,7 @@ class _CommandFailed(subprocess.CalledProcessError, CommandError):
         code = self.returncode
         ending = f"was killed by signal {-code}" if code < 0 else f"failed with status {code}"
         said = f":\n{self.stderr.strip()}" if self.stderr.strip() else "."
-        return f"`{shlex.join(self.cmd)}` {ending}{said}"
+        return hide(f"`{shlex.join(hide_command(self.cmd))}` {ending}{said}")
 
 
 def run(

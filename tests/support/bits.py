@@ -49,3 +49,12 @@ def flip_bit(path, position=-1):
     data = bytearray(Path(path).read_bytes())
     data[position] ^= 1
     Path(path).write_bytes(data)
+
+
+def leaks(folder, text):
+    """The paths beneath `folder` that have `text` in their name or their bytes."""
+    return [
+        path
+        for path in folder.rglob("*")
+        if text in path.name or (path.is_file() and text.encode() in path.read_bytes())
+    ]

@@ -7,8 +7,9 @@ import pytest
 
 import steadyrun as sr
 from tests.support import slurm as support
+from tests.support.bits import leaks
 from tests.support.processes import wait_until
-from tests.sweep.conftest import AWKWARD
+from tests.sweep.conftest import AWKWARD, SCRIPT
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +52,17 @@ def test_text_stays_text_across_several_arrays(desk, slurm):
     assert len(list(desk.root.glob(".slurm/*.out"))) == len(AWKWARD)
     assert not list(desk.folder.rglob("hacked"))
     assert "Nothing to submit.\n14 points: 14 finished." in desk.run("--slurm")
+
+
+def test_secrets_reach_the_job_and_no_file(desk, slurm):
+    key, token = "dummy 1111 it's", "dummyBBBB2222"
+    desk.write({"grid": {"+api_key": key}})
+    options = ["--slurm", "--sbatch", f"--export=PYTHONPATH --comment=token={token}"]
+    out = desk.run(*options, command=[*SCRIPT, f"+hub.token={token}"])
+    drain(slurm)
+    [start] = desk.starts()
+    assert (start["config"]["api_key"], start["config"]["hub"]["token"]) == (key, token)
+    assert "dummy" not in out and leaks(desk.root, "dummy") == []
 
 
 def test_submitting_twice_queues_nothing_twice(desk, slurm):

@@ -12,6 +12,7 @@ from typing import Any, cast
 
 from steadyrun import config, console, paths
 from steadyrun._folder import _liveness
+from steadyrun._folder._cleaning import clean_attempts, clean_folder
 from steadyrun._folder._lock import Lock
 from steadyrun._format import (
     CONFIG,
@@ -28,6 +29,7 @@ from steadyrun._format import (
     has_manifest,
     read_record,
 )
+from steadyrun._secrets import hide, hide_settings
 from steadyrun.errors import ConfigError, FolderError
 
 _LOG_SUFFIXES = {".log", ".out", ".err"}  # Hydra, Slurm or a sweep got there first
@@ -108,8 +110,7 @@ class Folder:
 
     def stored_config(self) -> dict[str, Any] | None:
         try:
-            path = self.path / CONFIG
-            return config.to_plain(config.load(path, resolve=False)) if path.exists() else None
+            return hide_settings(config.to_plain(config.load(self.path / CONFIG, resolve=False)))
         except ConfigError:
             return None  # it is only a copy, and is about to be written again
 
@@ -124,6 +125,7 @@ class Folder:
         try:
             if self._damage and record.exists():
                 paths.atomic_write(self.path / f"damaged-{record.name}", record.read_bytes())
+            clean_folder(self.path, self.record["attempts"])
             paths.write_json(self.record, record)
             for name in (RECORD, CONFIG, METRICS):
                 for leftover in self.path.glob(f".*{name}.*.tmp"):
@@ -152,6 +154,7 @@ class Folder:
         with self._writing:
             self.record.update(cast(Record, fields))
             self.record["attempts"][-1].update(cast(AttemptRecord, attempt or {}))
+            clean_attempts(self.record["attempts"][-1:])
             try:
                 if not self.lock.lost:
                     paths.write_json(self.record, self.path / RECORD)
@@ -184,4 +187,4 @@ class _LogFile(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         with suppress(OSError), open(self._path, "ab") as stream:
-            stream.write(f"{self.format(record)}\n".encode(errors="backslashreplace"))
+            stream.write(f"{hide(self.format(record))}\n".encode(errors="backslashreplace"))

@@ -4,6 +4,7 @@ from steadyrun._lazy import lazy_names
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from steadyrun._format._clean import cleaned_manifest
     from steadyrun._format._decoder import Decoder, Shared
     from steadyrun._format._encoder import Encoder
     from steadyrun._format._layout import (

@@ -23,6 +23,7 @@ from steadyrun._format import (
     is_run,
     read_record,
 )
+from steadyrun._secrets import hide_settings
 from steadyrun.errors import ConfigError, FolderError
 from steadyrun.metrics import is_unreadable, last_row, last_values
 
@@ -41,10 +42,15 @@ class Summary:
     forked_from: str | None = None  # a checkpoint, by its path from `dir` at the time
     best: BestRecord | None = None
     updated: float | None = None  # when it last wrote, in seconds since the epoch
-    error: Failure | None = None  # if it failed
     attempts: list[AttemptRecord] = field(default_factory=list)
     config: dict[str, Any] = field(default_factory=dict)  # by dotted key
     problem: str | None = None  # what could not be read
+
+    @property
+    def error(self) -> Failure | None:
+        """What it failed with, if it has."""
+        errors = [attempt["error"] for attempt in self.attempts if "error" in attempt]
+        return errors[-1] if errors and self.status == "failed" else None
 
     def last_values(self, keys: Collection[str] | None = None) -> dict[str, float]:
         try:
@@ -151,8 +157,6 @@ def summarize(folder: Path) -> Summary:
         updated=max(_modified(folder / name) for name in (RECORD, METRICS)),
         attempts=record["attempts"],
     )
-    if run.status == "failed":
-        run.error = next((a["error"] for a in reversed(run.attempts) if "error" in a), None)
     try:
         if (row := last_row(folder / METRICS)) and run.status != "finished":
             run.step = max(record["step"], row["step"])
@@ -213,7 +217,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     from steadyrun.config import read_file
 
     # Not `config.load`: a listing must not follow `_base_` to other files.
-    return dict(_leaves(read_file(path), "")) if path.exists() else {}
+    return dict(_leaves(hide_settings(read_file(path)), "")) if path.exists() else {}
 
 
 def _leaves(tree: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from steadyrun import config, paths, timing
 from steadyrun._numbers import whole_number
+from steadyrun._secrets import hide_in_tracebacks, hide_settings
 from steadyrun.errors import UsageError
 from steadyrun.metrics import Best, Sink
 from steadyrun.schedule import FrequencyScheduler
@@ -78,14 +79,16 @@ def count(name: str, value: Any, minimum: int) -> int | None:
 
 
 def plain_config(settings: Any) -> dict[str, Any]:
-    """A copy, so that what the script does to its config later is no change."""
+    """A copy without secrets. What the script does to its config later is no change."""
     plain = {} if settings is None else config.to_plain(settings)
     if not isinstance(plain, dict):
         raise TypeError(
             "config must be a mapping, dataclass, argparse Namespace or OmegaConf object, not a "
             f"{type(settings).__name__}. To read a file, pass sr.config.load(path)."
         )
-    return plain
+    hidden = hide_settings(plain)
+    hide_in_tracebacks()
+    return hidden
 
 
 def patterns(allow_change: str | Iterable[str]) -> list[str]:

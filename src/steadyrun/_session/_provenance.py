@@ -19,6 +19,7 @@ import steadyrun
 from steadyrun._changes import Change, changes_between
 from steadyrun._folder import process_identity, timestamp
 from steadyrun._format import FIRST_ERROR, AttemptRecord, last_trained
+from steadyrun._secrets import hide, hide_command
 
 
 def new_attempt(device: torch.device, world_size: int) -> dict[str, Any]:
@@ -28,7 +29,7 @@ def new_attempt(device: torch.device, world_size: int) -> dict[str, Any]:
         "ended": None,
         "from_step": None,
         "to_step": None,
-        "command": sys.orig_argv,
+        "command": hide_command(sys.orig_argv),
         **process_identity(),
         "slurm_job": os.environ.get("SLURM_JOB_ID"),
         "world_size": world_size,
@@ -78,8 +79,8 @@ def describe_error(error: BaseException, rank: int) -> dict[str, Any]:
     return {
         "rank": rank,
         "type": type(error).__name__,
-        "message": str(error),
-        "traceback": "".join(traceback.format_exception(error)),
+        "message": hide(str(error)),
+        "traceback": hide("".join(traceback.format_exception(error))),
     }
 
 

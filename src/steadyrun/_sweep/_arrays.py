@@ -20,7 +20,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from steadyrun import paths, shell
-from steadyrun._folder import Lock
+from steadyrun._folder import Lock, clean_text
+from steadyrun._secrets import hide_command
 from steadyrun._sweep._sweep import Entry, Sweep
 from steadyrun.errors import CommandError, LockedError
 
@@ -88,11 +89,14 @@ def submit_array(sweep: Sweep, options: Sequence[str], jobs: int | None) -> list
     lock = _wait_for_turn(home)
     try:
         find_queued(sweep)
+        sweep.take_over()
         for entry in sweep.entries:  # after the queue, so that a point that just ended is seen
             if entry.status != "finished":
                 sweep.refresh(entry)
                 entry.failures = entry.note.failures
         wanted = [e for e in sweep.entries if e.status not in ("finished", "running", "queued")]
+        for old in home.glob("*.sbatch"):  # of format 1; Slurm runs a copy of its own
+            clean_text(old)
         arrays: list[Array] = []
         stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
         for batch in _batches(wanted, _largest_array()) if wanted else ():
@@ -118,7 +122,7 @@ def find_queued(sweep: Sweep) -> None:
     names = functools.cache(lambda path: json.loads(path.read_bytes()))
     jobs = {names(path)[index]: f"{job}_{index}" for job, index, path in _queue(sweep.root)}
     for entry in sweep.entries:
-        entry.job = jobs.get(entry.point.name)
+        entry.job = jobs.get(entry.folder.name)
 
 
 def cancel_waiting(root: Path, job: str) -> None:
@@ -168,32 +172,58 @@ def _batches(entries: list[Entry], largest: int) -> Iterator[list[Entry]]:
         if len(batch) == largest or size > _LARGEST_SCRIPT:
             yield batch
             batch, size = [], 0
-        size += len(_case(len(batch), entry).encode())
+        size += len(_case(len(batch), entry, {}).encode())
         batch.append(entry)
     yield batch
 
 
-def _case(index: int, entry: Entry) -> str:
-    point, settings = shlex.quote(entry.point.name), shlex.join(entry.point.arguments)
+def _case(index: int, entry: Entry, variables: dict[str, str]) -> str:
+    point = shlex.quote(entry.point.name)
+    settings = _words(entry.point.arguments, entry.point.shown, variables)
     return f"{index}) point={point} failures={entry.failures}; set -- {settings} ;;"
 
 
+def _words(words: list[str], shown: list[str], variables: dict[str, str]) -> str:
+    """For the script. A word with a secret stays out of it, and goes by the job's environment."""
+    quoted = []
+    for word, hidden in zip(words, shown, strict=True):
+        if word == hidden:
+            quoted.append(shlex.quote(word))
+        else:
+            name = variables.setdefault(word, f"STEADYRUN_ARGUMENT_{len(variables)}")
+            quoted.append(f'"${{{name}:?was not exported by sbatch}}"')
+    return " ".join(quoted)
+
+
+def _exporting(names: list[str], options: list[str]) -> list[str]:
+    """The option that adds these variables to those that the user lets through, if need be."""
+    chosen = os.environ.get("SBATCH_EXPORT", "ALL")
+    for word, following in zip(options, [*options[1:], ""], strict=False):
+        if word.partition("=")[0] == "--export":
+            chosen = word.partition("=")[2] or following
+    listed = [item for item in chosen.split(",") if item.upper() not in ("NONE", "NIL")]
+    return [f"--export={','.join([*listed, *names])}"] if names and "ALL" not in listed else []
+
+
 def _submit_array(sweep: Sweep, batch: list[Entry], script: Path, options: list[str]) -> Array:
+    variables: dict[str, str] = {}  # the name for each word
     text = _SCRIPT.format(
-        options=" ".join(shlex.join(options).splitlines()),
+        options=" ".join(shlex.join(hide_command(options)).splitlines()),
         name=re.sub(r"[^\w.-]", "_", sweep.name),
         root=shlex.quote(str(sweep.root)),
         cwd=shlex.quote(os.getcwd()),
-        cases="\n".join(_case(index, entry) for index, entry in enumerate(batch)),
+        cases="\n".join(_case(index, entry, variables) for index, entry in enumerate(batch)),
         python=shlex.quote(sys.executable),
-        command=shlex.join(sweep.command),
+        command=_words(sweep.command, hide_command(sweep.command), variables),
     )
     paths.atomic_write(script, os.fsencode(text))
     paths.write_json([entry.point.name for entry in batch], script.with_suffix(".json"))
     # Slurm drops a backslash from this path, so then its own messages go to its default place.
     pattern = str(script.parent).replace("%", "%%") + "/%A_%a.out"
     output = [] if "\\" in pattern else [f"--output={pattern}"]
-    said = _ask("sbatch", "--parsable", *output, *options, str(script))
+    options = [*output, *options, *_exporting(list(variables.values()), options)]
+    secrets = {name: word for word, name in variables.items()}
+    said = _ask("sbatch", "--parsable", *options, str(script), env=secrets)
     if not (found := re.search(r"(?m)^(\d+)(;.*)?$", said)):
         raise CommandError(f"sbatch gave no job id, but said {said.strip()[:200]!r}.")
     for index, entry in enumerate(batch):
@@ -201,5 +231,5 @@ def _submit_array(sweep: Sweep, batch: list[Entry], script: Path, options: list[
     return Array(found[1], script, len(batch))
 
 
-def _ask(*argv: str) -> str:
-    return shell.run(argv, timeout=_PATIENCE).stdout
+def _ask(*argv: str, env: dict[str, str] | None = None) -> str:
+    return shell.run(argv, env=env, timeout=_PATIENCE).stdout

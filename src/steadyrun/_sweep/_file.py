@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from steadyrun._secrets import hide_settings
 from steadyrun._sweep._points import Point, Setting, Spelt
 from steadyrun.config import (
     AMBIGUOUS,
@@ -64,7 +65,9 @@ def read_points(path: Path) -> list[Point]:
 
 
 def _read(path: Path) -> dict[Any, Any]:
-    return unmark(parse_text(read_text(path), path, _read_word))
+    tree = unmark(parse_text(read_text(path), path, _read_word))
+    hide_settings(tree)  # so that a secret is known wherever else the file has it
+    return tree
 
 
 def _read_word(word: str) -> Any:
@@ -184,7 +187,9 @@ def _settle(axis: _Axis) -> list[tuple[Setting, ...]]:
         if (first := seen.setdefault(point.name, number)) != number:
             raise _Mistake(
                 f"entries {first} and {number} of {axis.place} are duplicates: both give "
-                f"{' '.join(point.arguments)[:200] or 'the defaults'}. Remove one."
+                f"{' '.join(point.shown)[:200] or 'the defaults'}. Remove one."
+                + " A secret does not tell points apart; pair it with a label under zip."
+                * any(setting.is_secret for setting in choice)
             )
         choices.append(choice)
     return choices

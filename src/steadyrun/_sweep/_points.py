@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from steadyrun.config import convert, format_override, inline, mark
+from steadyrun._secrets import hide_data, hide_settings, is_secret
+from steadyrun.config import convert, format_override, inline, mark, same
 
 _LONGEST_NAME = 160  # bytes; a file system allows 255
 _LONGEST_VALUE = 40  # characters of one value in a name
@@ -51,9 +52,13 @@ class Setting:
 
     def __init__(self, prefix: str, key: str, value: Any) -> None:
         self.key = key
-        self.value = convert(value, Spelt, lambda spelt: spelt.value)
         self.argument = _argument(prefix + key, value)
+        hidden = _hidden(key, value)
+        self.is_secret = not same(hidden, value)
+        self.value = _settled(hidden)
+        self.shown = _argument(prefix + key, hidden) if self.is_secret else self.argument
         self.leaves = list(_leaves(key, self.value))
+        self.open_leaves = list(_leaves(key, _settled(value))) if self.is_secret else self.leaves
 
 
 class Point(NamedTuple):
@@ -66,7 +71,29 @@ class Point(NamedTuple):
 
     @property
     def arguments(self) -> list[str]:
+        """For the script alone."""
         return [setting.argument for setting in self.settings]
+
+    @property
+    def shown(self) -> list[str]:
+        return [setting.shown for setting in self.settings]
+
+    @property
+    def open_name(self) -> str | None:
+        """The name with its secrets in it, by which format 1 knew the point."""
+        if not any(setting.is_secret for setting in self.settings):
+            return None
+        return _name(sorted(leaf for each in self.settings for leaf in each.open_leaves))
+
+
+def _hidden(key: str, value: Any) -> Any:
+    if isinstance(value, str | list | dict) or is_secret(key, value):
+        return hide_data(hide_settings({key: value}).popitem()[1])
+    return value
+
+
+def _settled(value: Any) -> Any:
+    return convert(value, Spelt, lambda spelt: spelt.value)
 
 
 def _argument(key: str, value: Any) -> str:

@@ -16,9 +16,11 @@ from typing import Any
 import msgspec
 
 from steadyrun import paths
-from steadyrun._folder import LOCK, SILENCE, is_alive
-from steadyrun._format import read_record
+from steadyrun._folder import LOCK, SILENCE, Lock, clean_text, is_alive
+from steadyrun._format import checkpoint_folders, read_record
 from steadyrun._report import DAMAGED, Summary, run_status, summarize
+from steadyrun._secrets import hide, hide_command
+from steadyrun._sweep._command import same_command
 from steadyrun.errors import FolderError
 
 CLAIM = ".sweep"  # in a point's folder; a worker locks this one, and the script's Run the other
@@ -40,6 +42,7 @@ class Note(msgspec.Struct):
     sweep: dict[str, Any] = {}  # a local sweep's identity, and the slot
 
     def write(self, folder: Path) -> None:
+        self.command, self.error = hide_command(self.command), self.error and hide(self.error)
         paths.write_json(msgspec.structs.asdict(self), folder / CLAIM / _NOTE)
 
 
@@ -48,10 +51,10 @@ def look(folder: Path, command: Sequence[str], *, claimed: bool = False) -> Note
 
     If the caller has `claimed` the point, the claim's heartbeat is its own and shows nothing.
     """
-    note = _read(folder)
+    note = read_note(folder)
     # A worker that has ended since the first read has written its last word by the second.
     while note.status == "running" and not _is_live(note, None if claimed else folder):
-        note, earlier = _read(folder), note
+        note, earlier = read_note(folder), note
         if note == earlier:
             note.status, note.run = "killed", None
     if note.status == "running":
@@ -59,7 +62,9 @@ def look(folder: Path, command: Sequence[str], *, claimed: bool = False) -> Note
     run = mark(folder)
     if run is None:
         # Only its exit status vouches for a script with no Run, and `echo` exits with 0 too.
-        if note.status == "finished" and (note.run or list(command) not in ([], note.command)):
+        if note.status == "finished" and (
+            note.run or (command and not same_command(command, note.command))
+        ):
             note.status = "new"
     elif run != note.run and (note.status != "killed" or run[0] != "finished"):
         note.status, note.error = run[0], None
@@ -76,6 +81,27 @@ def mark(folder: Path) -> Mark | None:
         return DAMAGED, 0  # the script either mends it or says what is wrong
 
 
+def holds_work(folder: Path) -> bool:
+    """A point that failed before its first checkpoint does not, so its command may be mended."""
+    if checkpoint_folders(folder):
+        return True
+    status = look(folder, []).status
+    return status == "running" or (status == "finished" and mark(folder) is not None)
+
+
+def change_command(folder: Path, command: list[str]) -> None:
+    """Raises LockedError if a worker has the point."""
+    lock = Lock(folder / CLAIM)
+    try:
+        note = read_note(folder)
+        hide_command(note.command)  # to know the old secrets in the output
+        note.command = command
+        note.write(folder)
+        clean_text(folder / OUTPUT)
+    finally:
+        lock.release()
+
+
 def sweep_summary(folder: Path) -> Summary | None:
     with suppress(FolderError, OSError):
         return summarize(folder)
@@ -87,9 +113,13 @@ def is_settled(note: Note, failures: int) -> bool:
     return note.status == "finished" or (note.status == "failed" and note.failures > failures)
 
 
-def _read(folder: Path) -> Note:
+def read_note(folder: Path) -> Note:
     with suppress(OSError, ValueError, RecursionError, msgspec.ValidationError):
-        return msgspec.convert(json.loads((folder / CLAIM / _NOTE).read_bytes()), Note)
+        note = msgspec.convert(json.loads((folder / CLAIM / _NOTE).read_bytes()), Note)
+        if note.error:  # format 1 hid nothing
+            hide_command(note.command)
+            note.error = hide(note.error)
+        return note
     return Note()
 
 

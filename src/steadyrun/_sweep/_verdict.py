@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from steadyrun._secrets import hide
 from steadyrun._sweep import _processes, _state
 from steadyrun._sweep._state import sweep_summary
 from steadyrun.errors import Stopped
@@ -52,6 +53,7 @@ def judge(folder: Path, code: int, before: _state.Mark | None, start: int, asked
 
 
 def _failure(said: str) -> Verdict:
+    said = hide(said)  # before it is cut short, perhaps within a secret
     found = _UNKNOWN_KEY.search(said)
     line = " ".join((found[0] if found else said).split())
     return Verdict(

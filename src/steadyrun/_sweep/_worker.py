@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from steadyrun import paths
-from steadyrun._folder import Lock, process_identity
+from steadyrun._folder import Lock, clean_text, process_identity
+from steadyrun._secrets import hide_command
 from steadyrun._sweep import _processes, _state, _verdict
 from steadyrun._sweep._state import CLAIM, OUTPUT, Note
 from steadyrun.config import SWEPT_VARIABLE
@@ -44,6 +45,7 @@ class Worker:
         self.task = task
         self.folder = Path(task.folder)
         self.signalled = False
+        hide_command([*task.command, *task.arguments])  # to know them in the command's output
         self._child: subprocess.Popen[bytes] | None = None
         for number in _processes.stop_signals():
             signal.signal(number, self._stop)
@@ -86,6 +88,7 @@ class Worker:
         note.failures += verdict.status == "failed"
         note.run = _state.mark(folder)
         note.write(folder)
+        clean_text(folder / OUTPUT)
         return verdict
 
     def _start(self, output: int) -> subprocess.Popen[bytes]:

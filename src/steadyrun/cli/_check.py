@@ -76,6 +76,7 @@ def check(
       steadyrun check --steps 500 --ignore 'perf/*' -- python train.py
     """
     from steadyrun._check import Settings, check_script
+    from steadyrun._secrets import hide_data
     from steadyrun.cli._check_display import Progress, show
 
     if os.name != "posix":
@@ -89,7 +90,7 @@ def check(
     with _unwinding_on_signals(), Progress(quiet=as_json) as progress:
         result = check_script(command, settings, progress)
     if as_json:
-        print_json(dataclasses.asdict(result))
+        print_json(hide_data(dataclasses.asdict(result)))
     else:
         show(result)
     if result.verdict != "exact":

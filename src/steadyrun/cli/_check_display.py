@@ -6,6 +6,7 @@ from rich.status import Status
 from rich.table import Table
 
 from steadyrun._check import Covered, Result, Trace, listing
+from steadyrun._secrets import hide
 from steadyrun.cli._output import console, text
 
 _LABEL_WIDTH = 14
@@ -38,7 +39,7 @@ def show(result: Result) -> None:
     out = console()
     colour = "green" if result.verdict == "exact" else "red"
     verdict = text(f"{result.verdict.upper()}. ", f"bold {colour}")
-    out.print(verdict, text(result.summary, "bold"), sep="")
+    out.print(verdict, text(hide(result.summary), "bold"), sep="")
 
     rows: list[tuple[str, str, str]] = []
     done = result.covered
@@ -57,10 +58,13 @@ def show(result: Result) -> None:
 
     if result.output:
         out.print(text("\nIts last lines:", "dim"))
-        out.print(text(result.output.replace("\r", "\n").expandtabs(), lines=True), soft_wrap=True)
+        out.print(
+            text(hide(result.output).replace("\r", "\n").expandtabs(), lines=True), soft_wrap=True
+        )
     if rows:
         out.print()
     for label, words, style in rows:
+        words = hide(words)
         if out.is_terminal:
             grid = Table.grid(padding=(0, 1))
             grid.add_column(width=_LABEL_WIDTH)

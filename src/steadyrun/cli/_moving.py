@@ -25,6 +25,7 @@ _BARS = 5
 
 
 def move(command: str, source: str, dest: str, at: str | None, as_json: bool) -> None:
+    from steadyrun._secrets import hide
     from steadyrun._store import FolderStore, open_store
     from steadyrun.remote import transfer
 
@@ -39,6 +40,7 @@ def move(command: str, source: str, dest: str, at: str | None, as_json: bool) ->
         with _Display() as display:
             outcome = transfer(*stores, at, display)
 
+    source, dest = hide(source), hide(dest)
     for message in (*outcome.warnings, *outcome.problems):
         _output.warn(message)
     if as_json:

@@ -97,4 +97,6 @@ def wrong_call() -> Iterator[None]:
 
 
 def _say(label: Text, message: object) -> None:
-    console(stderr=True).print(label, text(message, lines=True), sep="", soft_wrap=True)
+    from steadyrun._secrets import hide
+
+    console(stderr=True).print(label, text(hide(str(message)), lines=True), sep="", soft_wrap=True)

@@ -40,6 +40,7 @@ def show(
       steadyrun show runs/digits --metric val_acc
       steadyrun show runs/digits --json
     """
+    from steadyrun._folder import clean_attempts
     from steadyrun._report import (
         check_metrics,
         inspect_checkpoints,
@@ -51,6 +52,7 @@ def show(
         found = summarize(run.expanduser())
         check_metrics([found], metric or ())
     checkpoints, last = inspect_checkpoints(found.dir, rehash=False), found.last_values(metric)
+    clean_attempts(found.attempts)  # last, when all that names a secret has been read
     damage = [each.problem for each in checkpoints] + [record_problem(found.dir)]
     if as_json:
         details = {"attempts": found.attempts, "checkpoints": list(map(asdict, checkpoints))}

@@ -38,6 +38,12 @@ def sweep(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="List the points, and start nothing.")
     ] = False,
+    allow_new_command: Annotated[
+        bool,
+        typer.Option(
+            "--allow-new-command", help="Keep the folder's runs, though another command made them."
+        ),
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Run a script for each point of a grid. The same command goes on after any interruption.
@@ -65,6 +71,8 @@ def sweep(
     with wrong_call():
         options = sbatch_options(sbatch or [])
         plan = Sweep(file, root, command or [])
+        if command and not allow_new_command:
+            plan.refuse_another_command()
         if dry_run:
             if slurm:
                 find_queued(plan)
@@ -72,6 +80,7 @@ def sweep(
         if slurm:
             return display.submission(plan, submit_array(plan, options, jobs), as_json)
         plan.require_program()
+        plan.take_over()
 
     runner = LocalRunner(plan, jobs or 1)
     with display.progress(runner) as on_tick:

@@ -40,7 +40,7 @@ def listing(sweep: Sweep, as_json: bool) -> None:
         return print_json(_rows(sweep))
     out = console()
     for entry in sweep.entries:  # not through rich, which takes a minute for 100,000 lines
-        print(f"{entry.status:9}", *map(_quoted, entry.point.arguments))
+        print(f"{entry.status:9}", *map(_quoted, entry.point.shown))
         if entry.status == "failed" and entry.note.error:
             print(_error(entry))
     out.print(_tally(sweep.counts()))
@@ -84,7 +84,7 @@ def progress(runner: LocalRunner) -> Iterator[Callable[[], None]]:
     awaited: set[Entry] = set()
     next_redraw = 0.0
     stopping = False
-    fixed = set.intersection(*(set(entry.point.arguments) for entry in runner.sweep.entries))
+    fixed = set.intersection(*(set(entry.point.shown) for entry in runner.sweep.entries))
 
     def on_tick() -> None:
         nonlocal reported, next_redraw, stopping
@@ -128,7 +128,7 @@ def _live_table(runner: LocalRunner, out: Console, fixed: set[str]) -> Group:
             step = f"{run.step:,}" + (f"/{run.total_steps:,}" if run.total_steps else "")
             latest = " ".join(f"{key}={value:.4g}" for key, value in _latest(run.dir).items())
         status = status if entry in running else "elsewhere"
-        varying = [argument for argument in entry.point.arguments if argument not in fixed]
+        varying = [argument for argument in entry.point.shown if argument not in fixed]
         name = text(" ".join(varying) or entry.point.name)
         name.truncate(max(out.width - 30, 10), overflow="ellipsis")
         values = text(latest, "dim")
@@ -186,7 +186,7 @@ def _rows(sweep: Sweep) -> list[dict[str, Any]]:
             "dir": entry.folder,
             "status": entry.status,
             "settings": {setting.key: setting.value for setting in entry.point.settings},
-            "arguments": entry.point.arguments,
+            "arguments": entry.point.shown,
             "error": entry.note.error,
             "job": entry.job,
         }

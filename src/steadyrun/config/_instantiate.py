@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from steadyrun._secrets import hide_settings
 from steadyrun.config._config import Config
 from steadyrun.config._hints import did_you_mean
 from steadyrun.config._plain import unpack
@@ -110,6 +111,7 @@ def _call(spec: Mapping[Any, Any], field: str, path: tuple[Any, ...], extra: dic
             return functools.partial(target, *positional, **arguments)
         return target(*positional, **arguments)
     except (TypeError, ValueError) as error:  # others, such as out of memory, keep their type
+        hide_settings(arguments)  # which tells the message what not to quote
         raise ConfigError(
             f"{place}: calling {name} failed with {type(error).__name__}: {error}"
             + _misspelling(target, arguments, error)

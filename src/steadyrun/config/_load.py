@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from steadyrun._secrets import hide_settings
 from steadyrun.config._config import Config
 from steadyrun.config._files import parse_text, read_text, unmark, with_bases
 from steadyrun.config._interpolate import interpolate
@@ -54,10 +55,14 @@ def _load(path_or_mapping: Any, overrides: Overrides, resolve: bool) -> Config:
     if not isinstance(overrides, Mapping):
         overrides = as_words(overrides)
         if "--help" in overrides or "-h" in overrides:
-            print(_USAGE, *_settings(unmark(tree), ""), sep="\n  ")
+            print(_USAGE, *_settings(hide_settings(unmark(tree)), ""), sep="\n  ")
             raise SystemExit(0)
-    tree = apply_overrides(tree, overrides)
-    return Config(unmark(interpolate(tree, source) if resolve else tree))
+    try:
+        tree = apply_overrides(tree, overrides)
+        return Config(unmark(interpolate(tree, source) if resolve else tree))
+    except ConfigError:
+        hide_settings([tree, overrides])  # which tells the message what not to quote
+        raise
 
 
 def _copy(settings: Any, resolve: bool) -> dict[Any, Any]:
