@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from steadyrun._sweep._command import same_command
+from steadyrun._sweep._command import same_script
 from steadyrun._sweep._file import read_points
 from steadyrun._sweep._state import Note
 from steadyrun.errors import ConfigError
@@ -32,8 +32,9 @@ def test_another_command_is_refused_once_there_is_work(desk):
 def test_the_same_command_has_many_spellings():
     command = ["python", __file__, "--api-key", "dummy1", "width=8"]
     other = [sys.executable, os.path.relpath(__file__), "--api-key", "dummy2", "width=8"]
-    assert same_command(command, other)
-    assert not same_command(command, [*command[:-1], "width=16"])
+    assert same_script(command, other) and same_script(["srun", "--mem=1G", *command], other)
+    assert not same_script(command, [*command[:-1], "width=16"])
+    assert not same_script(command, ["env", "WIDTH=16", *command])
 
 
 def test_secrets_reach_the_script_and_can_be_rotated(desk):

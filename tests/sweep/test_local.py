@@ -262,8 +262,7 @@ def test_real_runs_end_with_the_same_bits(desk):
     assert desk.statuses() == ["failed", "failed", "failed", "stopped"]
 
     desk.plan({})
-    desk.run("-j2", expect=2)
-    desk.run("-j2", "--allow-new-command")
+    desk.run("-j2")
     desk.run("-j2", "--allow-new-command", command=["false"])  # a finished run is not touched
     assert desk.seeds() == [0, 0, 1, 1, 2, 2, 3, 3]
     attempts = json.loads((desk.root / "seed=3,train=true/run.json").read_text())["attempts"]

@@ -15,7 +15,7 @@ from steadyrun import paths
 from steadyrun._format import RECORD
 from steadyrun._secrets import hide_command
 from steadyrun._sweep import _state
-from steadyrun._sweep._command import same_command
+from steadyrun._sweep._command import same_command, same_script
 from steadyrun._sweep._file import read_points
 from steadyrun._sweep._points import Point
 from steadyrun.errors import LockedError
@@ -76,13 +76,13 @@ class Sweep:
     def refuse_another_command(self) -> None:
         """The results of one command must not pass for another's, or be mixed with them."""
         for folder, note in self._notes():
-            if not same_command(self.command, note.command) and _state.holds_work(folder):
+            if not same_script(self.command, note.command) and _state.holds_work(folder):
                 raise ValueError(
                     f"{self.root} holds runs of another command:\n"
                     f"  stored: {shlex.join(hide_command(note.command))}\n"
                     f"  now:    {shlex.join(hide_command(self.command))}\n"
                     "Put it back, or use another --dir. If those runs still count, as after a "
-                    "change of launcher, add --allow-new-command."
+                    "move to torchrun, add --allow-new-command."
                 )
 
     def take_over(self) -> None:
