@@ -1,5 +1,6 @@
 """The user's own classes in a checkpoint, and values that are in several places."""
 
+import contextlib
 import enum
 import json
 import sys
@@ -16,6 +17,7 @@ from steadyrun._format import Shared, read_manifest
 from steadyrun.checkpoint import Reader
 from steadyrun.errors import ChangeError
 from tests.checkpoint.test_format import read, rewrite
+from tests.run.training import Crash
 
 Short = namedtuple("Transition", "state reward")
 Long = namedtuple("Transition", "state reward done")
@@ -142,3 +144,35 @@ def test_extra_state_of_the_users_class_is_among_the_weights(tmp_path):
         run.track(model=Layer(1, 1))
         list(run.steps(steps=1))
     assert sr.load_weights(tmp_path)["_extra_state"].state.tolist() == [1, 1]
+
+
+class Collector:
+    def __init__(self):
+        self.rows = None
+
+    def state_dict(self):
+        return {"rows": self.rows}
+
+    def load_state_dict(self, state):
+        self.rows = state["rows"]
+
+
+def test_a_resume_keeps_what_training_shared_between_tracked_names(tmp_path):
+    def train(folder, crash_at=None):
+        with contextlib.suppress(Crash), sr.Run(folder, save_every=1) as run:
+            collector, state, rows, replay = Collector(), {}, [], deque()
+            run.track(collector=collector, state=state, rows=rows, replay=replay)
+            for step in run.steps(steps=3):
+                if step == crash_at:
+                    raise Crash
+                if step == 1:
+                    collector.rows = state["rows"] = rows
+                    state["episode"], state["sum"] = Episode([0]), torch.zeros(())
+                    replay.append(Short(state["episode"], state["sum"]))
+                rows.append(Outcome.WON)
+                state["episode"].rewards.append(step)
+                state["sum"] += step
+        return collector.rows, state, rows, replay
+
+    train(tmp_path / "resumed", 3)
+    assert train(tmp_path / "resumed") == train(tmp_path / "straight")

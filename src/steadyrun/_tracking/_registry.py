@@ -21,6 +21,7 @@ from steadyrun._tracking._gymnasium import EnvironmentAdapter
 from steadyrun._tracking._markers import PerRank
 from steadyrun._tracking._modules import ModuleAdapter
 from steadyrun._tracking._optimizers import OptimizerAdapter
+from steadyrun._tracking._parallel import refuse_split_models
 from steadyrun._tracking._restore import Restore
 from steadyrun._tracking._schedulers import SchedulerAdapter
 from steadyrun._tracking._small_kinds import EMAAdapter, GeneratorAdapter, ScalerAdapter
@@ -121,6 +122,8 @@ class Registry:
                 if not self._covers(part):
                     self.add(f"{adapter.name}.{key}", part)
         _ranks.check_same_names(self._team, self._objects.values())
+        if self._objects.keys() != self._as_built.keys():
+            refuse_split_models(self._team, self._objects.values())
         for name, adapter in self._objects.items():
             if name not in self._as_built:
                 _check_storable(adapter)  # the script may have added to it since
