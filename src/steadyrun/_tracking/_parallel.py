@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+import torch
+
 from steadyrun._tracking._adapter import Adapter
 from steadyrun._tracking._modules import ModuleAdapter
 from steadyrun._tracking._optimizers import OptimizerAdapter
@@ -15,16 +17,20 @@ def refuse_split_models(team: Team, adapters: Collection[Adapter]) -> None:
     """On all ranks together, once they are known to track the same names."""
     if team.size == 1:
         return
-    modules = [adapter for adapter in adapters if isinstance(adapter, ModuleAdapter)]
-    parameters = [(f"{m.name}.{key}", p) for m in modules for key, p in m.parameters().items()]
+    parameters: list[tuple[str, torch.Tensor]] = []
+    layers = {}
     for adapter in adapters:
-        if isinstance(adapter, OptimizerAdapter):
+        is_per_rank = adapter.scope == "rank"
+        if isinstance(adapter, ModuleAdapter):
+            own = adapter.parameters()
+            parameters += ((f"{adapter.name}.{key}", parameter) for key, parameter in own.items())
+            layers[adapter.name] = set() if is_per_rank else set(own)
+        elif isinstance(adapter, OptimizerAdapter):
             parameters += ((f"A parameter of {adapter.name}", p) for p in adapter.parameters())
-    layers = {module.name: set(module.parameters()) for module in modules if module.scope != "rank"}
     leaders = team.on_leader(lambda: layers)
 
     def check() -> None:
-        split = split_parameters(module.obj for module in modules)
+        split = split_parameters(a.obj for a in adapters if isinstance(a, ModuleAdapter))
         for name, parameter in parameters:
             if parameter in split:
                 raise UsageError(
