@@ -125,6 +125,31 @@ def test_a_run_keeps_none_and_a_rotation_is_no_change(tmp_path, capsys, monkeypa
     assert capsys.readouterr().err == "OSError: 401 for ***\n"
 
 
+class Client:
+    def __init__(self, token):
+        self.state = {"urls": [f"https://host/{token}"], "login": token, "calls": 0}
+
+    def state_dict(self):
+        return self.state
+
+    def load_state_dict(self, state):
+        self.state = state
+
+
+def test_a_tracked_secret_is_not_stored_and_follows_the_script(tmp_path):
+    for steps, token in ((2, OLD), (4, NEW)):
+        _hide._met.clear()
+        cfg, client = settings(token) | {"session_token": None}, Client(token)
+        with sr.Run(tmp_path, cfg, save_every=1) as run:
+            cfg["session_token"] = f"own-id-{steps}"  # of no config or command, so it is state
+            run.track(cfg=cfg, client=client)
+            for _ in run.steps(steps=steps):
+                client.state["calls"] += 1
+        assert cfg == settings(token) | {"session_token": "own-id-2"}
+        assert client.state == Client(token).state | {"calls": steps}
+        assert leaks(tmp_path, "dummy") == []
+
+
 def test_errors_and_help_quote_none(capsys):
     with pytest.raises(SystemExit):
         sr.config.load(settings(OLD), ["--help"])

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
         hide_command,
         hide_data,
         hide_in_tracebacks,
+        hide_known,
         hide_settings,
     )
     from steadyrun._secrets._names import is_secret

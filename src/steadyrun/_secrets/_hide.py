@@ -35,6 +35,14 @@ def hide_data(tree: T) -> T:
     return _map_text(tree, lambda text: _without(text, values))
 
 
+def hide_known(tree: T) -> T:
+    """As `hide_data`, but only for what has a secret that this process has met."""
+    if not (values := _spellings({*_met, *_around()})):
+        return tree
+    found = re.compile("|".join(map(re.escape, filter(_is_distinctive, values))) or "(?!)").search
+    return _map_text(tree, lambda text: _without(text, values) if found(text) else text)
+
+
 def hide_settings(tree: T) -> T:
     """A copy of plain data that stays the same when a secret is replaced by another.
 

@@ -14,7 +14,9 @@ import torch
 
 from steadyrun._changes import UNSET, Change, differ
 from steadyrun._format import Place
+from steadyrun._secrets import hide_known
 from steadyrun._tracking._adapter import Adapter, Settings
+from steadyrun._tracking._secrets import secrets_among
 from steadyrun._tracking._stored import Stored
 from steadyrun._tracking._summaries import is_plain, summary
 from steadyrun._tracking._trees import find
@@ -24,6 +26,8 @@ class AsBuilt:
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
         values = adapter.settings()
+        self.secrets = secrets_among(values)
+        values |= {place: hide_known(value) for place, value in self.secrets.items()}
         self.summaries = {place: summary(value) for place, value in values.items()}
         self.plain = {place for place, value in values.items() if is_plain(value)}
         self.in_force = self.summaries  # what checkpoints note: for state, the first start's
@@ -42,6 +46,7 @@ class Compared:
         self.now = built.summaries
         self.then = {place: summary(value) for place, value in record["as_built"].items()}
         both = self.then.keys() & self.now.keys()
+        self._take_secrets(both)
         places = [
             place
             for place in self.then | self.now
@@ -53,6 +58,13 @@ class Compared:
             for place, (old, new) in pairs.items()
             if differ(old, new)
         }
+
+    def _take_secrets(self, places: set[Place]) -> None:
+        """From the script, unless training has put something else in their place."""
+        for place in places & self.built.secrets.keys():
+            if not differ(self.reached(place), self.then[place]):
+                self.stored.edits[place] = self.built.secrets[place]
+            self.then[place] = hide_known(self.then[place])  # format 1 has it as it was
 
     @cached_property
     def state(self) -> Any:

@@ -24,6 +24,7 @@ from steadyrun._tracking._optimizers import OptimizerAdapter
 from steadyrun._tracking._parallel import refuse_split_models
 from steadyrun._tracking._restore import Restore
 from steadyrun._tracking._schedulers import SchedulerAdapter
+from steadyrun._tracking._secrets import hidden_in
 from steadyrun._tracking._small_kinds import EMAAdapter, GeneratorAdapter, ScalerAdapter
 from steadyrun._tracking._stored import EXTRAS, GRADIENTS, NOTES
 from steadyrun._tracking._trainable import TrainableAdapter
@@ -179,8 +180,12 @@ class Registry:
             own |= {(prefix + EXTRAS, name) for name in per_rank}
             own |= {(prefix + name, key) for name, a in objects.items() for key in a.own_keys()}
             frozen = {(prefix + n, key) for n, a in objects.items() for key in a.frozen_keys()}
-            state = {prefix + name: value for name, value in state.items()}
-            yield take_snapshot(state, own=own, frozen=frozen)
+            with ExitStack() as hidden:
+                for name, built in self._as_built.items():
+                    hidden.enter_context(hidden_in(state[name], built.secrets))
+                state = {prefix + name: value for name, value in state.items()}
+                snapshot = take_snapshot(state, own=own, frozen=frozen)
+            yield snapshot
 
     @without_collections()
     def restore(self, reader: Reader, causes: list[Change], allowed: list[str]) -> list[Change]:
