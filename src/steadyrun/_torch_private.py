@@ -2,13 +2,13 @@
 
 Calls are below. These are names and habits that torch does not document, by who relies on them:
 
-- `run/_reschedule`, `run/_retune`, `run/_probe/_variables`: a scheduler's state has `last_epoch`,
+- `_tracking/` and `check`'s probe: a scheduler's state has `last_epoch`,
   `base_lrs`, `_last_lr` and `_step_count`, and may have `_schedulers`, `lr_lambdas` or `T_cur`.
-- `run/_ddp`: DDP has a `reducer` once built, `require_backward_grad_sync` and
+- `_tracking/_ddp`: DDP has a `reducer` once built, `require_backward_grad_sync` and
   `require_forward_param_sync`, and rebuilds its buckets once, in the order of the gradients.
 - `checkpoint/_strip`: wrappers add `_orig_mod`, `_checkpoint_wrapped_module` or
   `_fsdp_wrapped_module` to names.
-- `checkpoint/`, `run/_tracked_modules`: state dicts have `_extra_state`, `_packed_params` and
+- `checkpoint/`, `_tracking/_modules`: state dicts have `_extra_state`, `_packed_params` and
   `n_averaged`, and load without their `_metadata`, which is not stored.
 - `checkpoint/_foreign/`: the layout of what `torch.save` and `torch.distributed.checkpoint` write,
   with the `_rebuild_*` functions that they name, and a pickled module's `_parameters`, `_buffers`,

@@ -5,6 +5,7 @@ import shutil
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 
 import steadyrun as sr
 from steadyrun.errors import ChangeError, UsageError
@@ -31,7 +32,24 @@ def train(folder, what, steps, **options):
 KINDS = ["parameter", "buffer", "per_rank", "unmarked"]
 
 
+def adapt(folder, steps, value=1.0):
+    """Over sharded frozen weights, of which training changes one that rank 1 has no part of."""
+    with sr.Run(folder / "sharded") as run:
+        model = nn.Sequential(nn.Linear(2, 3, bias=False), nn.Linear(3, 1)).requires_grad_(False)
+        nn.init.zeros_(model[1].bias)
+        model[0].weight[2, 1] = value
+        if sr.dist.is_initialized():
+            fully_shard(model)
+        run.track(model=sr.trainable(model))
+        for _ in run.steps(steps=steps):
+            with torch.no_grad():
+                model(torch.ones(2))
+            model.state_dict()["1.bias"] += 1
+
+
 def on_two(folder):
+    for steps in (1, 2):
+        adapt(folder / "resumed", steps)
     for what in KINDS:
         train(folder / "resumed", what, 1)
         assert train(folder / "resumed", what, 2) == train(folder / "straight", what, 2)
@@ -62,6 +80,14 @@ def test_a_ranks_state_is_dropped_only_if_allowed(folder, what):
     with pytest.raises(ChangeError, match=r"own state of seen.*\['run\.world_size'\]"):
         train(folder, what, 3)
     assert train(folder, what, 3, allow_change="run.world_size")[2] == [1, 2, 3]
+
+
+def test_sharded_frozen_weights_are_checked_on_any_count(folder):
+    assert sr.load_weights(folder / "sharded") == {"1.bias": 2}
+    with pytest.raises(ChangeError, match=r"other frozen weights: model\.0\.weight\."):
+        adapt(folder, 3, value=2.0)
+    adapt(folder, 3)
+    assert sr.load_weights(folder / "sharded") == {"1.bias": 3}
 
 
 def on_three(folder):

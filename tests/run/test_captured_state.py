@@ -11,6 +11,10 @@ from steadyrun.errors import ChangeError
 from tests.run.test_tracking import assert_exact, descend
 
 
+class Tagged(torch.Tensor):
+    pass
+
+
 class Adapted(nn.Module):
     """As in loralib: eval() adds the adapter to the frozen weight, and train() takes it out."""
 
@@ -73,6 +77,19 @@ def test_trainable_refuses_other_frozen_weights_until_they_are_named(tmp_path):
     assert job(2, 0.0) + job(3, 1.0, allow_change="model.weight") + job(4, 1.0) == [2, 3, 4]
 
 
+@pytest.mark.parametrize("form", [torch.Tensor.to_sparse, lambda t: t.as_subclass(Tagged), torch.t])
+def test_frozen_weights_are_compared_in_any_form(tmp_path, form):
+    def job(value):
+        with sr.Run(tmp_path) as run:
+            weight = nn.Parameter(form(torch.eye(3) * value), requires_grad=False)
+            run.track(model=sr.trainable(nn.ParameterList([weight])))
+            return list(run.steps(steps=1))
+
+    assert job(1) + job(1) == [1]
+    with pytest.raises(ChangeError, match="other frozen weights"):
+        job(2)
+
+
 def test_parameters_that_only_the_optimizer_holds(tmp_path):
     def build():
         model, temperature = nn.Linear(3, 3).bfloat16(), nn.Parameter(torch.tensor(1.0))
@@ -124,6 +141,19 @@ def test_what_training_left_alone_follows_the_script(tmp_path):
             model.register_buffer("table", torch.arange(steps), persistent=False)
             list(run.steps(steps=steps))
     assert (model.p, model.table.tolist()) == (0.2, [0, 1])
+
+
+def test_an_attribute_that_training_moved_is_listed_until_it_is_named(tmp_path, capsys):
+    def job(steps, p, **options):
+        with sr.Run(tmp_path, **options) as run:
+            run.track(model=(model := nn.Dropout(p)))
+            for _ in run.steps(steps=steps):
+                model.p /= 2
+        return model.p
+
+    assert (job(1, 0.5), job(2, 1.0)) == (0.25, 0.125)
+    assert "model.p: 0.5 -> 1.0" in capsys.readouterr().err
+    assert [job(steps, 1.0, allow_change="model.p") for steps in (3, 4)] == [0.5, 0.25]
 
 
 @pytest.mark.parametrize("builds", ["a hook", "a function"])

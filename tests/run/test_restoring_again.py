@@ -85,6 +85,26 @@ def test_a_second_restore_undoes_what_ran_in_between(tmp_path, lr):
     assert script.opt.param_groups[0]["lr"] == pytest.approx(0.75 * lr)
 
 
+def test_the_code_between_two_restores_may_add_its_group_again(tmp_path):
+    def unfreeze(script):
+        script.opt.add_param_group({"params": script.model[1].requires_grad_().parameters()})
+
+    with sr.Run(tmp_path) as run:
+        run.track(**(original := Script()).objects())
+        for _ in run.steps(steps=1):
+            unfreeze(original)
+            descend(original.model, original.opt, torch.ones(3))
+    reader = Reader(read_manifest(sr.checkpoint.find(tmp_path)))
+    with registry_of(script := Script()) as registry:
+        registry.restore(reader, [], [])
+        unfreeze(script)
+        registry.note_as_built()
+        registry.restore(reader, [], [])
+        assert script.bits() == original.bits()
+        with pytest.raises(ValueError, match="more than one parameter group"):
+            unfreeze(script)
+
+
 def test_one_phase_after_another(tmp_path):
     first = stored(tmp_path / "first", original := Script(), 2)
     script = Script()

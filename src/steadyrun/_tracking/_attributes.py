@@ -16,14 +16,15 @@ import torch
 from torch.nn import Module
 
 from steadyrun import console
-from steadyrun._changes import UNSET
+from steadyrun._changes import UNSET, Change, differ
 from steadyrun._data import GENERATORS, get_state, set_state
 from steadyrun._tensors import take_snapshot
 from steadyrun._torch_private import hook_count, non_persistent_buffers
 from steadyrun._tracking import _torchmetrics
 from steadyrun._tracking._buffers import submodules
 from steadyrun._tracking._containers import refill
-from steadyrun._tracking._summaries import SCALARS, content_hash
+from steadyrun._tracking._stored import Stored
+from steadyrun._tracking._summaries import SCALARS, content_hash, summary
 from steadyrun._tracking._trees import children
 from steadyrun.errors import StateError
 
@@ -43,6 +44,7 @@ class Attributes:
         self._name, self._root = name, root
         self._built: dict[int, _Built] = {}
         self._warned: set[str] = set()
+        self._first_starts: dict[str, Any] = {}  # by name, of those that are built differently now
 
     def note_as_built(self) -> None:
         for module in submodules(self._root).values():
@@ -51,23 +53,53 @@ class Attributes:
             self._built[id(module)] = _Built(module, values, marks, hook_count(module))
 
     def capture(self) -> dict[str, dict[str, Any]]:
-        """For each module and each of its changed attributes: how to put it back, and its value."""
+        """For each module's changed attributes: how to put it back, its value, and its start."""
         state = {}
         for path, module in submodules(self._root).items():
             if changed := self._changed(path, module):
-                state[path] = {key: self._entry(module, key, v) for key, v in changed.items()}
+                state[path] = {}
+                for key, value in changed.items():
+                    start = self._first_starts.get(
+                        self._name_of(path, key), self._start(module, key)
+                    )
+                    state[path][key] = *self._entry(module, key, value), start
         return state
 
-    def restore(self, state: dict[str, dict[str, Any]]) -> None:
+    def check(self, stored: Stored) -> list[Change]:
+        """Those that training has changed are state: a new start counts only if it is named."""
+        modules, named = submodules(self._root), []
+        for path, entries in stored.notes["attributes"].items():
+            for key, (*_, then) in list(entries.items()) if path in modules else ():
+                change = Change(self._name_of(path, key), then, self._start(modules[path], key))
+                if not differ(change.old, change.new):
+                    continue
+                if change.name in stored.allowed:
+                    named.append(change)
+                    del entries[key]
+                else:
+                    stored.stays.append(change)
+                    self._first_starts[change.name] = then
+        return named
+
+    def _name_of(self, *parts: str) -> str:
+        return ".".join(filter(None, (self._name, *parts)))
+
+    def _start(self, module: Module, key: str) -> Any:
+        """A summary of a number or a tensor as built."""
+        built = self._built.get(id(module))
+        mark = built.marks.get(key) if built else None
+        return summary(mark[-1]) if isinstance(mark, tuple) else None
+
+    def restore(self, source: Stored) -> None:
         for path, module in submodules(self._root).items():
-            built, stored = self._built.get(id(module)), state.get(path, {})
+            built, stored = self._built.get(id(module)), source.notes["attributes"].get(path, {})
             as_built = built.values if built else {}
             for key in self._changed(path, module).keys() - stored.keys() if built else ():
                 if key in as_built:  # it has changed since an earlier restore
                     _set(module, key, as_built[key])
                 else:
                     delattr(module, key)
-            for key, (how, value) in stored.items():
+            for key, (how, value, _) in stored.items():
                 live = as_built.get(key)
                 if how == "generator":
                     if isinstance(live, GENERATORS):
@@ -100,6 +132,8 @@ class Attributes:
                 changed[key] = value
             elif built:
                 unstorable.append(key)
+        if not changed:
+            return changed
         # A flag may only say that something else was built, which a resume has to build again.
         plain = [key for key in changed if key in vars(module)]
         if unstorable and plain:
@@ -114,7 +148,7 @@ class Attributes:
         return id(module) in self._built and hook_count(module) > self._built[id(module)].hooks
 
     def _warn(self, path: str, unstorable: list[str], dropped: list[str]) -> None:
-        if (name := f"{self._name}.{path}".rstrip(".")) not in self._warned:
+        if (name := self._name_of(path)) not in self._warned:
             self._warned.add(name)
             console.warn(
                 "Training has put something into %s.%s that no checkpoint can hold, so a resume "
@@ -126,8 +160,8 @@ class Attributes:
 def _values(module: Module) -> dict[str, Any]:
     if isinstance(module, torch.jit.ScriptModule):  # its attributes are not Python's
         return {}
-    keys = vars(module).keys() - _TORCHS_OWN - _torchmetrics.own_attributes(module)
-    values = {key: vars(module)[key] for key in sorted(keys)}
+    theirs = _torchmetrics.own_attributes(module)
+    values = {k: v for k, v in vars(module).items() if k not in _TORCHS_OWN and k not in theirs}
     return values | non_persistent_buffers(module)
 
 
@@ -143,7 +177,7 @@ def _mark(value: Any, opaque: list[object], depth: int = 0) -> object:
     if isinstance(value, (dict, list, tuple, deque)) and depth < 100:  # it may contain itself
         return [(key, _mark(item, opaque, depth + 1)) for key, item in children(value)]
     if isinstance(value, GENERATORS) and kind is not SystemRandom and not depth:
-        return _mark(get_state(value), opaque, 1)
+        return [_mark(get_state(value), opaque, 1)]
     opaque.append(value)
     return id(value)
 

@@ -65,6 +65,9 @@ class EnvironmentAdapter(Adapter):
     def counts_on_one_side(self, place: Place) -> bool:
         return False
 
+    def may_hold_weights(self) -> bool:
+        return False
+
     def note_as_built(self) -> None:
         self.capture()
         self._modules = {kind.__module__ for kind in self._classes.values()}

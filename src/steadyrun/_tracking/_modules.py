@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 
+from steadyrun._changes import Change
 from steadyrun._format import Place
 from steadyrun._tensors import is_lazy
 from steadyrun._tracking import _torchmetrics
@@ -17,6 +19,12 @@ from steadyrun._tracking._buffers import Buffers, submodules
 from steadyrun._tracking._stored import Stored
 from steadyrun._tracking._trees import mismatch
 from steadyrun.checkpoint import Into, cleaner
+
+
+class _Contents(NamedTuple):
+    clean: Callable[[str], str]
+    state: dict[str, Any]
+    parameters: dict[str, torch.nn.Parameter]
 
 
 class ModuleAdapter(Adapter):
@@ -32,6 +40,7 @@ class ModuleAdapter(Adapter):
         super().__init__(name, obj, around)
         self._built_flags: dict[str, list[str]] = {}
         self._buffers, self._attributes = Buffers(obj), Attributes(name, obj)
+        self._held: list[_Contents] | None = None
 
     def note_as_built(self) -> None:
         self._built_flags = self._flags()
@@ -59,22 +68,33 @@ class ModuleAdapter(Adapter):
     def may_hold_weights(self) -> bool:
         return True
 
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """A save asks for the contents many times, and each walk takes milliseconds."""
+        self._held = []
+        try:
+            yield
+        finally:
+            self._held = None
+
     def own_keys(self) -> Iterable[Hashable]:
-        return map(cleaner(self.obj), dict(self.obj.named_buffers(remove_duplicate=False)))
+        return map(self._contents().clean, dict(self.obj.named_buffers(remove_duplicate=False)))
 
     def frozen_keys(self) -> Iterable[Hashable]:
         return self._frozen()
 
     def parameters(self) -> dict[str, torch.nn.Parameter]:
-        clean = cleaner(self.obj)
-        return {clean(name): p for name, p in self.obj.named_parameters(remove_duplicate=False)}
+        return self._contents().parameters if self._held is not None else _parameters(self.obj)
+
+    def check(self, stored: Stored) -> list[Change]:
+        return self._attributes.check(stored)
 
     def restore(self, stored: Stored) -> None:
         notes = stored.notes
         _torchmetrics.rebuild_trackers(self.obj, notes["metrics"])
         self._prepare(stored.outline(), notes)
         self._load(stored.read(self._destinations()))
-        self._attributes.restore(notes["attributes"])
+        self._attributes.restore(stored)
         if stored.own_notes is not None:
             metrics = stored.own_notes["metrics"]
             _torchmetrics.load(self.name, self.obj, metrics, stored.has_new_config)
@@ -88,8 +108,17 @@ class ModuleAdapter(Adapter):
                 parameter.requires_grad_(name not in frozen)
 
     def _whole_state(self) -> dict[str, Any]:
+        return self._contents().state
+
+    def _contents(self) -> _Contents:
+        if self._held:
+            return self._held[0]
         clean = cleaner(self.obj)
-        return {clean(key): value for key, value in self.obj.state_dict().items()}
+        state = {clean(key): value for key, value in self.obj.state_dict().items()}
+        contents = _Contents(clean, state, _parameters(self.obj))  # only now has FSDP resharded
+        if self._held is not None:
+            self._held.append(contents)
+        return contents
 
     def _stored_state(self) -> dict[str, Any]:
         return self._whole_state()
@@ -142,3 +171,8 @@ class ModuleAdapter(Adapter):
 
     def _frozen(self) -> frozenset[str]:
         return frozenset(name for name, p in self.parameters().items() if not p.requires_grad)
+
+
+def _parameters(module: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
+    clean = cleaner(module)
+    return {clean(name): p for name, p in module.named_parameters(remove_duplicate=False)}

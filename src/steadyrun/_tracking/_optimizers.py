@@ -41,6 +41,7 @@ class OptimizerAdapter(Adapter):
         super().__init__(name, obj, around)
         self._known = around.module_parameters
         self.applied = AppliedGradients(self.optimizer, around.current_step)
+        self._added: list[dict[str, Any]] = []  # groups that a restore has added
         self._stored_order: list[torch.Tensor] = []
         self._built_strides: dict[int, list[int] | None] = {}
         self._in_new_layout: set[int] = set()
@@ -51,6 +52,12 @@ class OptimizerAdapter(Adapter):
 
     def close(self) -> None:
         self.applied.close()
+        self.enter_loop()
+
+    def enter_loop(self) -> None:
+        if self._added:
+            self._added.clear()
+            del self.optimizer.add_param_group
 
     def settings(self) -> Settings:
         groups = [{**g, "params": None, "param_names": None} for g in self.optimizer.param_groups]
@@ -126,7 +133,9 @@ class OptimizerAdapter(Adapter):
         ]:  # training added it, as in unfreezing
             held = set(map(id, self.parameters()))
             if all(name in known and id(known[name]) not in held for name, _ in group):
-                self.optimizer.add_param_group({"params": [known[name] for name, _ in group]})
+                self._added.append(added := {"params": [known[name] for name, _ in group]})
+                type(self.optimizer).add_param_group(self.optimizer, added)
+                vars(self.optimizer)["add_param_group"] = self._add_group_again
         now = self._groups()
         sizes = [[len(group) for group in groups] for groups in (notes, now)]
         if sizes[0] != sizes[1]:
@@ -149,6 +158,19 @@ class OptimizerAdapter(Adapter):
                     )
         if problems:
             raise self.misfit(problems)
+
+    def _add_group_again(self, param_group: dict[str, Any]) -> None:
+        """A resume repeats the code before an inner loop, and torch would refuse the group."""
+        given = param_group["params"]
+        given = param_group["params"] = [given] if torch.is_tensor(given) else list(given)
+        ids = {id(p[1] if isinstance(p, tuple) else p) for p in given}
+        groups = self.optimizer.param_groups
+        same = (g for g in self._added if set(map(id, g["params"])) == ids)
+        old = next(same, None)
+        index = next((i for i, group in enumerate(groups) if group is old), len(groups))
+        del groups[index : index + 1]
+        type(self.optimizer).add_param_group(self.optimizer, param_group)
+        groups.insert(index, groups.pop())
 
     def _destinations(self) -> Into:
         """State that is there already is filled in place, since a CUDA graph may have captured it.

@@ -64,6 +64,7 @@ class Plan:
             self.changes.append(change)
         else:
             self.stays[adapter.name][place] = change
+            one.stored.stays.append(change)
 
     def _refuse(self, one: Compared, place: Place) -> None:
         change = one.changed[place]

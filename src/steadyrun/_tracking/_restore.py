@@ -58,7 +58,7 @@ class Restore:
         self._plan = Plan(self._compared, is_new_rank=is_new_rank)
         self._has_changes = bool(causes or self._plan.changes)
         self.changes = self._plan.changes
-        self.warnings += [_listing(list(s.values())) for s in self._plan.stays.values() if s]
+        self.warnings += [_listing(one.stored.stays) for one in self._compared if one.stored.stays]
 
     def load(self) -> None:
         early = [one for one in self._compared if one.adapter.bind(one.stored)]

@@ -31,6 +31,7 @@ class Stored:
     causes: list[Change]  # the changes accepted so far, to the config and to `run.*`
     allowed: list[str]
     edits: dict[Place, Any] = field(default_factory=dict)  # new settings, which `read` puts in
+    stays: list[Change] = field(default_factory=list)  # state that is built differently now
 
     @property
     def has_new_config(self) -> bool:

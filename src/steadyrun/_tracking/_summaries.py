@@ -63,7 +63,9 @@ def content_hash(array: Any) -> str:
         return "no values"
     if parts := _torch_private.inner_tensors(array):
         return _hash(" ".join(map(content_hash, parts)).encode())
-    return _hash(raw_bytes(array.detach()))
+    tensor = array.detach()
+    is_ordinary = type(tensor) is torch.Tensor and (tensor.data_ptr() or not tensor.numel())
+    return _hash(raw_bytes(tensor) if is_ordinary else fingerprint(tensor).encode())
 
 
 def _hash(data: bytes | memoryview) -> str:

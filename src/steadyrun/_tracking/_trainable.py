@@ -28,7 +28,7 @@ class TrainableAdapter(ModuleAdapter):
         super().__init__(name, obj.model, around)
         self._left_out = self._frozen()  # one that has trained or changed never returns here
         self._built: dict[str, str] = {}  # hashes of whole tensors, as on any process count
-        self._marks: dict[str, object] = {}  # of this rank's parts
+        self._marks: dict[str, tuple[str, int]] = {}  # of this rank's parts
 
     def note_as_built(self) -> None:
         super().note_as_built()
@@ -70,7 +70,12 @@ class TrainableAdapter(ModuleAdapter):
                 "load them as at the first start. "
                 f"To go on over the new ones, pass allow_change={names!r}."
             )
-        return changes
+        return changes + super().check(stored)
+
+    def restore(self, stored: Stored) -> None:
+        super().restore(stored)  # it has copied each weight onto itself, which is no change
+        hashes = {key: content for key, (content, _) in self._marks.items()}
+        self._marks = _marks(self._left_out_weights(), hashes)
 
     def _left_out_weights(self) -> dict[str, torch.Tensor]:
         self._left_out &= self._frozen()
@@ -87,9 +92,9 @@ class TrainableAdapter(ModuleAdapter):
         super()._prepare(now_training | outline, notes)
 
 
-def _marks(weights: dict[str, torch.Tensor], hashes: dict[str, str]) -> dict[str, object]:
+def _marks(weights: dict[str, torch.Tensor], hashes: dict[str, str]) -> dict[str, tuple[str, int]]:
     """All ranks must agree that a sharded weight has changed, also one whose part has not."""
     return {
-        key: (hashes[key], _torch_private.version(weight) if is_sharded(weight) else None)
+        key: (hashes[key], _torch_private.version(weight) if is_sharded(weight) else 0)
         for key, weight in weights.items()
     }
