@@ -134,6 +134,27 @@ def test_one_phase_after_another(tmp_path):
     assert script.state["losses"] is losses
 
 
+@pytest.mark.parametrize(("tracked_again", "changes"), [(False, []), (True, ["opt.lr"])])
+def test_a_rate_set_between_phases_is_a_setting_once_tracked_again(
+    tmp_path, tracked_again, changes
+):
+    first = stored(tmp_path / "first", Script(), 1)
+    for lr in (0.5, 0.25):
+        with registry_of(script := Script()) as registry:
+            registry.restore(first, [], [])
+            script.opt.param_groups[0]["lr"] = lr
+            if tracked_again:
+                registry.add("opt", script.opt)
+                registry.add("sched", script.sched)
+            registry.note_as_built()
+            if lr == 0.5:
+                with registry.snapshot({}) as snapshot:
+                    commit(tmp_path / "second", snapshot, first.manifest.meta, Team(), History())
+            found = registry.restore(Reader(read_manifest(tmp_path / "second")), [], ["lr"])
+    assert [change.name for change in found] == changes
+    assert script.opt.param_groups[0]["lr"] == (0.25 if tracked_again else 0.5)
+
+
 def test_weights_are_the_live_ones_even_while_an_average_is_applied():
     script = Script()
     script.ema = sr.optim.EMA(script.model[0], 0.5)

@@ -54,7 +54,7 @@ class Attributes:
 
     def capture(self) -> dict[str, dict[str, Any]]:
         """For each module's changed attributes: how to put it back, its value, and its start."""
-        state = {}
+        state: dict[str, dict[str, Any]] = {}
         for path, module in submodules(self._root).items():
             if changed := self._changed(path, module):
                 state[path] = {}

@@ -67,8 +67,12 @@ def _replay(optimizer: Compared, scheduler: Compared, changed: bool) -> None:
     for place, value in settings.items():
         if place[2] in _RATES or differ(value, optimizer.now.get(place)):
             own[place] = value
+    counts = {p: count for p, count in scheduler.then.items() if p[-1] == "last_epoch"}
+    is_unstepped = all(find(scheduler.state, p) == count for p, count in counts.items())
     for group, (old, new) in enumerate(zip(then, now, strict=False)):
         place = ("param_groups", group, "lr")
+        if counts and is_unstepped:  # it has not seen a rate that the script set before the loop
+            old, new = optimizer.then.get(place, old), optimizer.now.get(place, new)
         if old and (stored := float(find(optimizer.state, place))) != old:
             own[place] = stored * new / old  # the loop has lowered it by hand since
 
