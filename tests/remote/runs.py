@@ -11,7 +11,7 @@ from typing import NamedTuple
 import steadyrun as sr
 from steadyrun import cli
 from steadyrun._format._layout import checkpoint_folders, folder_for, has_manifest
-from steadyrun._format._manifest import read_manifest
+from steadyrun._format._manifest import AFTER, read_manifest
 from steadyrun._format._verify import verify_checkpoint
 from steadyrun.metrics._journal import Journal
 
@@ -98,3 +98,16 @@ def flip_a_bit(path):
     data[-3] ^= 1
     path.unlink()  # it may be a hard link
     path.write_bytes(data)
+
+
+def save_after_the_loop(folder, step, value):
+    """Gives a checkpoint a layer in which the model is one tensor, full of `value`."""
+    import torch
+
+    from steadyrun._tensors import History, take_snapshot
+    from steadyrun.checkpoint import commit
+    from steadyrun.dist import Team
+
+    place = folder_for(folder, step)
+    snapshot = take_snapshot({f"{AFTER}model": {"w": torch.full([4], value)}})
+    commit(place, snapshot, read_manifest(place).meta, Team(), History(), onto=True)

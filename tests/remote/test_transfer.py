@@ -27,6 +27,7 @@ from tests.remote.runs import (
     flip_a_bit,
     moved,
     record,
+    save_after_the_loop,
     sound_steps,
     steadyrun,
     tensor_files,
@@ -91,6 +92,33 @@ def test_a_checkpoint_that_was_marked_as_kept_since_is_so_in_the_copy(run, copy)
     force_setattr(manifest.meta, "kept", True)
     write_manifest(manifest)
     assert moved("pull", run, copy)["bytes"] == 0
+    assert tree(copy) == tree(run)
+
+
+def test_a_save_after_the_loop_is_carried(run, far, copy, tmp_path):
+    stale = shutil.copytree(run, tmp_path / "stale")
+    for value in (None, 1.0, 2.0):
+        if value:
+            save_after_the_loop(run, 8, value)
+        for leg in (("push", run, far), ("pull", far, copy)):
+            assert moved(*leg)["copied"] == ([8] if value else [3, 6, 8])
+        assert tree(copy) == tree(run)
+        assert open_store(far).files().keys() - {".lock"} == tree(run).keys()
+    assert sr.load_weights(copy)["w"].eq(2).all()
+    assert "a save of its own after step 8" in steadyrun("push", stale, far).err
+
+
+def test_a_manifest_that_is_replaced_in_mid_copy_is_no_damage(run, copy, monkeypatch):
+    save_after_the_loop(run, 8, 1.0)
+    get, pending = FolderStore.get, [2.0]
+
+    def overtaken(store, names, *rest):
+        if names and names[0].endswith(".safetensors") and pending:
+            save_after_the_loop(run, 8, pending.pop())
+        get(store, names, *rest)
+
+    monkeypatch.setattr(FolderStore, "get", overtaken)
+    moved("pull", run, copy)
     assert tree(copy) == tree(run)
 
 

@@ -82,7 +82,7 @@ def test_a_missing_path():
 
 def test_a_file_replaced_while_it_is_read_is_noticed(net):
     torch.save(net.state_dict(), "c.pt")
-    outline, _ = open_foreign(Path("c.pt"), None)
+    outline = open_foreign(Path("c.pt"))
     torch.save(net.double().state_dict(), "c.pt")
     with pytest.raises(CheckpointError, match="changed while"):
         outline["head.bias"].read()

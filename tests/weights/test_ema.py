@@ -123,3 +123,58 @@ def test_shadow_parameters_beside_the_model(net):
     shadow = {"decay": 0.9, "shadow_params": list(averages(net).values())}
     torch.save({"model": net.state_dict(), "ema": shadow}, "c.pt")
     assert_same(sr.load_weights("c.pt", name="ema"), net.state_dict() | averages(net))
+
+
+def holder_of(net, **options):
+    """ema-pytorch's, with an average that is far from the live weights."""
+    from ema_pytorch import EMA
+
+    return EMA(net, ema_model=Net(), **options)
+
+
+LAYOUTS = {
+    "alone": lambda net, holder: holder.state_dict(),
+    "beside": lambda net, holder: {"model": net.state_dict(), "ema": holder.state_dict()},
+    "renamed": lambda net, holder: {"model": net.state_dict(), "slow": holder.state_dict()},
+    "wrapped": lambda net, holder: {"ema": nn.DataParallel(holder).state_dict()},
+    "child": lambda net, holder: nn.ModuleDict({"net": net, "slow": holder}).state_dict(),
+    "pickled": lambda net, holder: {"ema": holder},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_holder_of_ema_pytorch_gives_its_average(net, layout):
+    holder = holder_of(net)
+    torch.save(LAYOUTS[layout](net, holder), "c.pt")
+    assert_same(sr.load_weights("c.pt", name="ema"), holder.ema_model.state_dict())
+    assert_same(sr.load_weights("c.pt", Net(), name="ema"), holder.ema_model.state_dict())
+
+
+def test_a_holder_in_a_file_of_its_own(net):
+    holder = holder_of(net)
+    torch.save(net.state_dict(), "pytorch_model.bin")
+    torch.save(holder.state_dict(), "model_ema.bin")
+    assert_same(sr.load_weights(".", name="ema"), holder.ema_model.state_dict())
+
+
+def test_a_holder_without_an_average_is_an_error(net):
+    from ema_pytorch import EMA
+
+    torch.save({"ema": EMA(net, lazy_init_ema=True).state_dict()}, "c.pt")
+    with pytest.raises(CheckpointError, match="no averaged weights yet"):
+        sr.load_weights("c.pt", name="ema")
+
+
+@pytest.mark.parametrize("name", ["ema", "slow", None])
+def test_a_tracked_holder(net, name):
+    holder = holder_of(net)
+    with sr.Run("run") as run:
+        if name is None:
+            run.track(system=nn.ModuleDict({"net": net, "slow": holder}))
+        else:
+            run.track(model=net, **{name: holder})
+        list(run.steps(steps=1))
+    assert_same(sr.load_weights("run", Net(), name="ema"), holder.ema_model.state_dict())
+    assert_same(sr.load_weights("run", holder_of(Net()), name="ema"), holder.state_dict())
+    if name is not None:
+        assert_same(sr.load_weights("run"), net.state_dict())

@@ -8,6 +8,10 @@ import pytest
 import torch
 
 import steadyrun as sr
+from steadyrun._format import AFTER, SCORED, read_manifest
+from steadyrun._tensors import History, take_snapshot
+from steadyrun.checkpoint import commit
+from steadyrun.dist import Team
 from steadyrun.errors import DamagedCheckpointError
 
 
@@ -62,6 +66,14 @@ def test_an_older_step_never_passes_for_the_last(_trained, last, harm):
     assert not Path("w.safetensors").exists()
     for at in (33, "best"):
         assert sr.load_weights("logs", at=at)["weight"].eq(33).all()
+
+
+def test_best_is_as_scored_and_the_rest_as_saved_last(last):
+    folder = last.with_name("step-00000033")
+    state = {f"{layer}model": {"w": torch.tensor(n)} for n, layer in enumerate(["", SCORED, AFTER])}
+    commit(folder, take_snapshot(state), read_manifest(folder).meta, Team(), History())
+    assert sr.load_weights("logs", at="best")["w"] == 1
+    assert sr.load_weights("logs", at=33)["w"] == sr.load_weights(folder)["w"] == 2
 
 
 def test_an_older_checkpoint_is_not_asked_which_is_the_best(last):

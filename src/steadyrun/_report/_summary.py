@@ -78,7 +78,7 @@ def read_runs(root: str | os.PathLike[str]) -> list[dict[str, Any]]:
     runs = summarize_all(root)
     values = [run.last_values() for run in runs]
     settings = column_names([key for run in runs for key in run.config], FIELDS, "config")
-    taken = [*FIELDS, *settings.values()]
+    taken = {*FIELDS, *settings.values()}
     metrics = column_names([key for last in values for key in last], taken, "metrics")
     return [
         dict(zip(FIELDS, (str(r.dir), r.status, r.step, r.total_steps, r.seed), strict=True))

@@ -18,7 +18,7 @@ from steadyrun._tracking._attributes import Attributes
 from steadyrun._tracking._buffers import Buffers, submodules
 from steadyrun._tracking._stored import Stored
 from steadyrun._tracking._trees import mismatch
-from steadyrun.checkpoint import Into, cleaner
+from steadyrun.checkpoint import Into, PeftAdapter, cleaner, peft_adapter
 
 
 class _Contents(NamedTuple):
@@ -39,6 +39,7 @@ class ModuleAdapter(Adapter):
     def __init__(self, name: str, obj: Any, around: Surroundings) -> None:
         super().__init__(name, obj, around)
         self._built_flags: dict[str, list[str]] = {}
+        self._peft: tuple[frozenset[str], PeftAdapter | None] | None = None
         self._buffers, self._attributes = Buffers(obj), Attributes(name, obj)
         self._held: list[_Contents] | None = None
 
@@ -46,6 +47,7 @@ class ModuleAdapter(Adapter):
         self._built_flags = self._flags()
         self._buffers.note_as_built(self._whole_state())
         self._attributes.note_as_built()
+        self._peft_adapter()  # AdaLoRA changes its config as it trains
 
     def capture(self) -> dict[str, Any]:
         return self._stored_state()
@@ -63,7 +65,15 @@ class ModuleAdapter(Adapter):
             "replaced": self._buffers.replaced(self._whole_state()),
             "metrics": _torchmetrics.state(self.obj),
             "attributes": self._attributes.capture(),
+            "peft": self._peft_adapter(),
         }
+
+    def _peft_adapter(self) -> PeftAdapter | None:
+        """For an export. PEFT is slow to ask, so it is asked again only if other weights train."""
+        frozen = self._frozen()
+        if self._peft is None or self._peft[0] != frozen:
+            self._peft = frozen, peft_adapter(self.obj, self._whole_state())
+        return self._peft[1]
 
     def may_hold_weights(self) -> bool:
         return True

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     )
     from steadyrun.checkpoint._export import export
     from steadyrun.checkpoint._find import find, find_last_version
+    from steadyrun.checkpoint._peft import PeftAdapter, peft_adapter
     from steadyrun.checkpoint._reader import Into, Reader, load
     from steadyrun.checkpoint._series import (
         Standing,

@@ -13,15 +13,16 @@ from typing import Protocol, TypeVar
 
 import msgspec
 
-from steadyrun._folder import Record, read_record
 from steadyrun._format import (
     MANIFEST,
     Manifest,
+    Record,
     Score,
     checkpoint_folders,
     damaged,
     folder_for,
     read_manifest,
+    read_record,
 )
 from steadyrun.errors import CheckpointError, DamagedCheckpointError, FolderError
 

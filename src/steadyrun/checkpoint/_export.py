@@ -8,10 +8,11 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -21,6 +22,7 @@ from steadyrun._format import is_our_checkpoint
 from steadyrun.checkpoint import _writer
 from steadyrun.checkpoint._foreign._layout import INDEX_SUFFIX
 from steadyrun.checkpoint._foreign._outline import Stored
+from steadyrun.checkpoint._peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PeftAdapter
 from steadyrun.checkpoint._source import Source, checked_prefix, use_source
 from steadyrun.errors import CheckpointError, ChoiceError, SaveError
 
@@ -48,8 +50,9 @@ def export(
 
     A `target` that ends in `.safetensors` is one file. Any other is a folder in Hugging Face's
     layout, in shards of at most `shard_bytes`. Tied weights are written under each of their names.
-    `dtype`, such as `"bfloat16"`, converts the floating-point tensors. An earlier export is
-    replaced only once the new one is on disk.
+    A PEFT model's folder holds its adapter, for `PeftModel.from_pretrained`. `dtype`, such as
+    `"bfloat16"`, converts the floating-point tensors. An earlier export is replaced only once the
+    new one is on disk.
 
     >>> torch.save({"model": torch.nn.Linear(2, 1).state_dict(), "epoch": 3}, "last.pt")
     >>> from safetensors.torch import load_file
@@ -57,6 +60,7 @@ def export(
     torch.bfloat16
     """
     path, floats = Path(target).expanduser(), _checked_dtype(dtype)
+    prefix = checked_prefix(prefix)
     is_file = path.suffix == ".safetensors"
     folder = path.parent if is_file else path
     if isinstance(shard_bytes, bool) or not isinstance(shard_bytes, int) or shard_bytes < 1:
@@ -69,13 +73,21 @@ def export(
     def write(found: Source) -> None:
         if path.exists() and path.samefile(found.path):
             raise ValueError(f"Cannot export {found.path} over itself. Give another target.")
-        tensors = _tensors(found.outline(checked_prefix(prefix)), found.path)
-        files = {path.name: tensors} if is_file else _shards(tensors, floats, shard_bytes)
+        weights, adapter = found.outline(prefix), None if is_file else found.adapter
+        if adapter is not None and adapter["prefix"] == prefix:
+            files = {ADAPTER_WEIGHTS: _tensors(_of_adapter(weights, adapter, found), found.path)}
+        else:
+            tensors, adapter = _tensors(weights, found.path), None
+            files = {path.name: tensors} if is_file else _shards(tensors, floats, shard_bytes)
         with _stage_in(folder) as stage:
             for file, shard in files.items():
                 _save({key: _read(key, s, floats) for key, s in shard.items()}, stage / file)
             if is_file:
                 os.replace(stage / path.name, path)
+            elif adapter is not None:  # a kill must not leave new weights with an old config
+                paths.atomic_write(stage / ADAPTER_CONFIG, adapter["config"])
+                (folder / ADAPTER_CONFIG).unlink(missing_ok=True)
+                _move_in([ADAPTER_WEIGHTS, ADAPTER_CONFIG], stage, folder)
             else:
                 _publish(files, floats, stage, folder)
                 _copy_configs(found.path, folder)
@@ -92,7 +104,7 @@ def _stage_in(folder: Path) -> Iterator[Path]:
         paths.ensure_durable_dir(folder)
         for old in folder.iterdir():
             owner = re.fullmatch(rf"{re.escape(prefix)}(\d{{1,9}})\.\w+", old.name)
-            if owner and _has_ended(int(owner[1])):
+            if owner and not psutil.pid_exists(int(owner[1])):
                 shutil.rmtree(old, ignore_errors=True)
         with tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}.", dir=folder) as scratch:
             yield Path(scratch)
@@ -103,16 +115,6 @@ def _stage_in(folder: Path) -> Iterator[Path]:
         raise _writer.save_error(folder, error) from error
 
 
-def _has_ended(pid: int) -> bool:
-    try:
-        if os.name == "posix":  # on Windows, signal 0 is Ctrl-C
-            with suppress(PermissionError):
-                os.kill(pid, 0)
-    except ProcessLookupError:
-        return True
-    return False
-
-
 def _checked_dtype(dtype: object) -> torch.dtype | None:
     named = dtype
     if isinstance(dtype, str):
@@ -120,6 +122,19 @@ def _checked_dtype(dtype: object) -> torch.dtype | None:
     if named is None or (isinstance(named, torch.dtype) and named.is_floating_point):
         return named
     raise ValueError(f"dtype is a floating-point type, such as 'bfloat16', or None; not {dtype!r}")
+
+
+def _of_adapter(weights: dict[str, Any], adapter: PeftAdapter, source: Source) -> dict[str, Any]:
+    """The adapter under PEFT's names, and what has changed in the base model."""
+    lacking = [f"{key} is not stored" for key in adapter["names"] if key not in weights]
+    if problem := adapter["problem"] or next(iter(lacking), None):
+        raise ChoiceError(
+            f"Cannot export the PEFT adapter in {source.path} as a folder: {problem}. Build the "
+            "model, fill it with sr.load_weights, and call its save_pretrained."
+        )
+    names, changed = adapter["names"], weights if source.is_partial else adapter["changed"]
+    base = {key: weights[key] for key in changed if key in weights and key not in names}
+    return base | {name: weights[key] for key, name in names.items()}
 
 
 def _tensors(weights: dict[str, Any], origin: Path) -> dict[str, Stored]:
@@ -198,14 +213,18 @@ def _publish(
         index = {"metadata": {"total_size": total}, "weight_map": homes}
         paths.atomic_write(stage / _INDEX, json.dumps(index, indent=2) + "\n")
         (folder / _INDEX).unlink(missing_ok=True)
-        for file in (*files, _INDEX):
-            paths.sync_dir(folder)
-            os.replace(stage / file, folder / file)
+        _move_in([*files, _INDEX], stage, folder)
         kept = {*files, _INDEX}
     paths.sync_dir(folder)
     for old in sorted(folder.iterdir(), reverse=True):  # the index before its shards
         if _OUR_NAMES.fullmatch(old.name) and old.name not in kept:
             old.unlink()
+
+
+def _move_in(names: list[str], stage: Path, folder: Path) -> None:
+    for name in names:
+        paths.sync_dir(folder)
+        os.replace(stage / name, folder / name)
 
 
 def _copy_configs(source: Path, folder: Path) -> None:

@@ -2,19 +2,24 @@
 
 import os
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
+
 from steadyrun._format import MANIFEST, Manifest, interpreting, is_our_checkpoint, read_manifest
 from steadyrun.checkpoint import _find
 from steadyrun.checkpoint._choice import use_checkpoint
-from steadyrun.checkpoint._foreign._choose import Nameless, choose, under
+from steadyrun.checkpoint._foreign._averages import averages_within, holders, without_holder
+from steadyrun.checkpoint._foreign._choose import Nameless, choose
 from steadyrun.checkpoint._foreign._layout import SHARD, is_ema
 from steadyrun.checkpoint._foreign._nameless import Hints, name_averages
-from steadyrun.checkpoint._foreign._open import open_foreign
-from steadyrun.checkpoint._foreign._outline import outline_of
+from steadyrun.checkpoint._foreign._open import model_file, open_foreign
+from steadyrun.checkpoint._foreign._outline import outline_of, under
 from steadyrun.checkpoint._names import is_checkpoint
+from steadyrun.checkpoint._peft import PeftAdapter, adapter_beside
 from steadyrun.checkpoint._reader import Reader
 from steadyrun.checkpoint._strip import clean_keys
 from steadyrun.errors import CheckpointError, ChoiceError, DamagedCheckpointError
@@ -32,6 +37,8 @@ class Source:
     averages: dict[str, Any] | Nameless | None = None  # to be laid over `weights`
     is_clean: bool = False  # a run stores keys without wrappers, so any `module` in them is real
     is_partial: bool = False  # frozen parameters were left out on purpose
+    adapter: PeftAdapter | None = None
+    is_adapter: bool = False  # PEFT's own file, and not the model that holds `adapter`
 
     def outline(
         self, prefix: str, keys: Collection[str] = (), hints: Hints = _NO_HINTS
@@ -42,7 +49,11 @@ class Source:
         if isinstance(self.averages, Nameless):
             weights |= name_averages(self.averages, weights, hints, self.path)
         elif self.averages is not None:
-            weights = _overlaid(weights, self._clean(self.averages, wanted), hints)
+            averages = self._clean(self.averages, wanted)
+            if not averages.keys() <= wanted or not holders(averages):  # or else the model is one
+                averages = self._clean(without_holder(self.averages, self.path), wanted)
+                prefix = prefix.removeprefix("ema_model.")
+            weights = _overlaid(weights, averages, hints)
         if not (chosen := under(prefix, weights)):
             starts = ", ".join(dict.fromkeys(repr(key.split(".")[0]) for key in weights))
             raise ChoiceError(
@@ -85,7 +96,8 @@ def use_source(
     path = _resolve(Path(source).expanduser(), at)
     if not _find.is_series(path, at):
         return use(_open(path, name))
-    return use_checkpoint(path, at, lambda manifest: use(_ours(manifest, name)))
+    layer = Manifest.as_scored if at == "best" else Manifest.as_final
+    return use_checkpoint(path, at, lambda manifest: use(_ours(layer(manifest), name)))
 
 
 def _resolve(path: Path, at: str | int) -> Path:
@@ -112,36 +124,65 @@ def _refuse_loose_shards(folder: Path) -> None:
 
 def _open(path: Path, name: str | None) -> Source:
     if is_our_checkpoint(path):
-        return _ours(read_manifest(path), name)
+        return _ours(read_manifest(path).as_final(), name)
+    file, inner_name = model_file(path, name)
     try:
-        return Source(path, *choose(*open_foreign(path, name), path))
+        weights, averages = choose(open_foreign(file), inner_name, path)
     except RecursionError:
         raise CheckpointError(f"{path} is nested too deeply to be a checkpoint.") from None
+    if averages is None and is_ema(name):  # the name has picked a file
+        weights, averages = {}, weights
+    adapter = adapter_beside(file, list(weights))
+    return Source(path, weights, averages, adapter=adapter, is_adapter=adapter is not None)
 
 
 def _ours(manifest: Manifest, name: str | None) -> Source:
-    reader, path = Reader(manifest, lenient=True), manifest.folder
+    reader, path = Reader(manifest), manifest.folder
     kinds = manifest.meta.kinds if manifest.meta else {}
-    modules = [key for key, kind in kinds.items() if kind in ("module", "trainable")]
-    averaged = [key for key, kind in kinds.items() if kind == "ema"]
-    matches = [key for key in modules + averaged if key == name]
-    matches = matches or {None: modules or averaged, "ema": averaged}.get(name, [])
-    if name == "ema":  # a tracked copy of the model that its owner averages
-        matches = matches or [key for key in modules if is_ema(key)]
-    is_other_state = name in kinds and kinds[name] != "optimizer"  # another library's EMA, say
-    if not matches and (is_other_state or not modules):
+    states = {
+        key: _state(reader, key, "weights") if kind == "ema" else _state(reader, key)
+        for key, kind in kinds.items()
+        if kind in ("module", "trainable", "ema")
+    }
+    averaged = [key for key, state in states.items() if kinds[key] == "ema" or "" in holders(state)]
+    live = [key for key in states if key not in averaged]
+    live = [key for key in live if states[key]] or live  # a loss is a module too
+    is_other_state = kinds.get(name or "", "optimizer") != "optimizer"  # another library's EMA, say
+    if name in states:
+        matches = [name]
+    elif name == "ema" and not is_other_state:  # or else a copy that its owner averages
+        matches = averaged or [key for key in live if is_ema(key)]
+    else:
+        matches = (live or averaged) if name is None else []
+    found = [(key, states[key]) for key in matches]
+    if not found and name == "ema" and not is_other_state:
+        found = [(key, part) for key in live for part in averages_within(states[key]).values()]
+    if not found and (is_other_state or not live):
         return Source(path, *choose(outline_of(reader.outline(), reader.read), name, path))
-    if len(matches) != 1:
-        names = ", ".join(map(repr, modules + averaged))
-        problem = "holds several models" if matches else f"has no weights called {name!r}"
-        raise ChoiceError(f"{path} {problem}. Pass name= one of {names}.")
+    if len(found) != 1:
+        problem = "holds several models" if found else f"has no weights called {name!r}"
+        raise ChoiceError(f"{path} {problem}. Pass name= one of {', '.join(map(repr, states))}.")
 
-    place = (matches[0], "weights") if matches[0] in averaged else (matches[0],)
-    with interpreting(path):
+    [(key, state)] = found
+    is_average = is_ema(name) and kinds[key] != "ema"
+    weights, averages = ({}, state) if is_average else (state, None)
+    # An average has the keys of the model, and so its adapter.
+    adapter = _adapter(reader, live[0] if key not in live and len(live) == 1 else key)
+    partial = kinds[key] == "trainable"
+    return Source(path, weights, averages, is_clean=True, is_partial=partial, adapter=adapter)
+
+
+def _state(reader: Reader, *place: str) -> dict[str, Any]:
+    with interpreting(reader.manifest.folder):
         outline = outline_of(reader.outline(*place), lambda *rest: reader.read(*place, *rest))
-        weights = dict(outline.items())
-        if not all(type(key) is str for key in weights):
-            raise ValueError(f"the keys of {matches[0]} are not names")
-    if "n_averaged" in weights and is_ema(name):
-        weights = under("module.", weights)
-    return Source(path, weights, is_clean=True, is_partial=kinds[matches[0]] == "trainable")
+        if not all(type(key) is str for key in outline):
+            raise ValueError(f"the keys of {place[0]} are not names")
+        return dict(outline.items())
+
+
+def _adapter(reader: Reader, name: str) -> PeftAdapter | None:
+    with interpreting(reader.manifest.folder), suppress(KeyError):
+        return msgspec.convert(
+            reader.read("steadyrun.notes", name, "notes", "peft"), PeftAdapter | None
+        )
+    return None

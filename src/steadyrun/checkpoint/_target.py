@@ -2,7 +2,6 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +10,9 @@ from torch.nn.parameter import is_lazy
 from steadyrun._tensors import is_sharded
 from steadyrun.checkpoint._foreign._nameless import Hints
 from steadyrun.checkpoint._foreign._outline import Stored
+from steadyrun.checkpoint._peft import peft_adapter
+from steadyrun.checkpoint._source import Source
+from steadyrun.checkpoint._transformers import never_saved, pretrained_model, under_own_keys
 from steadyrun.checkpoint._wrappers import cleaner
 from steadyrun.errors import CheckpointError
 
@@ -43,16 +45,18 @@ class Target:
             groups=[[prefix + self._first_keys[id(p)] for p in group] for group in groups],
         )
 
-    def check(
-        self, weights: dict[str, Any], origin: Path, *, strict: bool, partial: bool, prefix: str
-    ) -> None:
-        """Raise unless `weights`, an outline, can be loaded."""
+    def fit(
+        self, weights: dict[str, Any], source: Source, *, strict: bool, prefix: str
+    ) -> dict[str, Any]:
+        """`weights`, an outline, under the model's keys. Raises unless they can be loaded."""
+        weights, needed = self._translate(weights, source)
+        matched = sum(key in weights for key in needed)
         filled = {self._owners[key] for key in weights if key in self.values}
         missing = [
             key
-            for key, owner in self._owners.items()
+            for key in ([] if source.is_partial else needed)
             # BatchNorm itself does without its counter, which old checkpoints lack.
-            if owner not in filled and not partial and not key.endswith("num_batches_tracked")
+            if self._owners[key] not in filled and not key.endswith("num_batches_tracked")
         ]
         unexpected = [key for key in weights if key not in self.values]
         misshapen = [
@@ -60,18 +64,33 @@ class Target:
             for key, value in weights.items()
             if key in self.values and not _fits(key, value, self.values[key])
         ]
-        if filled and not misshapen and not (strict and (missing or unexpected)):
-            return
-        lines = [f"The weights in {origin} do not fit the {type(self._model).__name__}."]
+        if matched and not misshapen and not (strict and (missing or unexpected)):
+            return weights
+        lines = [f"The weights in {source.path} do not fit the {type(self._model).__name__}."]
         problems = {"missing": missing, "unexpected": unexpected, "misshapen": misshapen}
         lines += [
             f"  {kind} ({len(keys)}): {_some(keys)}" for kind, keys in problems.items() if keys
         ]
-        lines.append(f"The model is unchanged. {self._repair(weights, misshapen, prefix)}")
+        lines.append(f"The model is unchanged. {self._repair(weights, matched, misshapen, prefix)}")
         raise CheckpointError("\n".join(lines))
 
-    def _repair(self, weights: dict[str, Any], misshapen: list[str], prefix: str) -> str:
-        matched = sum(key in self.values for key in weights)
+    def _translate(
+        self, weights: dict[str, Any], source: Source
+    ) -> tuple[dict[str, Any], list[str]]:
+        """Undo the renaming by `save_pretrained`. Also returns the keys that the file needs."""
+        adapter = peft_adapter(self._model, self.values)
+        if adapter and adapter["names"]:
+            keys = {name: adapter["prefix"] + key for key, name in adapter["names"].items()}
+            if source.is_adapter or any(key in keys and key not in self.values for key in weights):
+                return {keys.get(key, key): v for key, v in weights.items()}, list(keys.values())
+        if (model := pretrained_model(self._model)) is not None:
+            needed = [key for key in self.values if key not in never_saved(model)]
+            return under_own_keys(weights, model, self.values), needed
+        return weights, list(self.values)
+
+    def _repair(
+        self, weights: dict[str, Any], matched: int, misshapen: list[str], prefix: str
+    ) -> str:
         if extra := _best_prefix(list(weights), self.values, matched):
             return f"The keys match with prefix={prefix + extra!r}."
         if part := _best_prefix(list(self.values), weights, matched):

@@ -48,8 +48,7 @@ def load_weights(
         if target is None:
             return read_all(found.outline(prefix), found.path)
         outline = found.outline(prefix, target.values, target.hints(optimizer, prefix))
-        target.check(outline, found.path, strict=strict, partial=found.is_partial, prefix=prefix)
-        return read_all(outline, found.path)
+        return read_all(target.fit(outline, found, strict=strict, prefix=prefix), found.path)
 
     weights = use_source(source, at, name, read)
     if target is not None:

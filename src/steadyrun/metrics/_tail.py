@@ -7,9 +7,12 @@ import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+import msgspec
+
 from steadyrun.metrics._history import Row, parse
 
 _FIRST_BLOCK, _LARGEST_BLOCK = 2**12, 2**18
+_NAMES = msgspec.json.Decoder(dict[str, msgspec.Raw])  # it leaves the values unread
 
 
 def last_row(path: Path) -> Row | None:
@@ -31,8 +34,7 @@ def last_values(path: Path, keys: Collection[str] | None = None) -> dict[str, fl
     found: Row = {}
     for block in _blocks(path):
         if keys is None:
-            known = block.count(b"\n") + sum(block.count(_name(key)) for key in found)
-            has_news = not found or known != block.count(b'": ')
+            has_news = not _has_only(found, block)
         elif wanted := [key for key in keys if key not in found]:
             has_news = any(json.dumps(key).encode() in block for key in wanted)
         else:
@@ -43,9 +45,11 @@ def last_values(path: Path, keys: Collection[str] | None = None) -> dict[str, fl
     return found if keys is None else {key: found[key] for key in keys if key in found}
 
 
-def _name(key: str) -> bytes:
-    """How a metric's name is written. `step` comes first in its line, so this does not find it."""
-    return f", {json.dumps(key)}: ".encode()
+def _has_only(known: Row, block: bytes) -> bool:
+    try:
+        return known.keys() >= set().union(*_NAMES.decode_lines(block))
+    except (msgspec.DecodeError, ValueError, RecursionError):  # a torn line
+        return False
 
 
 def _rows(block: bytes) -> Iterator[Row]:

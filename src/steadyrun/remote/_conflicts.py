@@ -6,15 +6,14 @@ import bisect
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
 
-from steadyrun._folder import LOCK, Record
-from steadyrun._format import RECORD, Manifest, digest
+from steadyrun._folder import LOCK
+from steadyrun._format import AFTER, RECORD, AttemptRecord, Manifest, Record, digest
 from steadyrun._store import TRANSIT
 from steadyrun.errors import FolderError, LockedError
 from steadyrun.remote._view import View
 
-Attempts = list[dict[str, Any]]
+Attempts = list[AttemptRecord]
 
 
 def claim_for(record: Record) -> str:
@@ -22,10 +21,17 @@ def claim_for(record: Record) -> str:
     return f"{TRANSIT}-{digest(ascii(record['id']).encode())}"
 
 
-def _same_state(one: Manifest, other: Manifest) -> bool:
-    """Their `meta` may differ: a run can mark a checkpoint as kept after it was copied."""
-    parts = [(each.files, each.tensors, each.state, each.ranks) for each in (one, other)]
-    return parts[0] == parts[1]
+def _layer(manifest: Manifest, *, after: bool) -> list[object]:
+    """The state that was saved after the loop, or the rest, wherever in the files it lies."""
+    return [
+        (rank, name, value)
+        for rank, view in {0: manifest.view(0), **manifest.ranks}.items()
+        for name, value in (
+            *view.state.items(),
+            *((key, [piece.hash for piece in entry.pieces]) for key, entry in view.tensors.items()),
+        )
+        if name.startswith(AFTER) == after
+    ]
 
 
 def refuse(source: View, record: Record, dest: View, *, locked: bool) -> None:
@@ -70,12 +76,19 @@ def _refuse_strangers(record: Record, dest: View) -> None:
 
 def _own_checkpoint(source: View, record: Record, dest: View) -> str | None:
     reach = max([record["checkpoint"] or 0, *source.manifests, *source.damage])
+    at_dest = dest.record["attempts"] if dest.record else []
+    is_earlier = _shared(at_dest, record["attempts"]) == len(at_dest)
     came_from_source = _provenance(record, dest.record)
     continued = source.matching_marks(dest.manifests)
     for step in sorted({*dest.manifests, *dest.damage}, reverse=True):
         if step in dest.manifests and step in source.manifests:
-            if not _same_state(dest.manifests[step], source.manifests[step]):
+            # Their `meta` may differ: a run can mark a checkpoint as kept after it was copied.
+            pair = dest.manifests[step], source.manifests[step]
+            if _layer(pair[0], after=False) != _layer(pair[1], after=False):
                 return f"their checkpoints at step {step} differ"
+            old, new = (_layer(manifest, after=True) for manifest in pair)
+            if old and old != new and not (new and is_earlier):
+                return f"it has a save of its own after step {step}"
         elif step > reach or not came_from_source(step):
             return f"it has a checkpoint of its own at step {step}"
         if dest.has_history_of(step) and step not in continued:

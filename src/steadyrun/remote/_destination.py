@@ -14,12 +14,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from steadyrun import paths
-from steadyrun._folder import Record, after_death, as_ended
+from steadyrun._folder import after_death, as_ended
 from steadyrun._format import (
     CHECKPOINTS,
     MANIFEST,
     RECORD,
     Manifest,
+    Record,
     as_plain,
     checkpoint_folders,
     digest,
@@ -164,9 +165,12 @@ class Destination:
         newest = max(self.manifests, default=None)
         if newest is None or newest == record["checkpoint"]:
             return record
-        status = "stopped" if record["status"] == "finished" else record["status"]
-        best = as_plain(self.manifests[newest].run.best)
-        return record | {"checkpoint": newest, "step": newest, "best": best, "status": status}
+        copy = record.copy()
+        copy["checkpoint"] = copy["step"] = newest
+        copy["best"] = as_plain(self.manifests[newest].run.best)
+        if copy["status"] == "finished":
+            copy["status"] = "stopped"
+        return copy
 
     def _gather(self, step: int, missing: list[str], expected: dict[str, Content]) -> Path:
         """A folder on this machine in which the `missing` files have been verified."""

@@ -7,8 +7,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from steadyrun._folder import Record
-from steadyrun._format import MANIFEST, METRICS, RECORD
+from steadyrun._format import MANIFEST, METRICS, RECORD, Record
 from steadyrun._store import FolderStore, Progress, Store
 from steadyrun.checkpoint import choose_step, steps_text
 from steadyrun.errors import DamagedCheckpointError, FolderError
@@ -105,13 +104,16 @@ def _look(source: Store, dest: Store, scratch: Path, *, locked: bool) -> tuple[V
     # run.json is read a moment after the list is made, and the process is asked for after that.
     for _ in range(_TRIES):
         record = _record_of(at_source)
-        recorded, newest = record["checkpoint"], max([0, *at_source.manifests, *at_source.damage])
-        lacks_one = recorded is not None and recorded > newest
+        recorded, newest = (
+            record["checkpoint"] or 0,
+            max([0, *at_source.manifests, *at_source.damage]),
+        )
+        lacks_one = recorded > newest
         if not lacks_one and (record["status"] != "running" or at_source.is_live):
             break
         earlier, at_source = at_source, View(source, scratch)
         if at_source.read(RECORD) == earlier.read(RECORD):
-            if lacks_one and recorded not in at_source.manifests:
+            if lacks_one:
                 at_source.damage.setdefault(
                     recorded,
                     f"Checkpoint {source.address.rstrip('/')}/{folder_of(recorded)} is damaged: "

@@ -10,16 +10,19 @@ from pathlib import Path
 
 import xxhash
 
-from steadyrun._folder import FIRST_ERROR, LOCK, Record, is_live, read_record
+from steadyrun._folder import LOCK, is_live
 from steadyrun._format import (
     CHECKPOINTS,
     CONFIG,
+    FIRST_ERROR,
     LOG,
     MANIFEST,
     METRICS,
     RECORD,
     Manifest,
+    Record,
     folder_for,
+    read_record,
 )
 from steadyrun._store import Stat, Store, unwatched
 from steadyrun.checkpoint import read_step

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from steadyrun.checkpoint._foreign._averages import averages_within
 from steadyrun.checkpoint._foreign._layout import is_ema
 from steadyrun.checkpoint._foreign._outline import Stored, children, is_tensor
 from steadyrun.errors import CheckpointError, ChoiceError
@@ -30,7 +31,7 @@ class Choice(NamedTuple):
     """A model's weights, unread; and, if they were asked for, the averages that replace them."""
 
     weights: dict[str, Any]
-    averages: dict[str, Any] | Nameless | None = None
+    averages: dict[str, Any] | Nameless | None = None  # perhaps still in their holder
 
 
 class _Found(NamedTuple):
@@ -65,7 +66,11 @@ def choose(outline: Any, name: str | None, origin: Path) -> Choice:
     matches = matches or [entry for entry in found if f".{name}." in f".{entry.name}."]
     if not matches and is_ema(name):
         averaged = [entry for entry in found if entry.is_averaged]
-        averaged = averaged or [child for model in models for child in _averaged_children(model)]
+        averaged = averaged or [
+            _Found((*model.place, child or "ema"), state)
+            for model in models
+            for child, state in averages_within(model.value).items()
+        ]
         matches = [entry for entry in averaged if entry.name == name]
         matches = matches or (averaged if name == "ema" else [])
     if not matches:
@@ -73,10 +78,9 @@ def choose(outline: Any, name: str | None, origin: Path) -> Choice:
         repair = f"Pass name= one of {names}" if names else "It holds one model: leave out name="
         raise ChoiceError(f"{origin} has no weights called {name!r}. {repair}.")
     match = _only(matches, origin)
-    if not match.is_averaged:
+    if not match.is_averaged and not is_ema(name):
         return Choice(match.value)
-    averages = match.value if isinstance(match.value, Nameless) else _unwrap_average(match.value)
-    return Choice(models[0].value if len(models) == 1 else {}, averages)
+    return Choice(models[0].value if len(models) == 1 else {}, match.value)
 
 
 def _search(node: Any, place: tuple[str, ...], seen: set[int]) -> Iterator[_Found]:
@@ -137,21 +141,3 @@ def _only(found: list[_Found], origin: Path) -> _Found:
         names = ", ".join(repr(entry.name) for entry in found)
         raise ChoiceError(f"{origin} holds several models. Pass name= one of {names}.")
     return found[0]
-
-
-def _averaged_children(model: _Found) -> Iterator[_Found]:
-    """Averaged copies that a module keeps as children, as in `self.model_ema`."""
-    for child in dict.fromkeys(key.partition(".")[0] for key in model.value if "." in key):
-        if is_ema(child):
-            yield _Found((*model.place, child), under(f"{child}.", model.value))
-
-
-def _unwrap_average(state: dict[str, Any]) -> dict[str, Any]:
-    """Without the counters of torch's `AveragedModel` and of ema-pytorch."""
-    if "n_averaged" in state:
-        return under("module.", state)
-    return under("ema_model.", state) or state
-
-
-def under(prefix: str, weights: dict[str, Any]) -> dict[str, Any]:
-    return {key.removeprefix(prefix): v for key, v in weights.items() if key.startswith(prefix)}

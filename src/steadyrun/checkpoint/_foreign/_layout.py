@@ -11,7 +11,8 @@ SHARD = re.compile(r"-\d+-of-\d+\.|\.distcp$|^gen\w+-rank\d+-\d+\.safetensors$")
 # In order of preference, for a model that is stored more than once.
 _SUFFIXES = (".safetensors", f".safetensors{INDEX_SUFFIX}", ".bin", f".bin{INDEX_SUFFIX}")
 _MAIN = re.compile(r"(diffusion_)?(pytorch_|adapter_)?model(_fsdp)?(_0)?(\.\w+)?")
-_FURTHER = re.compile(r"(pytorch_)?model(_fsdp)?_\d")  # Accelerate's second model and so on
+# Accelerate's second model and so on, and an adapter beside its base model.
+_FURTHER = re.compile(r"(pytorch_)?model(_fsdp)?_\d|adapter_model")
 
 
 def is_ema(name: object) -> bool:
@@ -38,7 +39,7 @@ def models_in(folder: Path) -> dict[str, Path]:
     if not main:
         return {}
     # `model`, `pytorch_model` and `model.fp16` are one model in several formats.
-    first = min(main, key=lambda name: "." in name)
+    first = min(main, key=lambda name: (name.startswith("adapter_"), "." in name))
     further = [name for name in found if _FURTHER.fullmatch(name) or is_ema(name)]
     return {name: found[name] for name in (first, *further)}
 

@@ -16,16 +16,13 @@ from steadyrun.errors import CheckpointError, ChoiceError, DamagedCheckpointErro
 _ARCHIVES = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"7z\xbc\xaf")
 
 
-def open_foreign(path: Path, name: str | None) -> tuple[Any, str | None]:
-    """The outline of a file or folder, and `name` unless it has served to pick a folder's file."""
-    if (path / DCP_METADATA).is_file():
-        return read_dcp(path), name
-    if not path.is_dir():
-        return _read_index(path) if path.suffix == ".json" else _read_file(path), name
-
+def model_file(path: Path, name: str | None) -> tuple[Path, str | None]:
+    """The file that `name` picks in a folder of models, and `name` unless that has used it up."""
+    if not path.is_dir() or (path / DCP_METADATA).is_file():
+        return path, name
     models = models_in(path)
     if name in models:
-        return open_foreign(models[name], None)
+        return models[name], None
     averaged = [key for key in models if is_ema(key)]
     use_averaged = name == "ema" and bool(averaged)
     choices = averaged if use_averaged else [key for key in models if key not in averaged]
@@ -33,7 +30,14 @@ def open_foreign(path: Path, name: str | None) -> tuple[Any, str | None]:
         raise ChoiceError(
             f"{path} holds several models. Pass name= one of {', '.join(map(repr, models))}."
         )
-    return open_foreign(models[(choices or averaged)[0]], None if use_averaged else name)
+    return models[(choices or averaged)[0]], None if use_averaged else name
+
+
+def open_foreign(path: Path) -> Any:
+    """The outline of a file, an index, or a folder from `torch.distributed.checkpoint`."""
+    if path.is_dir():
+        return read_dcp(path)
+    return _read_index(path) if path.suffix == ".json" else _read_file(path)
 
 
 def _read_file(path: Path) -> Any:

@@ -96,3 +96,7 @@ def read_all(weights: Mapping[str, Any], origin: Path) -> dict[str, Any]:
         return node
 
     return {key: read(value, key) for key, value in weights.items()}
+
+
+def under(prefix: str, weights: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.removeprefix(prefix): v for key, v in weights.items() if key.startswith(prefix)}
