@@ -110,7 +110,8 @@ class Folder:
 
     def stored_config(self) -> dict[str, Any] | None:
         try:
-            return hide_settings(config.to_plain(config.load(self.path / CONFIG, resolve=False)))
+            stored: dict[str, Any] = config.to_plain(config.load(self.path / CONFIG, resolve=False))
+            return hide_settings(stored)
         except ConfigError:
             return None  # it is only a copy, and is about to be written again
 

@@ -24,26 +24,25 @@ _VOCABULARY = (
     "|start|stop|suffix|target|task|text|think|trigger|true|unk|unknown|video|vision|word"
 )
 
-_CERTAIN = re.compile(
-    rf"""(^|_)(
+# The patterns are compiled only when a name has one of these in it, to keep `steadyrun ls` quick.
+HINTS = "auth|cookie|cred|hook|jwt|key|pass|pat(?![hci])|pwd|secret|token"
+_CERTAIN = rf"""(?x)(^|_)(
         ( [a-z]*pass(word|wd|phrase)s?
         | ({_SERVICE}|{_PURPOSE})_?(keys?|token|pass|pwd|pat)
         | (key|token)_({_SERVICE}) )(_|$)
       | ( secrets? | credentials? | creds | authorization | cookies? | webhook(_url)?
         | (api|access|auth)_tokens | (keys|tokens)_({_SERVICE}) )$
-    ) | ^pass$""",
-    re.VERBOSE,
-)
+    ) | ^pass$"""
 # `api_key_file` and `password_env` say where one is.
-_ABOUT = re.compile(r"_(dir|env|field|file|filename|header|length|name|path|type|var|variable)$")
-_TOKEN = re.compile(r"(^|_)(token|auth|jwt|pwd)$")
-_KEY = re.compile(r"(^|_)key$")
-_ORDINARY = re.compile(rf"(^|_)(({_VOCABULARY})_token|(cache|data|hash|model|public|run)_key)$")
+_ABOUT = r"_(dir|env|field|file|filename|header|length|name|path|type|var|variable)$"
+_TOKEN = r"(^|_)(token|auth|jwt|pwd)$"
+_KEY = r"(^|_)key$"
+_ORDINARY = rf"(^|_)(({_VOCABULARY})_token|(cache|data|hash|model|public|run)_key)$"
 
-_NO_SECRET = re.compile(r"(?is)|none|null|true|false|value|\?\?\?|\*\*\*|\$\{.*")
-_LIKE_A_TOKEN = re.compile(r"(?![<\[/])(?![A-Za-z]{,11}$)(\w+ )?[!-~]{8,}")
-_LIKE_A_KEY = re.compile(r"[\w-]*?(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{16}[\w+/=-]*")
-_ANYTHING = re.compile(r"(?s).*")
+_NO_SECRET = r"(?is)|none|null|true|false|value|\?\?\?|\*\*\*|\$\{.*"
+_LIKE_A_TOKEN = r"(?![<\[/])(?![A-Za-z]{,11}$)(\w+ )?[!-~]{8,}"
+_LIKE_A_KEY = r"[\w-]*?(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{16}[\w+/=-]*"
+_ANYTHING = r"(?s).*"
 
 
 def is_secret(name: str, value: object) -> bool:
@@ -52,30 +51,34 @@ def is_secret(name: str, value: object) -> bool:
     if shape is None:
         return False
     if type(value) is int:  # YAML made it one; `secret: 100` is more likely a size
-        return shape is _ANYTHING and "passw" in name.lower()
+        return shape == _ANYTHING and "passw" in name.lower()
     return (
-        isinstance(value, str) and not _NO_SECRET.fullmatch(value) and bool(shape.fullmatch(value))
+        isinstance(value, str)
+        and not re.fullmatch(_NO_SECRET, value)
+        and bool(re.fullmatch(shape, value))
     )
 
 
 def holds_secrets(name: str) -> bool:
     """Whether all the text beneath a mapping of this name is secret."""
-    return _shape(name) is _ANYTHING
+    return _shape(name) == _ANYTHING
 
 
 @functools.lru_cache(maxsize=4096)
-def _shape(name: str) -> re.Pattern[str] | None:
+def _shape(name: str) -> str | None:
     """What a value must look like to be a secret under this name, if any can be."""
+    if not re.search(HINTS, name.lower()):
+        return None
     parent, _, leaf = name.rpartition(".")
     words = _words(leaf)
-    if len(words) == 1 and not _CERTAIN.search(words[0]):  # `wandb.key`, `tokens.hf`
+    if len(words) == 1 and not re.search(_CERTAIN, words[0]):  # `wandb.key`, `tokens.hf`
         above = _words(parent)[-1:]
-        words = words if _CERTAIN.search("_".join(above)) else above + words
+        words = words if re.search(_CERTAIN, "_".join(above)) else above + words
     joined = "_".join(words)
-    if _ABOUT.search(joined) or _ORDINARY.search(joined):
+    if re.search(_ABOUT, joined) or re.search(_ORDINARY, joined):
         return None
     shapes = {_CERTAIN: _ANYTHING, _TOKEN: _LIKE_A_TOKEN, _KEY: _LIKE_A_KEY}
-    return next((shape for names, shape in shapes.items() if names.search(joined)), None)
+    return next((shape for names, shape in shapes.items() if re.search(names, joined)), None)
 
 
 def _words(name: str) -> list[str]:
