@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from steadyrun import config
 from steadyrun._folder import LOCK, after_death, is_live
 from steadyrun._format import (
     CHECKPOINTS,
@@ -214,24 +215,14 @@ def _modified(path: Path) -> float:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    from steadyrun.config import read_file
-
     # Not `config.load`: a listing must not follow `_base_` to other files.
-    return dict(_leaves(hide_settings(read_file(path)), "")) if path.exists() else {}
-
-
-def _leaves(tree: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    """As `config.flatten`, which would refuse a config that has both `a.b` and `a: {b: ...}`."""
-    for key, value in tree.items():
-        if isinstance(value, Mapping) and value:
-            yield from _leaves(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", _plain(value)
+    stored = hide_settings(config.read_file(path)) if path.exists() else {}
+    return {key: _plain(value) for key, value in config.leaves(stored)}
 
 
 def _plain(value: Any) -> Any:
     """What JSON can hold, so that one odd config does not end a whole listing."""
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_plain(item) for item in value]

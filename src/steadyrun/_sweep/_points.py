@@ -9,12 +9,11 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from steadyrun._secrets import hide_data, hide_settings, is_secret
-from steadyrun.config import convert, format_override, inline, mark, same
+from steadyrun.config import convert, format_override, inline, leaves, mark, same
 
 _LONGEST_NAME = 160  # bytes; a file system allows 255
 _LONGEST_VALUE = 40  # characters of one value in a name
@@ -57,8 +56,8 @@ class Setting:
         self.is_secret = not same(hidden, value)
         self.value = _settled(hidden)
         self.shown = _argument(prefix + key, hidden) if self.is_secret else self.argument
-        self.leaves = list(_leaves(key, self.value))
-        self.open_leaves = list(_leaves(key, _settled(value))) if self.is_secret else self.leaves
+        self.leaves = _leaves(key, self.value)
+        self.open_leaves = _leaves(key, _settled(value)) if self.is_secret else self.leaves
 
 
 class Point(NamedTuple):
@@ -114,11 +113,11 @@ def _written(value: Any) -> str:
     return inline(mark(value))
 
 
-def _leaves(key: str, value: Any) -> Iterator[Leaf]:
-    if isinstance(value, dict) and value:
-        for name, item in value.items():
-            yield from _leaves(f"{key}.{name}", item)
-        return
+def _leaves(key: str, value: Any) -> list[Leaf]:
+    return [_leaf(*pair) for pair in leaves({key: value})]
+
+
+def _leaf(key: str, value: Any) -> Leaf:
     value = _canonical(value)
     exact = json.dumps(value)
     if isinstance(value, str):
@@ -129,7 +128,7 @@ def _leaves(key: str, value: Any) -> Iterator[Leaf]:
         shown, is_exact = str(value) if isinstance(value, float) else exact, True
     is_exact = is_exact and len(shown) <= _LONGEST_VALUE and bool(_PLAIN_KEY.fullmatch(key))
     label = f"{_legible(key)[:_LONGEST_NAME]}={_legible(shown)[:_LONGEST_VALUE]}"
-    yield Leaf(key, label, hashlib.sha256((json.dumps(key) + exact).encode()).digest(), is_exact)
+    return Leaf(key, label, hashlib.sha256((json.dumps(key) + exact).encode()).digest(), is_exact)
 
 
 def _canonical(value: Any) -> Any:

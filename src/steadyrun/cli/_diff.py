@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from steadyrun import _report
 from steadyrun._report import LIMIT, format_number
 from steadyrun.cli import _runs
 from steadyrun.cli._output import Json, console, print_json, table, text, wrong_call
@@ -27,11 +28,10 @@ def diff(
       steadyrun diff runs/baseline runs/wider
       steadyrun diff runs/baseline runs/wider --json
     """
-    from steadyrun._report import compare, summarize
 
     with wrong_call():
-        runs = summarize(a.expanduser()), summarize(b.expanduser())
-    sections = compare(*runs)
+        runs = _report.summarize(a.expanduser()), _report.summarize(b.expanduser())
+    sections = _report.compare(*runs)
     if as_json:
         print_json({"a": a, "b": b, **sections})
     else:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from steadyrun import _report
 from steadyrun._report import format_number, format_span
 from steadyrun.cli import _runs
 from steadyrun.cli._output import (
@@ -53,21 +54,16 @@ def ls(
       steadyrun ls runs --where status=killed --json
       steadyrun ls runs --where 'lr<0.01' --sort best --metric loss
     """
-    from steadyrun._report import (
-        check_metrics,
-        ordered_runs,
-        select_runs,
-    )
 
     _runs.one_format(as_json, as_csv)
     metrics = list(dict.fromkeys(metric or ()))
     with wrong_call():
-        runs = select_runs([root], where or ())
+        runs = _report.select_runs([root], where or ())
         if runs and sort:
-            runs = ordered_runs(runs, sort, reverse=reverse)
+            runs = _report.ordered_runs(runs, sort, reverse=reverse)
         elif reverse:
             runs.reverse()
-        check_metrics(runs, metrics)
+        _report.check_metrics(runs, metrics)
     values = [run.last_values(metrics) if metrics else {} for run in runs]
     if as_json:
         print_json([_runs.describe(r) | {"metrics": v} for r, v in zip(runs, values, strict=True)])
@@ -81,12 +77,11 @@ def ls(
 
 
 def _csv_rows(runs: list[Summary], metrics: list[str], values: list[Any]) -> list[list[Any]]:
-    from steadyrun._report import FIELDS, column_names
 
-    fields = [*FIELDS, "best_key", "best", "best_step", "updated"]
-    settings = column_names([key for run in runs for key in run.config], fields, "config")
+    fields = [*_report.FIELDS, "best_key", "best", "best_step", "updated"]
+    settings = _report.column_names([key for run in runs for key in run.config], fields, "config")
     headings = [*fields, *settings.values()]
-    return [[*headings, *column_names(metrics, headings, "metrics").values()]] + [
+    return [[*headings, *_report.column_names(metrics, headings, "metrics").values()]] + [
         [
             *(str(run.dir), run.status, run.step, run.total_steps, run.seed),
             *(run.best and run.best.get(part) for part in ("key", "value", "step")),
@@ -99,20 +94,14 @@ def _csv_rows(runs: list[Summary], metrics: list[str], values: list[Any]) -> lis
 
 
 def _print_table(runs: list[Summary], root: Path, metrics: list[str], values: list[Any]) -> None:
-    from steadyrun._report import (
-        column_headings,
-        differing_settings,
-        progress_of,
-        settings_of,
-    )
 
-    keys, metric_keys = column_headings(differing_settings(runs), metrics)
+    keys, metric_keys = _report.column_headings(_report.differing_settings(runs), metrics)
     names = [run.dir.relative_to(root.expanduser()) for run in runs]
     columns = [
         ("run", [text(name if name.name else root, "bold") for name in names]),
         ("status", [_runs.status_text(run.status) for run in runs]),
         ("step", [text(format_number(run.step)) for run in runs]),
-        ("progress", [_bar(progress_of(run), run.status) for run in runs]),
+        ("progress", [_bar(_report.progress_of(run), run.status) for run in runs]),
         *_best_column(runs),
         *(
             (heading, [text(format_number(last.get(key))) for last in values])
@@ -122,7 +111,7 @@ def _print_table(runs: list[Summary], root: Path, metrics: list[str], values: li
     ]
     terminal, numeric = console(), tuple(heading for heading, _ in columns[2:])
     settings = [
-        (heading, [_runs.setting_text(settings_of(run), key) for run in runs])
+        (heading, [_runs.setting_text(_report.settings_of(run), key) for run in runs])
         for key, heading in keys.items()
     ]
     if sum(map(_width, columns + settings)) > terminal.width:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from steadyrun import _report
 from steadyrun.cli import _runs
 from steadyrun.cli._output import WRONG_CALL, console, fail, text, warn, wrong_call
 from steadyrun.cli._runs import At, Metrics, Over, Where
@@ -48,7 +49,6 @@ def plot(
       steadyrun plot runs/sweep --metric val_acc --heatmap lr weight_decay
     """
     from steadyrun import paths
-    from steadyrun._report import require_columns
 
     if out.suffix.lower() not in _FORMATS:
         fail(f"Cannot write {out}: its name must end in .png, .svg or .pdf.", WRONG_CALL)
@@ -58,17 +58,16 @@ def plot(
         fail("A heatmap takes one --metric, and neither --smooth nor --log.", WRONG_CALL)
     if not heatmap and at != "last":
         fail("--at is for --heatmap. Curves show every value.", WRONG_CALL)
-    from steadyrun._report import render_figure, styled
 
-    with styled(), warnings.catch_warnings(record=True) as caught:
+    with _report.styled(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         with wrong_call():
-            found = require_columns(runs, where or ())
+            found = _report.require_columns(runs, where or ())
             if heatmap:
                 figure = _heatmap(found, metric[0] if metric else None, over, at, *heatmap)
             else:
                 figure = _curves(found, list(dict.fromkeys(metric or ())), over, smooth, log)
-        paths.atomic_write(out.expanduser(), render_figure(figure, out.suffix[1:].lower()))
+        paths.atomic_write(out.expanduser(), _report.render_figure(figure, out.suffix[1:].lower()))
     for message in list(dict.fromkeys(str(each.message) for each in caught))[:3]:
         warn(message)  # such as a character that the font lacks
     _runs.warn_of_damage(found)
@@ -78,45 +77,30 @@ def plot(
 def _curves(
     runs: list[Summary], metrics: list[str], over: list[str] | None, smooth: float, log: bool
 ) -> Figure:
-    from steadyrun._report import (
-        bands_figure,
-        check_metrics,
-        curves_figure,
-        group_runs,
-        leading_metrics,
-        metric_names,
-    )
 
-    check_metrics(runs, metrics)
+    _report.check_metrics(runs, metrics)
     if not metrics:
-        logged = leading_metrics(runs, metric_names(runs))
+        logged = _report.leading_metrics(runs, _report.metric_names(runs))
         if not logged:
             fail("There is nothing to draw: no metric has been logged so far.")
         if len(logged) > _PANELS:
             warn(f"Drawing {_PANELS} of {len(logged)} metrics. Choose others with --metric.")
         metrics = logged[:_PANELS]
     if not over:
-        return curves_figure(runs, metrics, smooth, log)
-    groups = group_runs(runs, over, None)
+        return _report.curves_figure(runs, metrics, smooth, log)
+    groups = _report.group_runs(runs, over, None)
     if not any(group.counted for group in groups):
         fail("There is nothing to average: every run is unfinished or diverged. Leave out --over.")
-    return bands_figure(groups, metrics, smooth, log)
+    return _report.bands_figure(groups, metrics, smooth, log)
 
 
 def _heatmap(
     runs: list[Summary], metric: str | None, over: list[str] | None, at: str, *names: str
 ) -> Figure:
-    from steadyrun._report import (
-        find_key,
-        group_axes,
-        group_runs,
-        heatmap_figure,
-        measure_runs,
-    )
 
     over = over or ["seed"]
-    by, keys = measure_runs(runs, metric, at), group_axes(runs, over)
-    x, y = (find_key(name, keys, "varying setting") for name in names)
+    by, keys = _report.measure_runs(runs, metric, at), _report.group_axes(runs, over)
+    x, y = (_report.find_key(name, keys, "varying setting") for name in names)
     if x == y:
         raise ValueError(f"--heatmap takes two settings, but both are {x}.")
-    return heatmap_figure(group_runs(runs, over, by), by, x, y)
+    return _report.heatmap_figure(_report.group_runs(runs, over, by), by, x, y)

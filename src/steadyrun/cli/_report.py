@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from steadyrun import _report
 from steadyrun._report import counted, format_size
 from steadyrun.cli import _runs
 from steadyrun.cli._output import WRONG_CALL, console, fail, text, wrong_call
@@ -34,13 +35,12 @@ def report(
       steadyrun report runs/sweep --metric val_acc --at best --out sweep.html
     """
     from steadyrun import paths
-    from steadyrun._report import build_page, require_columns
 
     if out.suffix.lower() not in (".html", ".htm"):
         fail(f"Cannot write {out}: its name must end in .html.", WRONG_CALL)
     with wrong_call():
-        runs = require_columns([root], where or ())
-        page = build_page(root, runs, metric, over or ["seed"], at).encode()
+        runs = _report.require_columns([root], where or ())
+        page = _report.build_page(root, runs, metric, over or ["seed"], at).encode()
     paths.atomic_write(out.expanduser(), page)
     _runs.warn_of_damage(runs)
     facts = f"{counted(len(runs), 'run')}, {format_size(len(page))}"

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from steadyrun import _report
 from steadyrun._report import format_number, format_setting, format_size, format_span
 from steadyrun.cli import _runs
 from steadyrun.cli._output import Json, console, print_json, table, text, warn, wrong_call
@@ -41,19 +42,16 @@ def show(
       steadyrun show runs/digits --json
     """
     from steadyrun._folder import clean_attempts
-    from steadyrun._report import (
-        check_metrics,
-        inspect_checkpoints,
-        record_problem,
-        summarize,
-    )
 
     with wrong_call():
-        found = summarize(run.expanduser())
-        check_metrics([found], metric or ())
-    checkpoints, last = inspect_checkpoints(found.dir, rehash=False), found.last_values(metric)
+        found = _report.summarize(run.expanduser())
+        _report.check_metrics([found], metric or ())
+    checkpoints, last = (
+        _report.inspect_checkpoints(found.dir, rehash=False),
+        found.last_values(metric),
+    )
     clean_attempts(found.attempts)  # last, when all that names a secret has been read
-    damage = [each.problem for each in checkpoints] + [record_problem(found.dir)]
+    damage = [each.problem for each in checkpoints] + [_report.record_problem(found.dir)]
     if as_json:
         details = {"attempts": found.attempts, "checkpoints": list(map(asdict, checkpoints))}
         print_json(_runs.describe(found) | details | {"metrics": last, "error": found.error})
@@ -90,12 +88,10 @@ def _headline(run: Summary) -> Text:
 def _config(run: Summary) -> list[RenderableType]:
     from rich.table import Table
 
-    from steadyrun._report import settings_of
-
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="dim", overflow="fold")
     grid.add_column(overflow="fold")
-    for key, value in settings_of(run).items():
+    for key, value in _report.settings_of(run).items():
         grid.add_row(text(key), text(format_setting(value)))
     return [grid]
 
@@ -157,10 +153,8 @@ def _metrics(
 ) -> list[RenderableType]:
     from rich.table import Table
 
-    from steadyrun._report import leading_metrics, read_curves
-
-    drawn = list(last) if chosen else leading_metrics([run], list(last))[:_CURVES]
-    curves = read_curves(run, drawn)
+    drawn = list(last) if chosen else _report.leading_metrics([run], list(last))[:_CURVES]
+    curves = _report.read_curves(run, drawn)
     across = 2 if width >= 76 and len(curves) > 1 else 1
     steps = [step for curve in curves.values() for step in curve.steps[[0, -1]]]
     charts = [
@@ -178,19 +172,19 @@ def _metrics(
 def _chart(key: str, curve: Curve, width: int, steps: tuple[float, float]) -> Text:
     import numpy as np
 
-    from steadyrun._report import Curve, draw_braille
-
     chart = text("") + text(key, "bold") + f"  {format_number(curve.values[-1])}"
     finite = np.isfinite(curve.values)
     if not finite.all():
         chart.append(f"  first NaN or inf at step {curve.steps[finite.argmin()]:,.0f}", "red")
     if finite.any():
-        curve = Curve(curve.steps[finite], curve.values[finite])
+        curve = _report.Curve(curve.steps[finite], curve.values[finite])
         high, low = format_number(curve.values.max()), format_number(curve.values.min())
         margin = max(len(high), len(low), 6)
         room = max(width - margin - 2, 8)
         labels = [high, *[""] * (_HEIGHT - 2), low]
-        for label, line in zip(labels, draw_braille(curve, room, _HEIGHT, steps), strict=True):
+        for label, line in zip(
+            labels, _report.draw_braille(curve, room, _HEIGHT, steps), strict=True
+        ):
             chart.append(f"\n{label:>{margin}} {'┤' if label else '│'}", "dim")
             chart.append(line, "cyan")
         first, final = (f"{step:,.0f}" for step in steps)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from steadyrun import _report
 from steadyrun._report import counted, decimals
 from steadyrun.cli import _runs
 from steadyrun.cli._output import Csv, Json, console, print_json, table, text, warn, wrong_call
@@ -45,14 +46,13 @@ def summary(
       steadyrun summary runs/sweep --metric min:val_loss --at best --csv
       steadyrun summary runs/folds --over seed --over data.fold
     """
-    from steadyrun._report import group_axes, group_runs, measure_runs, require_columns
 
     _runs.one_format(as_json, as_csv)
     over = over or ["seed"]
     with wrong_call():
-        runs = require_columns([root], where or ())
-        by = measure_runs(runs, metric, at)
-        keys, groups = group_axes(runs, over), group_runs(runs, over, by)
+        runs = _report.require_columns([root], where or ())
+        by = _report.measure_runs(runs, metric, at)
+        keys, groups = _report.group_axes(runs, over), _report.group_runs(runs, over, by)
     if as_json:
         print_json([_describe(group, by) for group in groups])
     elif as_csv:
@@ -88,17 +88,15 @@ def _describe(group: Group, by: Measure) -> dict[str, Any]:
 
 
 def _csv_rows(groups: list[Group], keys: list[str]) -> list[list[Any]]:
-    from steadyrun._report import column_names
 
-    return [[*column_names(keys, _FIGURES, "config").values(), *_FIGURES]] + [
+    return [[*_report.column_names(keys, _FIGURES, "config").values(), *_FIGURES]] + [
         [*map(g.settings.get, keys), g.mean, g.std, len(g.values), g.left_out] for g in groups
     ]
 
 
 def _print_table(groups: list[Group], keys: list[str], by: Measure, over: list[str]) -> None:
-    from steadyrun._report import winner
 
-    best, terminal = winner(groups, by), console()
+    best, terminal = _report.winner(groups, by), console()
     notes = "left out" * any(group.left_out for group in groups)
     rows = table(*keys, "mean", "std", "count", "", notes, right=_FIGURES)
     for column in rows.columns:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from steadyrun import _report
 from steadyrun._report import counted, format_size
 from steadyrun.cli._output import FAILURE, Json, console, print_json, text, wrong_call
 
@@ -24,10 +25,9 @@ def verify(
       steadyrun verify runs/digits
       steadyrun verify runs/digits/checkpoints/step-00000200 --json
     """
-    from steadyrun._report import verify_run
 
     with wrong_call():
-        checkpoints, problems = verify_run(run.expanduser())
+        checkpoints, problems = _report.verify_run(run.expanduser())
     if as_json:
         verdict = {"dir": run, "ok": not problems}
         print_json(verdict | {"checkpoints": checkpoints, "problems": problems})

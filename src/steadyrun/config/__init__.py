@@ -19,6 +19,7 @@ if TYPE_CHECKING:
         convert,
         diff,
         flatten,
+        leaves,
         mixed_order,
         same,
         sort_keys,

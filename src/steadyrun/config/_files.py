@@ -14,7 +14,7 @@ from steadyrun.config._hints import did_you_mean, pasting_hint
 from steadyrun.config._limits import MAX_BYTES, MAX_FILES, TOO_DEEP, expand
 from steadyrun.config._plain import plain
 from steadyrun.config._scalars import BASE_KEYS, Verbatim, read_word
-from steadyrun.config._trees import merge
+from steadyrun.config._trees import map_atoms, merge
 from steadyrun.errors import ConfigError
 
 # UTF-32 comes first, as its mark starts with that of UTF-16.
@@ -33,15 +33,7 @@ def read_file(path: str | os.PathLike[str]) -> dict[Any, Any]:
 
 def unmark(tree: dict[Any, Any]) -> dict[Any, Any]:
     """`tree` with ordinary text in place of `Verbatim`."""
-    return {_unmarked(key): _unmarked(value) for key, value in tree.items()}
-
-
-def _unmarked(value: Any) -> Any:
-    if isinstance(value, dict):
-        return unmark(value)
-    if isinstance(value, list):
-        return [_unmarked(item) for item in value]
-    return str(value) if isinstance(value, Verbatim) else value
+    return dict(map_atoms(tree, lambda atom: str(atom) if type(atom) is Verbatim else atom))
 
 
 def read_text(path: Path) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from steadyrun.config._files import parse_text, read_text, unmark, with_bases
 from steadyrun.config._interpolate import interpolate
 from steadyrun.config._overrides import Overrides, apply_overrides, as_words
 from steadyrun.config._plain import plain
+from steadyrun.config._trees import leaves
 from steadyrun.errors import ConfigError
 
 _USAGE = """Settings and their defaults. Change one with key=value, --key=value or --key value.
@@ -55,7 +56,10 @@ def _load(path_or_mapping: Any, overrides: Overrides, resolve: bool) -> Config:
     if not isinstance(overrides, Mapping):
         overrides = as_words(overrides)
         if "--help" in overrides or "-h" in overrides:
-            print(_USAGE, *_settings(hide_settings(unmark(tree)), ""), sep="\n  ")
+            from steadyrun.config._save import inline
+
+            settings = leaves(hide_settings(unmark(tree)))
+            print(_USAGE, *(f"{key}={inline(value)}" for key, value in settings), sep="\n  ")
             raise SystemExit(0)
     try:
         tree = apply_overrides(tree, overrides)
@@ -75,13 +79,3 @@ def _copy(settings: Any, resolve: bool) -> dict[Any, Any]:
             f"not {type(settings).__name__}."
         )
     return tree
-
-
-def _settings(tree: dict[Any, Any], prefix: str) -> Iterator[str]:
-    from steadyrun.config._save import inline
-
-    for key, value in tree.items():
-        if isinstance(value, dict) and value:
-            yield from _settings(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}={inline(value)}"

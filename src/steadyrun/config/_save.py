@@ -15,6 +15,7 @@ from steadyrun.config._limits import MAX_BYTES, expand
 from steadyrun.config._plain import to_plain
 from steadyrun.config._scalars import Verbatim, is_special, read_word
 from steadyrun.config._tags import STANDARD
+from steadyrun.config._trees import map_atoms
 from steadyrun.errors import ConfigError
 from steadyrun.paths import atomic_write
 
@@ -53,11 +54,7 @@ def require_yaml(path: Path) -> None:
 
 def mark(tree: Any) -> Any:
     """`tree` with `Verbatim` in place of the text that `load` would act on."""
-    if isinstance(tree, dict):
-        return {mark(key): mark(value) for key, value in tree.items()}
-    if isinstance(tree, list):
-        return [mark(item) for item in tree]
-    return Verbatim(tree) if isinstance(tree, str) and is_special(tree) else tree
+    return map_atoms(tree, lambda v: Verbatim(v) if isinstance(v, str) and is_special(v) else v)
 
 
 def dump(tree: Any, *, flow: bool = False) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any
 
@@ -41,6 +42,7 @@ def is_required(value: object) -> bool:
     return type(value) is str and value == REQUIRED
 
 
+@functools.lru_cache(maxsize=4096, typed=True)  # the configs of a listing have most words in common
 def read_word(word: str) -> Any:
     """The None, bool or number that `word` spells; otherwise the word itself."""
     if word in ("", "~", "null", "Null", "NULL"):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, MutableSequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
 from fnmatch import fnmatchcase
 from typing import Any, get_args
 
@@ -142,6 +142,22 @@ def merge(base: dict[Any, Any], top: dict[Any, Any]) -> dict[Any, Any]:
         both = isinstance(value, dict) and isinstance(base.get(key), dict)
         merged[key] = merge(base[key], value) if both else value
     return merged
+
+
+def leaves(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """As `flatten`, which would refuse a config that has both `a.b` and `a: {b: ...}`."""
+    for key, value in tree.items():
+        if isinstance(value, dict) and value:
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def map_atoms(tree: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of plain data, with `change` applied to each key and each value that holds none."""
+    if isinstance(tree, dict):
+        return {change(key): map_atoms(value, change) for key, value in tree.items()}
+    return [map_atoms(item, change) for item in tree] if isinstance(tree, list) else change(tree)
 
 
 def dotted(path: Iterable[Any]) -> str:
