@@ -22,6 +22,7 @@ _VOCABULARY = (
     "|label|lang|language|last|mask|middle|modifier|negative|new|next|oov|output|pad|padding|patch"
     "|per|placeholder|positive|prefix|prompt|query|response|sentinel|sep|separator|sos|special"
     "|start|stop|suffix|target|task|text|think|trigger|true|unk|unknown|video|vision|word"
+    "|col|global|local|pixel|region|row|speech|system|tile|time|tool"
 )
 
 # The patterns are compiled only when a name has one of these in it, to keep `steadyrun ls` quick.
