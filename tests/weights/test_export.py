@@ -40,9 +40,11 @@ def test_transformers_loads_the_folder_and_ties_its_weights(shard_bytes):
     torch.save({"model": torch.nn.DataParallel(model).state_dict()}, "c.pt")
     model.config.save_pretrained("hf")
     export("c.pt", "hf", shard_bytes=shard_bytes)
+    sr.paths.write_json({"model_type": "of an earlier export"}, "again/config.json")
     export("hf", "again", shard_bytes=shard_bytes)
     assert Path("again/model.safetensors.index.json").exists() == (shard_bytes == 1000)
     loaded = type(model).from_pretrained("again", local_files_only=True)
+    assert Path("again/config.json").read_text() == Path("hf/config.json").read_text()
     assert_same(loaded.state_dict(), model.state_dict())
     assert loaded.lm_head.weight is loaded.model.embed_tokens.weight
 

@@ -107,7 +107,10 @@ def test_an_adapter_that_peft_computes_is_not_exported_wrongly():
     config = peft.PromptEncoderConfig(
         task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=4
     )
-    run_with(model=peft.get_peft_model(base(), config))
+    run_with(model=(model := peft.get_peft_model(base(), config)))
+    model.save_pretrained("saved", save_embedding_layers=True)
+    with pytest.raises(CheckpointError, match="from_pretrained"):
+        sr.load_weights("saved", model, strict=False)
     with pytest.raises(CheckpointError, match=r"computes its prompt.*save_pretrained"):
         sr.checkpoint.export("run", "out")
     assert not Path("out").exists()

@@ -14,7 +14,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 import steadyrun as sr
 from steadyrun.errors import CheckpointError
 from tests.support.processes import run_ranks
-from tests.weights.models import Net, assert_same, snapshot
+from tests.weights.models import Net, Tied, assert_same, snapshot
 
 strip_wrappers = sr.checkpoint.strip_wrappers
 
@@ -129,6 +129,16 @@ def test_a_mismatch_is_listed_and_changes_nothing(net):
         assert "unexpected (1): extra.bias" in str(error.value)
         assert "misshapen (1): head.bias is (1,) there and (2,) in the model" in str(error.value)
         assert_same(net.state_dict(), before)
+
+
+def test_two_stored_weights_do_not_go_into_one_tied_weight():
+    state, model = snapshot(Tied()), Tied()
+    torch.save(state, "copies.pt")
+    torch.save(state | {"out.weight": torch.ones(5, 3)}, "untied.pt")
+    sr.load_weights("copies.pt", model)
+    with pytest.raises(CheckpointError, match=r"ties out\.weight to embed\.weight"):
+        sr.load_weights("untied.pt", model)
+    assert_same(model.state_dict(), state)
 
 
 def test_without_strict_what_matches_is_loaded(net):

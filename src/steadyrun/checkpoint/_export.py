@@ -229,5 +229,5 @@ def _move_in(names: list[str], stage: Path, folder: Path) -> None:
 
 def _copy_configs(source: Path, folder: Path) -> None:
     for name in ("config.json", "generation_config.json"):
-        if (source / name).is_file() and not (folder / name).exists():
+        if (source / name).is_file():
             paths.atomic_write(folder / name, (source / name).read_bytes())

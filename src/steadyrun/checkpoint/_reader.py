@@ -71,6 +71,7 @@ class Reader:
         """Unless `lenient`, an instance whose class is not loaded is a ChangeError."""
         self.manifest, self.verified, self.lenient = manifest, verified, lenient
         self._state, self.tensors = manifest.view(rank)
+        self._opened: dict[int, dict[Hashable, Json]] = {}
         self.names = list(self._children(self._state))
 
     def read(
@@ -122,8 +123,10 @@ class Reader:
         return node
 
     def _children(self, node: Json) -> dict[Hashable, Json]:
-        with interpreting(self.manifest.folder):
-            return _Outliner(self).children(node)
+        if id(node) not in self._opened:  # a model may be read one tensor at a time
+            with interpreting(self.manifest.folder):
+                self._opened[id(node)] = _Outliner(self).children(node)
+        return self._opened[id(node)]
 
 
 @contextmanager

@@ -79,6 +79,11 @@ class Target:
     ) -> tuple[dict[str, Any], list[str]]:
         """Undo the renaming by `save_pretrained`. Also returns the keys that the file needs."""
         adapter = peft_adapter(self._model, self.values)
+        if adapter and adapter["problem"] and source.is_adapter:
+            raise CheckpointError(
+                f"The adapter in {source.path} cannot be copied into the model: "
+                f"{adapter['problem']}. Load it with PeftModel.from_pretrained."
+            )
         if adapter and adapter["names"]:
             keys = {name: adapter["prefix"] + key for key, name in adapter["names"].items()}
             if source.is_adapter or any(key in keys and key not in self.values for key in weights):
@@ -99,13 +104,21 @@ class Target:
             return "To keep the rest, load without a model and delete those keys."
         return "To load what matches, pass strict=False." if matched else "No key matches."
 
-    def load(self, weights: dict[str, Any]) -> None:
+    def load(self, weights: dict[str, Any], *, strict: bool) -> None:
         chosen = {key: value for key, value in weights.items() if key in self.values}
         for key, tensor in self.values.items():
             if key in chosen and torch.is_tensor(tensor) and tensor.is_meta:
                 raise CheckpointError(
                     f"The model's {key} is on the meta device, which holds no values. Call "
                     "model.to_empty(device=...) first."
+                )
+        firsts: dict[str, str] = {}
+        for key, value in chosen.items() if strict else ():
+            first = firsts.setdefault(self._owners[key], key)
+            if chosen[first] is not value and not _are_equal(chosen[first], value):
+                raise CheckpointError(
+                    f"The model ties {key} to {first}, and the stored ones differ. Build it "
+                    "without that tie. The model is unchanged."
                 )
         state = OrderedDict(
             (self._live_keys[key], _placed(value, self.values[key]))
@@ -120,6 +133,11 @@ def _fits(key: str, stored: Any, live: Any) -> bool:
     if not torch.is_tensor(live) or is_lazy(live) or key.endswith("_extra_state"):
         return True
     return isinstance(stored, Stored) and stored.shape == live.shape
+
+
+def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    other = other.to(one.dtype)
+    return bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 
 def _describe(value: Any) -> str:

@@ -52,5 +52,5 @@ def load_weights(
 
     weights = use_source(source, at, name, read)
     if target is not None:
-        target.load(weights)
+        target.load(weights, strict=strict)
     return weights
