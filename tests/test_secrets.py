@@ -184,6 +184,10 @@ def test_a_format_1_run_is_hidden_until_a_resume_cleans_it(tmp_path, capsys):
     assert "401 for ***" in said and "dummy" not in said + str(sr.read_runs(tmp_path))
 
     _hide._met.clear()
+    printed(capsys, ["push", run, tmp_path / "copy"], ["verify", tmp_path / "copy"])
+    assert leaks(tmp_path / "copy", "dummy") == []
+
+    _hide._met.clear()
     with sr.Run(run, settings(NEW), seed=7) as resumed:
         assert resumed.resumed
     assert leaks(run, "dummy") == []

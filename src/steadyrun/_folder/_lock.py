@@ -39,7 +39,8 @@ class Lock:
         self._owner = process_identity() | {"folder": self._key, "token": uuid.uuid4().hex}
         self._released = threading.Event()
         self._beating = threading.Lock()
-        self._leaving = self._lost = False
+        self._leaving = False
+        self.known_lost = False  # `lost` as of the last heartbeat, which costs nothing to read
         self._fd = -1
 
         other = _held.get(self._key)
@@ -59,10 +60,10 @@ class Lock:
     @property
     def lost(self) -> bool:
         """Whether another process has taken the folder. Each call asks the file system."""
-        if not self._lost and not self._released.is_set():
+        if not self.known_lost and not self._released.is_set():
             with suppress(OSError):  # a deleted file has no owner, and a bad disk says nothing
-                self._lost = self._read_owner() != self._owner
-        return self._lost
+                self.known_lost = self._read_owner() != self._owner
+        return self.known_lost
 
     def release(self, after: threading.Thread | None = None) -> None:
         """Give the folder up; if a thread is still writing to it, as soon as that has ended."""

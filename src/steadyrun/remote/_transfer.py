@@ -7,7 +7,8 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from steadyrun._format import MANIFEST, METRICS, RECORD, Record
+from steadyrun._folder import clean_folder
+from steadyrun._format import MANIFEST, METRICS, RECORD, Record, digest
 from steadyrun._store import FolderStore, Progress, Store
 from steadyrun.checkpoint import choose_step, steps_text
 from steadyrun.errors import DamagedCheckpointError, FolderError
@@ -68,6 +69,8 @@ def _keep_trying(source: Store, dest: Store, at: str | None, progress: Progress)
 
 def _try(source: Store, dest: Store, at: str | None, progress: Progress, scratch: Path) -> Outcome:
     at_dest, at_source, record = _look(source, dest, scratch, locked=isinstance(dest, FolderStore))
+    as_read = {step: digest(at_source.read(manifest_of(step))) for step in at_source.manifests}
+    clean_folder(at_source.local, record["attempts"])  # our copies; format 1 may hold secrets
     copy, outcome = Destination(at_dest, at_source, record, progress), Outcome()
     steps = _choose(at_source, record, at)
     if record["checkpoint"] is not None and not steps:
@@ -78,7 +81,7 @@ def _try(source: Store, dest: Store, at: str | None, progress: Progress, scratch
             (outcome.copied if copy.add_checkpoint(step) else outcome.present).insert(0, step)
         except DamagedCheckpointError as error:
             now = at_source.manifest_now(step) if step in at_source.manifests else None
-            if step in at_source.damage or now == at_source.read(manifest_of(step)):
+            if step in at_source.damage or (now and digest(now) == as_read[step]):
                 others = at_source.manifests.keys() - {step} if at is not None else ()
                 repair = f" With --at, ask for another: {steps_text(others)}." if others else ""
                 outcome.problems.append(f"{error}{repair}")
