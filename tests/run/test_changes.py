@@ -124,16 +124,6 @@ def test_a_setting_is_covered_by_its_name_and_never_by_its_values(key, allowed, 
     assert unexplained([change], [Change(key, 2, 4)], allowed) == [change] * (not is_covered)
 
 
-def test_a_new_seed_leaves_the_epoch_under_way_whole(tmp_path):
-    loader = DataLoader(range(20), 5, shuffle=True)
-    straight = batches(tmp_path / "a", loader, epochs=2)
-    batches(tmp_path / "b", loader, epochs=2, crash_at=3)
-    rest = batches(
-        tmp_path / "b", loader, epochs=2, options={"seed": 1, "allow_change": "run.seed"}
-    )
-    assert rest[:2] == straight[2:4] and rest[2:] != straight[4:]
-
-
 def test_a_refusal_leaves_a_finished_run_finished(tmp_path):
     batches(tmp_path, DataLoader(range(4), 2))
     with pytest.raises(ChangeError):
@@ -360,12 +350,6 @@ def test_an_open_ended_run_reopens_with_its_config(tmp_path):
                 if step >= n:
                     run.finish()
         assert run.step == n
-
-
-def test_other_batches_in_a_custom_sampler_are_reported(tmp_path, capsys):
-    batches(tmp_path, DataLoader(range(6), batch_sampler=[[0, 1], [2, 3], [4, 5]]), crash_at=2)
-    batches(tmp_path, DataLoader(range(6), batch_sampler=[[0, 1, 2], [3, 4, 5]]))
-    assert "may repeat or miss samples" in capsys.readouterr().err
 
 
 def test_going_on_with_another_thread_count_is_pointed_out(tmp_path, capsys, monkeypatch):

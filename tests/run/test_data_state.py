@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import types
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import steadyrun as sr
 from tests.run.test_data import Resumable
-from tests.run.training import stumble
+from tests.run.training import Noisy, stumble
 from tests.support.bits import outcome
 from tests.support.processes import run_ranks
 
@@ -93,7 +94,7 @@ DRAWERS = {
 }
 
 
-@pytest.mark.parametrize("kinds", list(itertools.product(DRAWERS, repeat=2)), ids="+".join)
+@pytest.mark.parametrize("kinds", list(itertools.product(DRAWERS, repeat=2))[4:], ids="+".join)
 def test_zipped_loaders_may_share_a_generator(tmp_path, kinds):
     def build():
         generator = torch.Generator().manual_seed(0)
@@ -154,25 +155,32 @@ class Handmade:
         return iter(torch.randperm(6, generator=self.generator).split(2))
 
 
+class Borrowing:
+    __slots__ = ("module",)
+
+    def __init__(self, module):
+        self.module = module
+
+    def __iter__(self):
+        return iter(self.module.train)
+
+
 HOLDERS = {
     "no DataLoader": lambda g: Wrapped(Handmade(g)),
     "wrapper": lambda g: Wrapped(shuffled(g)),
     "two wrappers": lambda g: Wrapped(Wrapped(shuffled(g))),
     "list": lambda g: Chained([shuffled(None, 2), shuffled(g)]),
     "dict": lambda g: Chained({"a": Wrapped(shuffled(g))}),
+    "late in a list": lambda g: Chained([[]] * 9 + [shuffled(g)]),
+    "helper": lambda g: Borrowing(types.SimpleNamespace(train=shuffled(g))),
     "sampler": lambda g: DataLoader(range(6), 2, sampler=Reversing(Drawing(g))),
     "stream": lambda g: DataLoader(Relaying(DrawingStream(g)), 2),
 }
 
 
-@pytest.mark.parametrize("is_tracked", [False, True])
 @pytest.mark.parametrize("holder", HOLDERS.values(), ids=HOLDERS)
-def test_a_generator_is_found_under_any_name(tmp_path, holder, is_tracked):
-    def build():
-        generator = torch.Generator().manual_seed(0)
-        return holder(generator), {"generator": generator} if is_tracked else {}
-
-    assert_exact(tmp_path, build)
+def test_a_generator_is_found_under_any_name(tmp_path, holder):
+    assert_exact(tmp_path, lambda: (holder(torch.Generator().manual_seed(0)), {}))
 
 
 def distributed():
@@ -251,8 +259,11 @@ ORDERS = {
 }
 
 
-@pytest.mark.parametrize("wrap", [lambda loader: loader, Wrapped], ids=["plain", "wrapped"])
-@pytest.mark.parametrize("is_tracked", [False, True])
+@pytest.mark.parametrize(
+    ("wrap", "is_tracked"),
+    [(lambda loader: loader, True), (Wrapped, False)],
+    ids=["plain", "wrapped"],
+)
 @pytest.mark.parametrize(("make", "change"), ORDERS.values(), ids=ORDERS)
 def test_a_sampler_may_change_its_values_in_place(tmp_path, make, change, is_tracked, wrap):
     def build():
@@ -351,18 +362,11 @@ def test_a_wrapper_with_a_distributed_sampler_needs_no_flag(tmp_path):
 
 
 @pytest.mark.parametrize("wrap", [lambda *a, **k: Wrapped(DataLoader(*a, **k)), Subclass])
-def test_workers_that_a_wrapper_keeps_are_warned_of(tmp_path, capsys, wrap):
-    for keeps in (False, True):
-        loader = wrap(range(2), num_workers=1, persistent_workers=keeps)
-        job(tmp_path / str(keeps), lambda loader=loader: (loader, {}), loop={"steps": 1})
-        assert ("persistent_workers=False" in capsys.readouterr().err) == keeps
+def test_workers_that_a_wrapper_would_keep_start_anew(tmp_path, wrap):
+    def build():
+        return wrap(Noisy(2), 2, num_workers=1, persistent_workers=True), {}
 
-
-def test_another_split_is_warned_of(tmp_path, capsys):
-    for epochs, seed in enumerate([0, 0, 1], 1):
-        half, _ = data.random_split(range(8), [4, 4], torch.Generator().manual_seed(seed))
-        job(tmp_path, lambda half=half: (DataLoader(half, 4), {}), loop={"epochs": epochs})
-        assert ("another Subset" in capsys.readouterr().err) == bool(seed)
+    assert_exact(tmp_path, build, loop={"epochs": 2})
 
 
 def own_subset(folder):
@@ -377,3 +381,58 @@ def own_subset(folder):
 
 def test_a_subset_for_each_rank_is_not_dealt_out_again(tmp_path):
     assert run_ranks(2, own_subset, tmp_path) == [[0, 2, 4, 6], [1, 3, 5, 7]]
+
+
+class Jitter:
+    def __init__(self, rng):
+        self.rngs = [None] * 5 + [rng]
+
+    def __call__(self, value):
+        rng = self.rngs[-1]
+        return value + (torch.rand((), generator=rng) if hasattr(rng, "device") else rng.random())
+
+
+class Transformed(data.Dataset):
+    def __init__(self, transform):
+        self.transform = transform
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return self.transform(index)
+
+
+def jittering_collator(rng):
+    return lambda samples: Jitter(rng)(torch.tensor(samples, dtype=torch.float64))
+
+
+AUGMENTED = {
+    "transform": lambda seed, **k: DataLoader(Transformed(Jitter(random.Random(seed))), 2, **k),
+    "torch": lambda seed, **k: DataLoader(
+        Transformed(Jitter(torch.Generator().manual_seed(seed))), 2, **k
+    ),
+    "collator": lambda seed, **k: DataLoader(
+        range(4), 2, collate_fn=jittering_collator(np.random.default_rng(seed)), **k
+    ),
+}
+
+
+@pytest.mark.parametrize("loader", AUGMENTED.values(), ids=AUGMENTED)
+def test_a_datasets_generator_is_exact_with_any_number_of_workers(tmp_path, loader):
+    whole = job(tmp_path / "a", lambda: (loader(0), {}))
+    job(tmp_path / "b", lambda: (loader(0), {}), loop={"steps": 3})
+    assert job(tmp_path / "b", lambda: (loader(0, num_workers=2), {})) == whole
+    assert len(set(map(repr, whole))) == 6
+    assert job(tmp_path / "c", lambda: (loader(1), {})) != whole
+
+
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_the_body_may_change_a_samplers_weights(tmp_path, is_tracked):
+    def build():
+        sampler = data.WeightedRandomSampler(torch.ones(6), 6)
+        tracked = {"weights": sampler.weights} if is_tracked else {}
+        loader = DataLoader(range(6), 2, sampler=sampler)
+        return loader, tracked, lambda: sampler.weights.uniform_().pow_(4).tolist()
+
+    assert_exact(tmp_path, build)

@@ -4,11 +4,12 @@ from steadyrun._lazy import lazy_names
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from steadyrun._data._attributes import has_state
     from steadyrun._data._feed import Feed, Step
     from steadyrun._data._generators import GENERATORS, get_state, set_state
     from steadyrun._data._order import in_bursts
     from steadyrun._data._predict import predict
-    from steadyrun._data._source import Context, has_state
+    from steadyrun._data._source import Context
     from steadyrun._data._workers import STOP_SIGNALS, shield
 else:
     __getattr__, __dir__ = lazy_names(__name__)

@@ -1,4 +1,4 @@
-"""Copies of a sampler's values, which may be lists of millions: cheap to take and to compare."""
+"""Copies of a loader's values, which may be lists of millions: cheap to take and to compare."""
 
 from __future__ import annotations
 
@@ -21,23 +21,30 @@ _DEPTH = 4
 
 
 class Copy:
-    def __init__(self, value: Any) -> None:
-        self._value = _copied(value, _DEPTH)
+    def __init__(self, value: Any, *, is_state: bool = False) -> None:
+        """The state of a generator, or a `state_dict`, is stored as any tracked state is."""
+        self._value = copy.deepcopy(value) if is_state else _copied(value, _DEPTH)
+        self._is_state = is_state
 
     def matches(self, value: Any) -> bool:
         try:
             return _same(self._value, value)
-        except (ValueError, RuntimeError):  # == met arrays inside other objects
+        except (ValueError, RuntimeError, TypeError):  # == met arrays inside other objects
             return False
+
+    def equals(self, other: Copy) -> bool:
+        return self is other or self.matches(other._value)
 
     def into(self, live: Any) -> Any:
         """The value, written into `live` where it fits, so that other names for that still hold."""
-        return _merged(live, _copied(self._value, _DEPTH))
+        return _merged(live, Copy(self._value, is_state=self._is_state)._value)
 
     @cached_property
     def packed(self) -> Any:
         """One array, since a long list would swell the manifest. None if it cannot be stored."""
         value = self._value
+        if self._is_state or type(value) in (bool, int, float, type(None)):
+            return {"value": value}
         if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.dtype.isnative:
             return {"array": value}
         if type(value) is torch.Tensor and value.device.type == "cpu":
@@ -50,6 +57,8 @@ class Copy:
 
     @classmethod
     def unpack(cls, packed: Any) -> Copy:
+        if "value" in packed:
+            return cls(packed["value"], is_state=True)
         if "array" in packed:
             return cls(packed["array"])
         return cls(_Decoder().decode(json.loads(packed["json"].tobytes())))
@@ -80,8 +89,23 @@ class _Decoder(Decoder):
         return torch.tensor(items, dtype=dtype, device=node["device"]).reshape(node["shape"])
 
 
+def is_small(value: Any, room: int = 2**18) -> bool:
+    """Whether it is an order or a mixture by its size, and not the data itself."""
+    level = [value]
+    for _ in range(_DEPTH + 1):
+        holders = [item for item in level if isinstance(item, (*_MUTABLE, tuple))]
+        room -= sum(64 + v.nbytes // 64 if isinstance(v, _ARRAYS) else len(v) for v in holders)
+        if room < 0:
+            return False
+        items = (v.values() if isinstance(v, dict) else v for v in holders)
+        level = [item for v in items if not isinstance(v, _ARRAYS) for item in v]
+    return True
+
+
 def _is_nested(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], _MUTABLE)
+    return type(value) in (list, tuple) and any(
+        issubclass(kind, _MUTABLE) for kind in set(map(type, value))
+    )
 
 
 def _copied(value: Any, depth: int) -> Any:
@@ -92,7 +116,7 @@ def _copied(value: Any, depth: int) -> Any:
     if not depth or type(value).__module__ not in ("builtins", "collections"):
         return value
     if _is_nested(value):
-        return [_copied(item, depth - 1) for item in value]
+        return type(value)(_copied(item, depth - 1) for item in value)
     result: Any = copy.copy(value) if isinstance(value, _MUTABLE) else value
     if isinstance(value, dict):
         for key, item in value.items():
@@ -121,7 +145,7 @@ def _merged(live: Any, new: Any) -> Any:
     if isinstance(live, _ARRAYS):
         if (live.shape, live.dtype) != (new.shape, new.dtype):
             return new
-        live[...] = new
+        (live.detach() if isinstance(live, torch.Tensor) else live)[...] = new
         return live
     if isinstance(live, dict):
         new = {key: _merged(live.get(key), item) for key, item in new.items()}

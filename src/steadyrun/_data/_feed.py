@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from steadyrun import console
 from steadyrun._changes import Change, is_allowed
+from steadyrun._data import _libraries
 from steadyrun._data._mapped import Mapped
-from steadyrun._data._parts import parts
-from steadyrun._data._source import Context, Cursor, Epoch, Source
-from steadyrun._data._stream import Stream, iterates_as_torch_does
-from steadyrun.dist import Team
+from steadyrun._data._parts import Parts
+from steadyrun._data._ranks import Batch, ending_together, refusing_identical
+from steadyrun._data._source import Context, Epoch, Position, Source
+from steadyrun._data._stream import Stream
+from steadyrun._data._stream_parts import has_distributed_sampler, iterates_as_torch_does
 from steadyrun.errors import ChangeError
 
 
@@ -27,15 +28,14 @@ class Step:
     epoch: int
     epoch_start: bool
     epoch_end: bool
-    cursors: Sequence[Cursor] = ()  # the position after it
-
-
-# Some data, each loader's cursor after it, and whether it ends the epoch.
-_Batch = tuple[Any, list[Cursor], bool]
+    offsets: Sequence[int] = ()  # the position after it
 
 
 class Feed:
-    """The position counts what was handed to the loop, never what was prefetched."""
+    """The position counts what was handed to the loop, never what was prefetched.
+
+    Nothing of an epoch is read or drawn before `batches` is asked for it.
+    """
 
     def __init__(
         self, loaders: Any, accumulate: int | None, context: Context, epoch: int = 0
@@ -45,12 +45,19 @@ class Feed:
         if self._zipped and not loaders:
             raise ValueError("run.steps got an empty tuple. Pass a loader, or a tuple of loaders.")
         each = loaders if self._zipped else [loaders]
-        self._sources = [_source(one, index, context, epoch) for index, one in enumerate(each)]
+        self._at = Position(epoch, epoch, context.seed)
+        self._sources = [_source(one, index, context, self._at) for index, one in enumerate(each)]
+        self._streams = {i: one for i, one in enumerate(self._sources) if isinstance(one, Stream)}
         self._accumulate, self._context = accumulate, context
-        self.epoch = epoch
-        self._cursors = [Cursor() for _ in self._sources]
-        self._order_seed = context.seed
+        self._offsets: Sequence[int] = [0] * len(self._sources)
+        self._running: Iterator[Batch] | None = None
         self._loaded: list[Any] = []  # the sources' stored states, until they have taken them on
+        self._allowed: list[str] = []
+        self._is_new = True
+
+    @property
+    def epoch(self) -> int:
+        return self._at.epoch
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -59,7 +66,7 @@ class Feed:
 
     @property
     def is_mid_epoch(self) -> bool:
-        return self._cursors[0].offset > 0
+        return self._offsets[0] > 0
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -67,55 +74,67 @@ class Feed:
         return self._steps_after([0] * len(self._sources))
 
     def steps_left(self, epochs: int) -> int | None:
-        rest, whole = self._steps_after([c.offset for c in self._cursors]), self.steps_per_epoch
+        rest, whole = self._steps_after(self._offsets), self.steps_per_epoch
         return None if rest is None or whole is None else rest + whole * (epochs - self.epoch - 1)
 
-    def _steps_after(self, offsets: list[int]) -> int | None:
+    def _steps_after(self, offsets: Sequence[int]) -> int | None:
         lengths = [s.batches_after(n) for s, n in zip(self._sources, offsets, strict=True)]
         known = [length for length in lengths if length is not None]
         return -(-min(known) // (self._accumulate or 1)) if known else None
 
     def state(self) -> dict[str, Any]:
-        states = self._loaded or [source.state() for source in self._sources]
-        return {
-            "epoch": self.epoch,
-            "order_seed": self._order_seed,
-            "sources": [
-                {"layout": source.layout, "state": state, **cursor._asdict()}
-                for source, state, cursor in zip(self._sources, states, self._cursors, strict=True)
-            ],
-        }
+        pairs = list(zip(self._sources, self._offsets, strict=True))
+        states = self._loaded or [source.state(offset) for source, offset in pairs]
+        sources = [
+            {"layout": source.layout, "state": state, "offset": offset}
+            for (source, offset), state in zip(pairs, states, strict=True)
+        ]
+        return {**asdict(self._at), "seed": self._context.seed, "sources": sources}
 
     def load(self, state: dict[str, Any], allowed: list[str]) -> list[Change]:
         """Go to a stored position. One that the loaders cannot reach may end its epoch early."""
-        self.epoch = state["epoch"]
-        stored = state["sources"]
+        at, stored, self._allowed = self._at, state["sources"], allowed
+        at.epoch, at.first_epoch, self._is_new = state["epoch"], state["first_epoch"], False
         then, now = [s["layout"] for s in stored], [source.layout for source in self._sources]
-        if then == now:
-            self._cursors = [Cursor(s["offset"], s["stream"], s["before"]) for s in stored]
-            for source, entry in zip(self._sources, stored, strict=True):
-                source.load(entry["state"])
-            self._loaded = [entry["state"] for entry in stored]
-            if self.is_mid_epoch:  # a new seed must not reshuffle an epoch that is under way
-                self._order_seed = state["order_seed"]
-        elif stored[0]["offset"] and not is_allowed("run.position", allowed):
-            raise ChangeError(
-                f"The run stopped within epoch {self.epoch}, reading {' and '.join(then)}. That "
-                f"place cannot be found in {' and '.join(now)}. Resume as before; or give up the "
-                "rest of this epoch with allow_change=['run.position']."
-            )
-        elif stored[0]["offset"]:
-            console.get_logger("steadyrun").warning("Skipping the rest of epoch %d.", self.epoch)
-            self.epoch += 1
-        return []
+        if then != now:
+            if stored[0]["offset"] and not is_allowed("run.position", allowed):
+                raise ChangeError(
+                    f"The run stopped within epoch {at.epoch}, reading {' and '.join(then)}. That "
+                    f"place cannot be found in {' and '.join(now)}. Resume as before; or give up "
+                    "the rest of this epoch with allow_change=['run.position']."
+                )
+            if stored[0]["offset"]:
+                console.get_logger("steadyrun").warning("Skipping the rest of epoch %d.", at.epoch)
+                at.epoch += 1
+            return []
+
+        offsets = self._offsets = [entry["offset"] for entry in stored]
+        if self.is_mid_epoch:
+            at.order_seed, at.new_seeds = state["order_seed"], list(state["new_seeds"])
+            if state["seed"] != self._context.seed:
+                at.new_seeds.append((self._context.seed, offsets))
+        self._loaded = [entry["state"] for entry in stored]
+        each = zip(self._sources, self._loaded, offsets, strict=True)
+        differences = [source.load(one, offset) for source, one, offset in each]
+        for source in self._sources:
+            source.catch_up()
+        is_second = at.epoch == at.first_epoch + 1 and not self.is_mid_epoch
+        if self._context.nested and is_second and any(differences):
+            # After one epoch, nothing shows whether the script builds other data for each.
+            console.warn("Epoch %d has other data than epoch %d had.", at.epoch, at.epoch - 1)
+            return []
+        return self._other_data(differences)
 
     def batches(self) -> Iterator[Step]:
         """What remains of this epoch. Commit each step before asking for the next."""
         epoch, first = self.epoch, not self.is_mid_epoch
-        for payload, cursors, last in self._batches():
-            yield Step(payload, epoch, first, last, cursors)
-            del payload  # or it would stay in memory while the next is read
+        self._running = self._running or self._open()
+        while self.epoch == epoch and self._running and (batch := next(self._running, None)):
+            yield Step(batch[0], epoch, first, batch[2], batch[1])
+            del batch  # or it would stay in memory while the next is read
             first = False
+        for stream in self._streams.values():
+            stream.leave()
         if first:
             raise ValueError(
                 f"The loader is empty: it gave no batch in epoch {epoch}. Is the dataset "
@@ -125,46 +144,52 @@ class Feed:
 
     def commit(self, step: Step) -> None:
         """Move the position past `step`, which for an epoch's last is into the next epoch."""
-        self._cursors = list(step.cursors)
+        self._offsets = step.offsets
         if step.epoch_end:
-            self.end_epoch()
-
-    def close(self) -> None:
-        """Also lets go of the loaders: the garbage collector ends their workers only slowly."""
-        while self._sources:
-            self._sources.pop().close()
+            self._next_epoch()
+        for index, stream in self._streams.items():
+            stream.commit(step.offsets[index], step.epoch_end)
 
     def end_epoch(self) -> None:
         """Give up what remains of this epoch, as after a `break`."""
-        self.epoch += 1
-        self._cursors = [cursor._replace(offset=0) for cursor in self._cursors]
-        self._order_seed = self._context.seed
+        if self.is_mid_epoch and self._running is None:
+            self._running = self._open()  # the loaders must have read what they had then
+        self._next_epoch()
+        for stream in self._streams.values():
+            stream.leave()
 
-    def _batches(self) -> Iterator[_Batch]:
-        pairs = list(zip(self._sources, self._cursors, strict=True))
-        if self._loaded:
-            for source, cursor in pairs:
-                source.rewind(self.epoch, cursor, self._order_seed)
-            if not self.is_mid_epoch:
-                for source in self._sources:
-                    source.catch_up()
-        epochs = [source.epoch(self.epoch, cursor, self._order_seed) for source, cursor in pairs]
+    def close(self) -> None:
+        """Also lets go of the loaders: the garbage collector ends their workers only slowly."""
+        self._running, self._streams = None, {}
+        while self._sources:
+            self._sources.pop().close()
+
+    def _next_epoch(self) -> None:
+        was_open, self._running = self._running is not None, None
+        for source in self._sources if was_open else ():
+            source.end_epoch()
+        self._offsets = [0] * len(self._sources)
+        self._at.epoch += 1
+        self._at.order_seed, self._at.new_seeds = self._context.seed, []
+
+    def _open(self) -> Iterator[Batch]:
+        team, sources = self._context.team, self._sources
+        epochs = [source.epoch(n) for source, n in zip(sources, self._offsets, strict=True)]
         batches = _zipped(epochs) if self._zipped else _alone(epochs[0])
-        must_vote = self._context.team.size > 1 and any(s.may_be_uneven for s in self._sources)
         if self.is_mid_epoch:
             self._replay(epochs)
-            if must_vote:  # the checkpoint was taken with one more batch read, for the vote
-                batches = chain(list(islice(batches, 1)), batches)
             self._catch_up()
-        self._loaded = []
-        if must_vote:
-            batches = _ending_together(batches, self._context.team)
+        if team.size > 1 and self._is_new and all(s.may_be_identical for s in sources):
+            batches = refusing_identical(batches, team)
+        if team.size > 1 and any(source.may_be_uneven for source in sources):
+            batches = ending_together(batches, team)
+        self._loaded, self._is_new = [], False
         return _grouped(batches, self._accumulate) if self._accumulate else batches
 
     def _replay(self, epochs: list[Epoch]) -> None:
         """The streams take turns, as they did then."""
-        streams = [index for index, source in enumerate(self._sources) if source.replays]
-        total = self._cursors[streams[0]].offset if streams else 0
+        streams = {index: stream for index, stream in self._streams.items() if stream.replays}
+        total = max((self._offsets[index] for index in streams), default=0)
         for done in range(total):
             if any(next(epochs[index], None) is None for index in streams):
                 raise ChangeError(
@@ -172,68 +197,55 @@ class Feed:
                     "in this epoch. Resume with the same data, or start a new folder."
                 )
             self._context.replaying("the stream", done + 1, total)
+        if self._streams:
+            may_differ = is_allowed("run.data", self._allowed)
+            found = [stream.judge_replay(may_differ) for stream in self._streams.values()]
+            self._other_data([one for each in self._context.team.exchange(found) for one in each])
+
+    def _other_data(self, differences: list[str | None]) -> list[Change]:
+        how = next(filter(None, differences), None)
+        if how is not None and not is_allowed("run.data", self._allowed):
+            raise ChangeError(
+                f"The loader's data is not what the run has trained on so far: {how}. Resume with "
+                "the same data (a random split needs a seed, and what the loop changes must be "
+                "tracked), use a new folder, or go on with "
+                f"Run(..., allow_change={[*self._allowed, 'run.data']!r})."
+            )
+        return [] if how is None else [Change("run.data", "as at the checkpoint", how)]
 
     def _catch_up(self) -> None:
         """A generator stays as it is if one of its holders has yet to repeat some draws."""
-        behind = [(s.generators, s.generators.get()) for s in self._sources if not s.can_catch_up]
+        behind = [(s, s.attributes.snapshot()) for s in self._sources if not s.can_catch_up]
+        for stream in self._streams.values():
+            stream.read_ahead()
         for source in self._sources:
             if source.can_catch_up:
                 source.catch_up()
-        for generators, states in behind:
-            generators.set(states)
+        for source, copies in behind:
+            source.attributes.restore(copies)
 
 
-def _alone(epoch: Epoch) -> Iterator[_Batch]:
-    return ((data, [cursor], last) for data, (cursor, last) in epoch)
+def _alone(epoch: Epoch) -> Iterator[Batch]:
+    return ((data, [offset], last) for data, (offset, last) in epoch)
 
 
-def _zipped(epochs: list[Epoch]) -> Iterator[_Batch]:
+def _zipped(epochs: list[Epoch]) -> Iterator[Batch]:
     for row in zip(*epochs, strict=False):
         data, labels = zip(*row, strict=True)
-        cursors, lasts = zip(*labels, strict=True)
-        yield data, list(cursors), any(lasts)
+        offsets, lasts = zip(*labels, strict=True)
+        yield data, list(offsets), any(lasts)
         if any(lasts):
             return
 
 
-def _grouped(batches: Iterator[_Batch], size: int) -> Iterator[_Batch]:
+def _grouped(batches: Iterator[Batch], size: int) -> Iterator[Batch]:
     while group := list(islice(batches, size)):
-        _, cursors, last = group[-1]
-        yield [data for data, _, _ in group], cursors, last
+        _, offsets, last = group[-1]
+        yield [data for data, _, _ in group], offsets, last
         del group
 
 
-def _ending_together(batches: Iterator[_Batch], team: Team) -> Iterator[_Batch]:
-    """End the epoch on all ranks when one runs out.
-
-    Each vote is cast a batch early and read a batch later, so that nobody waits for it.
-    """
-    ahead: deque[tuple[_Batch | None, Callable[[], list[float]]]] = deque()
-
-    def read_ahead() -> None:
-        batch = next(batches, None)
-        ahead.append((batch, team.start_sum([batch is None, batch is None or batch[2]])))
-
-    read_ahead()
-    while True:
-        batch, vote = ahead.popleft()
-        missing, ending = vote()
-        if missing or batch is None:
-            return
-        if not ending:
-            read_ahead()
-        elif ending < team.size:
-            console.get_logger("steadyrun").warning(
-                "The data ran out on %d of %d ranks, which ends the epoch on all.",
-                ending,
-                team.size,
-            )
-        yield batch[0], batch[1], bool(ending)
-        if ending:
-            return
-
-
-def _source(loader: Any, index: int, context: Context, epoch: int) -> Source:
+def _source(loader: Any, index: int, context: Context, at: Position) -> Source:
     name = type(loader).__name__
     if isinstance(loader, Iterator) and not isinstance(loader, IterableDataset):
         raise TypeError(
@@ -251,21 +263,16 @@ def _source(loader: Any, index: int, context: Context, epoch: int) -> Source:
     if isinstance(loader, Sequence):
         loader = DataLoader(loader, batch_size=None, collate_fn=_as_it_is)  # type: ignore[arg-type]
     if iterates_as_torch_does(loader) and not is_stream:
-        return Mapped(loader, index, context, epoch)
-    shared_out = context.sharded or _is_shared_out(loader)
-    if context.team.size > 1 and not is_stream and not shared_out:
+        return Mapped(loader, index, context, at)
+    parts = Parts(loader)
+    is_prepared = any(map(_libraries.is_prepared, parts.readers()))
+    is_shared_out = context.sharded or is_prepared or has_distributed_sampler(parts)
+    if context.team.size > 1 and not is_stream and not is_shared_out:
         raise TypeError(
             f"A {name} has its own way to iterate, so its batches cannot be dealt out among the "
             "ranks. Give each rank its own share and pass sharded=True, or use a plain DataLoader."
         )
-    return Stream(loader, index, context)
-
-
-def _is_shared_out(loader: object) -> bool:
-    inner = [parts(part) for part in parts(loader) if isinstance(part, DataLoader)]
-    return all(
-        any(isinstance(p, DistributedSampler) for p in one) for one in inner or [parts(loader)]
-    )
+    return Stream(parts, index, context, at)
 
 
 def _as_it_is(batch: Any) -> Any:

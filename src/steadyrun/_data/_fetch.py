@@ -3,31 +3,45 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from itertools import repeat
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
-from torch.utils.data import DataLoader, TensorDataset, default_collate
+from torch.utils.data import DataLoader, TensorDataset, default_collate, get_worker_info
 
 from steadyrun import _torch_private, seeding
 from steadyrun._data import _workers
+from steadyrun._data._generators import seed_each, seeded
+from steadyrun._data._parts import Parts
 
 Label = TypeVar("Label")
+_workers_generators: list[Any] = []  # in a worker: those of its dataset and collate_fn
 
 
 class _Request(NamedTuple):
     seed: int
+    salt: str
     indices: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker unpickles each request just before it serves it. Seeding there needs no wrapper
         # around the dataset, so get_worker_info().dataset is still the user's own.
-        return _seed_then, (self.seed, self.indices)
+        return _seed_then, tuple(self)
 
 
-def _seed_then(seed: int, indices: Any) -> Any:
+def _seed_then(seed: int, salt: str, indices: Any) -> Any:
     seeding.reseed(seed)
+    if _workers_generators:
+        seed_each(_workers_generators, seeding.derive(seed, salt))
     return indices
+
+
+def _find_generators(collate_fn: object) -> None:
+    if (worker := get_worker_info()) is not None:
+        _workers_generators[:] = Parts(worker.dataset).generators(worker.dataset, collate_fn)
 
 
 class _Queue:
@@ -41,32 +55,87 @@ class _Queue:
 
 
 class Fetcher:
+    """The generators that the dataset and `collate_fn` hold are seeded for each batch too.
+
+    So a batch is the same whichever worker reads it, and whatever was read before. `salt` stands
+    for the seeds that the user gave them; with None they are left alone.
+    """
+
     def __init__(
-        self, loader: DataLoader[Any], *, persistent: bool, device: torch.device | None
+        self,
+        loader: DataLoader[Any],
+        salt: str | None,
+        *,
+        persistent: bool = False,
+        device: torch.device | None = None,
     ) -> None:
-        self._loader, self._device = loader, device
+        self._loader, self._device, self._salt = loader, device, salt or ""
+        self._seeds_held = salt is not None
+        self._held: list[Any] = []
+        self._seeded: list[Any] = []
+        self._persistent = persistent
         self._queue = _Queue()
         self._inner: DataLoader[Any] | None = None
         is_usual = loader.collate_fn is default_collate and _torch_private.collates_as_usual()
         self._table = _plain_table(loader) if is_usual else None
         self._collate = _collate if is_usual else loader.collate_fn
-        if loader.num_workers or (loader.pin_memory and torch.accelerator.is_available()):
-            batching: dict[str, Any] = {"batch_sampler": self._queue}
-            if loader.batch_sampler is None:
-                batching = {"sampler": self._queue, "batch_size": None}
-            self._inner = _workers.rebuilt(loader, persistent=persistent, **batching)
+
+    def hold(self, generators: list[Any], left_alone: Sequence[Any] = ()) -> None:
+        """Take note of the generators that were found in the dataset and `collate_fn`."""
+        self._held = generators
+        self._seeded = [g for g in generators if self._seeds_held and g not in left_alone]
 
     def fetch(
         self, tasks: Iterable[tuple[Any, int, Label]], workers_seed: int
     ) -> Iterator[tuple[Any, Label]]:
         """For each (indices, seed, label), the batch and its label."""
-        if self._inner is not None:
+        loader = self._loader
+        if loader.num_workers or (loader.pin_memory and torch.accelerator.is_available()):
+            if self._inner is None:
+                self._inner = self._rebuilt(self._queue, persistent_workers=self._persistent)
             return self._through(self._inner, tasks, workers_seed)
-        return ((self._read(indices, seed), label) for indices, seed, label in tasks)
+        read = self._read_seeded if self._seeded else self._read
+        return ((read(indices, seed), label) for indices, seed, label in tasks)
+
+    def look_at(
+        self, indices: list[Any], look: Callable[[Any], Any], others: list[Any]
+    ) -> list[Any]:
+        """`look` at single samples, each under a fixed seed. No generator is disturbed,
+        nor any of the `others`.
+
+        With workers, one of them reads: the dataset may open a file that must not be forked.
+        """
+        loader, seeds = self._loader, [seeding.derive("look", repr(index)) for index in indices]
+        if loader.num_workers:
+            requests = list(map(_Request, seeds, repeat(self._salt), indices))
+            options = {"num_workers": 1, "pin_memory": False, "collate_fn": look}
+            return list(_workers.start(self._rebuilt(requests, batched=False, **options), 0))
+        seen = []
+        with seeding.preserved(self._device):
+            for index, seed in zip(indices, seeds, strict=True):
+                seeding.reseed(seed, self._device)
+                salted = seeding.derive(seed, self._salt)
+                with seeded(others, salted), seeded(self._held, salted):
+                    seen.append(look(loader.dataset[index]))
+        return seen
 
     def close(self) -> None:
         """Let persistent workers go now, and not whenever the garbage collector runs."""
         self._queue.items, self._inner = iter(()), None
+
+    def _rebuilt(self, requests: Any, batched: bool = True, **options: Any) -> DataLoader[Any]:
+        loader = self._loader
+        if batched and loader.batch_sampler is not None:
+            options["batch_sampler"] = requests
+        else:
+            options |= {"sampler": requests, "batch_size": None}
+        may_hold = self._seeds_held and (self._held or loader.worker_init_fn)
+        find = partial(_find_generators, loader.collate_fn) if may_hold else None
+        return _workers.rebuilt(loader, find, **options)
+
+    def _read_seeded(self, indices: Any, seed: int) -> Any:
+        with seeded(self._seeded, seeding.derive(seed, self._salt)):
+            return self._read(indices, seed)
 
     def _read(self, indices: Any, seed: int) -> Any:
         if self._table is not None and set(map(type, indices)) == {int}:
@@ -84,18 +153,21 @@ class Fetcher:
         self, inner: DataLoader[Any], tasks: Iterable[tuple[Any, int, Label]], workers_seed: int
     ) -> Iterator[tuple[Any, Label]]:
         labels: deque[Label] = deque()
+        reading = ExitStack()
 
         def requests() -> Iterator[Any]:
             for indices, seed, label in tasks:
                 labels.append(label)
                 if inner.num_workers:
-                    yield _Request(seed, indices)
+                    yield _Request(seed, self._salt, indices)
                 else:
                     seeding.reseed(seed, self._device)
+                    reading.enter_context(seeded(self._seeded, seeding.derive(seed, self._salt)))
                     yield indices
 
         self._queue.items = requests()
         for batch in _workers.start(inner, workers_seed):
+            reading.close()
             yield batch, labels.popleft()
 
 

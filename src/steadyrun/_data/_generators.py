@@ -1,15 +1,23 @@
-"""The generators and counters that samplers and streams hold, and their states."""
+"""The generators that samplers and datasets hold."""
 
 from __future__ import annotations
 
 import random
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+from steadyrun import seeding
+
+GENERATORS: tuple[type, ...] = (
+    torch.Generator,
+    np.random.Generator,
+    np.random.RandomState,
+    random.Random,
+)
 
 
 def get_state(generator: Any) -> Any:
@@ -31,46 +39,32 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-class Attached:
-    """The generators that some objects, such as a loader and its sampler, hold as attributes."""
-
-    def __init__(self, owners: Iterable[object]) -> None:
-        self._owners = list(owners)
-
-    def get(self) -> dict[str, Any]:
-        return {name: get_state(generator) for name, generator in self._found().items()}
-
-    def set(self, states: dict[str, Any]) -> None:
-        for name, generator in self._found().items():
-            if name in states:
-                set_state(generator, states[name])
-
-    def _found(self) -> dict[str, Any]:
-        return {
-            f"{index}.{name}.{type(value).__module__}": value
-            for index, owner in enumerate(self._owners)
-            for name, value in getattr(owner, "__dict__", {}).items()
-            if isinstance(value, GENERATORS) and not isinstance(value, random.SystemRandom)
-        }
+def is_own_generator(value: object) -> bool:
+    """The global ones are seeded anyway, and the operating system's has no state."""
+    if not issubclass(type(value), GENERATORS) or isinstance(value, random.SystemRandom):
+        return False
+    owners = (getattr(draw, "__self__", None) for draw in (random.random, np.random.rand))
+    return all(value is not one for one in (torch.default_generator, *owners))
 
 
-class Counters:
-    """The whole numbers that some objects hold as attributes, such as a count of epochs."""
+def seed_each(generators: Sequence[Any], seed: int) -> None:
+    for index, generator in enumerate(generators):
+        own = seeding.derive(seed, "held", index) % 2**32
+        if isinstance(generator, np.random.Generator):
+            set_state(generator, type(generator.bit_generator)(own).state)
+        elif isinstance(generator, torch.Generator):
+            generator.manual_seed(own)
+        else:
+            generator.seed(own)
 
-    def __init__(self, owners: Iterable[object]) -> None:
-        self._owners = [owner for owner in owners if hasattr(owner, "__dict__")]
 
-    def get(self) -> dict[tuple[int, str], int]:
-        return {
-            (index, name): value
-            for index, owner in enumerate(self._owners)
-            for name, value in vars(owner).items()
-            if type(value) is int
-        }
-
-    def set(self, values: dict[Any, int], at_other_times: list[dict[Any, int]]) -> None:
-        """Only numbers that have moved are counters. The rest are settings, which may be new."""
-        for (index, name), value in values.items():
-            moved = any(other.get((index, name)) != value for other in at_other_times)
-            if moved and index < len(self._owners):
-                vars(self._owners[index])[name] = value
+@contextmanager
+def seeded(generators: Sequence[Any], seed: int) -> Iterator[None]:
+    """They come back as they were, just as if a worker had drawn from its copies."""
+    states = list(map(get_state, generators))
+    seed_each(generators, seed)
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            set_state(generator, state)

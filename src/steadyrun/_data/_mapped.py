@@ -2,68 +2,59 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
-import xxhash
 from torch.utils.data import DataLoader
 
 from steadyrun import console, seeding
+from steadyrun._data._attributes import Attributes, Copies, has_state
 from steadyrun._data._fetch import Fetcher
-from steadyrun._data._generators import Attached, Counters
-from steadyrun._data._order import Order, in_bursts, with_last
-from steadyrun._data._parts import around, epoch_setters, parts, subsets
-from steadyrun._data._remembered import Remembered
-from steadyrun._data._source import Context, Cursor, Epoch, has_state, length_of
+from steadyrun._data._generators import get_state
+from steadyrun._data._order import Order, fingerprint_of, in_bursts, reordered, with_last
+from steadyrun._data._parts import Parts
+from steadyrun._data._recognition import Recognition
+from steadyrun._data._source import Context, Epoch, Position, length_of
+from steadyrun._tensors import fingerprint
 from steadyrun.errors import UsageError
-
-_COMPARED_ITEMS = 64
 
 
 class Mapped:
-    replays = False
-
-    def __init__(self, loader: DataLoader[Any], index: int, context: Context, epoch: int) -> None:
-        self._first_epoch = epoch
-        self._dataset, self._index, self._context = loader.dataset, index, context
+    def __init__(self, loader: DataLoader[Any], index: int, context: Context, at: Position) -> None:
+        self._loader, self._index, self._context, self._at = loader, index, context, at
         team = context.team
         order = self._order = Order(loader, team.rank, team.size, context.sharded)
-        self._setters = epoch_setters(loader)
-        # Persistent workers hold copies of the dataset that set_epoch would never reach.
-        stale = epoch_setters(loader.dataset) or epoch_setters(loader.collate_fn)
-        persistent = loader.persistent_workers and not stale
-        self._fetcher = Fetcher(loader, persistent=persistent, device=context.device)
-
-        others = around(loader, order.sampler)
-        samplers = parts(order.sampler, without=others)
-        self.generators = Attached(samplers)
-        self._sampler_setters = epoch_setters(order.sampler, without=others)
-        self._counters = Counters(samplers)
-        self._remembered = Remembered(samplers, others)
-        # The user's own sampler may count its epochs, or shuffle a list in place.
-        self._may_remember = not has_state(order.sampler) and any(
+        parts = self._parts = Parts(loader)
+        others = parts.around(loader, order.sampler)
+        samplers = parts.within(order.sampler, without=others)
+        self._setters = parts.epoch_setters()
+        self._sampler_setters = parts.epoch_setters(order.sampler, without=others)
+        self.attributes = Attributes(samplers, samplers, others=others)
+        # The user's own sampler may also keep what no checkpoint can hold, such as an iterator.
+        self._redraws = not has_state(order.sampler) and any(
             not type(part).__module__.startswith(("torch.", "builtins")) for part in samplers
         )
-        self._first: Any = None  # the sampler's state before the run's first epoch
-        self._at_epoch_start: Any = None
+
+        self._generators = parts.generators(loader.dataset, loader.collate_fn)
+        self._salt: str | None = fingerprint(list(map(get_state, self._generators)))
+        self._fetcher = self._new_fetcher()
+        self._known: Recognition | None = None
+        self._workers_saw: dict[str, str] | None = None
         self._order_hash: str | None = None
-        self._stored: Any = None  # what a resume began with
+        self._drawn: tuple[Iterator[Any], Copies] | None = None  # by `load`, for `epoch`
 
         self.facts = {
             "dataset_length": length_of(loader.dataset),
             "batch_size": order.batch_size or getattr(order.sampler, "batch_size", None),
         }
-        self.may_be_uneven = order.is_private
+        self.may_be_uneven, self.can_catch_up = order.is_private, order.is_drawn_whole
+        are_numbers = isinstance(loader.dataset, range) and loader.batch_sampler is None
+        self.may_be_identical = not order.is_dealt and not are_numbers
         unit = "samples" if order.batch_size else f"batches of {self.facts['batch_size']}"
         self.layout = f"{unit} from a {type(order.sampler).__name__}"
         if order.is_private:
             self.layout += f" on each of {team.size} ranks"
-
-    @property
-    def can_catch_up(self) -> bool:
-        return self._order.is_drawn_whole
 
     def batches_after(self, offset: int) -> int | None:
         return self._order.rounds_after(offset)
@@ -71,93 +62,138 @@ class Mapped:
     def close(self) -> None:
         self._fetcher.close()
 
-    def state(self) -> Any:
-        states = {"first": self._first, "epoch_start": self._at_epoch_start}
-        states |= {"first_epoch": self._first_epoch}
-        states |= {"now": self._sampler_state(), "remembered": self._remembered.state()}
-        return {**states, "order": self._order_hash, "subsets": subsets(self._dataset)}
+    def state(self, offset: int) -> Any:
+        state = {"attributes": self.attributes.state(), "salt": self._salt}
+        known = self._known and self._known.state() | {"length": self.facts["dataset_length"]}
+        return {**state, "order": self._order_hash, "known": known}
 
-    def load(self, state: Any) -> None:
-        if state.get("subsets") and state["subsets"] != subsets(self._dataset):
-            console.warn(
-                "The dataset is another Subset than before the resume, so training may now see "
-                "samples that were held out. Seed the split, or make it inside the with block."
-            )
-        if state["first"] is not None:  # else it was saved before its first epoch
-            self._stored, self._first = state, state["first"]
-            self._first_epoch = state.get("first_epoch", 0)
-            self._remembered.load(state.get("remembered", {}))  # older checkpoints have none
-
-    def rewind(self, epoch: int, cursor: Cursor, order_seed: int) -> None:
-        if self._stored is not None and self._may_remember and self._order.is_drawn_whole:
-            self._set_sampler_state("first")  # the user may track, and so have restored, it
-            for earlier in range(self._first_epoch, epoch):
-                self._draw(earlier, order_seed, self._sampler_setters)
-                self._context.replaying("the sampler's epochs", earlier + 1, epoch)
+    def load(self, state: Any, offset: int) -> str | None:
+        after_users_code = self._context.nested and not offset
+        self.attributes.load(state["attributes"], after_users_code)
+        if state["salt"] != self._salt:
+            self._salt = state["salt"]
+            self._fetcher = self._new_fetcher()
+        then, difference = state["known"], None
+        is_comparable = then is not None and then["length"] == self.facts["dataset_length"]
+        self._known = Recognition(self._loader, self._parts, self._order, self._context)
+        if is_comparable:
+            difference = self._known.compare(self._fetcher, then, after_users_code)
+        else:  # another length is a change of its own
+            self._known.learn(self._fetcher)
+        live = self.attributes.snapshot()
+        self._redraw()  # what cannot be stored stays as that has rebuilt it
+        self.attributes.restore({k: v for k, v in live.items() if k in state["attributes"]})
+        if offset and not self._draw_again(state["order"] if is_comparable else None):
+            return difference or "its sampler gives another order"
+        return difference
 
     def catch_up(self) -> None:
-        if self._stored is not None:
-            self._set_sampler_state("now")
+        self.attributes.go_to("now")
 
-    def epoch(self, epoch: int, cursor: Cursor, order_seed: int) -> Epoch:
-        stored = self._stored if cursor.offset else None
-        if stored is not None:
-            self._set_sampler_state("epoch_start")
-        self._at_epoch_start = self._sampler_state()
-        self._first = self._first or self._at_epoch_start
-        self._remembered.watch()
-        items = self._draw(epoch, order_seed, self._setters)
-        self._remembered.note_changes()
-        head = list(islice(items, _COMPARED_ITEMS))
-        self._check_order(head, stored and stored["order"])
-        items = chain(head, items)
+    def end_epoch(self) -> None:
+        self.attributes.end_epoch()
+
+    def epoch(self, offset: int) -> Epoch:
+        if self._known is None:
+            self._known = Recognition(self._loader, self._parts, self._order, self._context)
+            self._known.learn(self._fetcher)
+        if self._loader.persistent_workers:  # they hold copies, which no later change reaches
+            before, self._workers_saw = self._workers_saw, self._known.outline.look()
+            if before not in (None, self._workers_saw):
+                self._fetcher.close()
+                self._fetcher = self._new_fetcher()
+        if self._drawn is not None:
+            (items, after), self._drawn = self._drawn, None
+            self.attributes.restore(after)
+            self._set_epoch(self._at.epoch, self._at.order_seed, self._datasets_setters())
+        else:
+            self.attributes.begin_epoch()
+            head, rest = self._draw(self._at.epoch, self._at.order_seed, self._setters)
+            self._order_hash, items = fingerprint_of(head), chain(head, rest)
+        if self._order.is_dealt:
+            self._check_ranks_agree()
+        if self._generators:  # the script, or set_epoch, may have put new ones in their place
+            roots = self._loader.dataset, self._loader.collate_fn
+            self._generators = Parts(self._loader).generators(*roots)
+            self._fetcher.hold(self._generators, self._running_on())
+
+        epoch = self._at.epoch
 
         def seed_at(offset: int) -> int:
             seed, rank = self._context.seed, self._context.team.rank
             return seeding.derive(seed, "fetch", self._index, epoch, offset, rank)
 
-        tasks: Iterator[tuple[Any, int, tuple[Cursor, bool]]] = (
-            (indices, seed_at(offset), (Cursor(offset), last))
-            for (indices, offset), last in with_last(self._order.rounds(items, cursor.offset))
+        tasks: Iterator[tuple[Any, int, tuple[int, bool]]] = (
+            (indices, seed_at(after), (after, last))
+            for (indices, after), last in with_last(self._order.rounds(items, offset))
         )
         if self._order.is_drawn_whole:  # so working ahead runs none of the user's code
             tasks = in_bursts(tasks)
         return self._fetcher.fetch(tasks, seed_at(0))
 
-    def _draw(self, epoch: int, order_seed: int, setters: list[Any]) -> Iterator[Any]:
+    def _new_fetcher(self) -> Fetcher:
+        loader = self._loader
+        # Persistent workers hold copies of the dataset that set_epoch would never reach.
+        stale = any(map(self._parts.epoch_setters, (loader.dataset, loader.collate_fn)))
+        persistent = loader.persistent_workers and not stale
+        fetcher = Fetcher(loader, self._salt, persistent=persistent, device=self._context.device)
+        fetcher.hold(self._generators, self._running_on())
+        return fetcher
+
+    def _running_on(self) -> list[Any]:
+        """A tracked generator needs no seeding, unless batches are read ahead."""
+        is_read_ahead = self._loader.num_workers or self._order.is_private
+        return [] if is_read_ahead else list(filter(self._context.holds, self._generators))
+
+    def _datasets_setters(self) -> list[Any]:
+        return [setter for setter in self._setters if setter not in self._sampler_setters]
+
+    def _set_epoch(self, epoch: int, seed: int, setters: list[Any]) -> None:
         # Alike on every rank, so that a sampler that shuffles and then takes its share is right.
-        seeding.reseed(seeding.derive(order_seed, "set_epoch", self._index, epoch))
+        seeding.reseed(seeding.derive(seed, "set_epoch", self._index, epoch))
         for set_epoch in setters:
             set_epoch(epoch)
-        return self._order.draw(seeding.derive(order_seed, "order", self._index, epoch))
 
-    def _sampler_state(self) -> Any:
-        sampler = self._order.sampler
-        own = copy.deepcopy(sampler.state_dict()) if has_state(sampler) else None
-        return {"generators": self.generators.get(), "counters": self._counters.get(), "own": own}
+    def _draw(self, epoch: int, seed: int, setters: list[Any]) -> tuple[list[Any], Iterator[Any]]:
+        self._set_epoch(epoch, seed, setters)
+        return self._order.draw(seeding.derive(seed, "order", self._index, epoch))
 
-    def _set_sampler_state(self, moment: str) -> None:
-        state = self._stored[moment]
-        if state["own"] is not None and has_state(self._order.sampler):
-            self._order.sampler.load_state_dict(state["own"])
-        self.generators.set(state["generators"])
-        self._remembered.set(moment)
-        states = [self._stored[key] for key in ("first", "epoch_start", "now")]
-        self._counters.set(state["counters"], [other["counters"] for other in states])
+    def _redraw(self) -> None:
+        at = self._at
+        if self._redraws and self._order.is_drawn_whole and at.epoch > at.first_epoch:
+            self.attributes.go_to("first")
+            for done, epoch in enumerate(range(at.first_epoch, at.epoch), 1):
+                self._draw(epoch, at.order_seed, self._sampler_setters)
+                self._context.replaying("the sampler's epochs", done, at.epoch - at.first_epoch)
 
-    def _check_order(self, head: list[Any], expected: str | None) -> None:
-        self._order_hash = xxhash.xxh3_64_hexdigest(repr(head).encode())
-        if expected not in (None, self._order_hash):
+    def _draw_again(self, expected: str | None) -> bool:
+        """The order of the epoch under way. False if it has become another."""
+        self.attributes.resume_epoch()
+
+        def draw(seed: int) -> tuple[list[Any], Iterator[Any]]:
+            self.attributes.start_over()
+            return self._draw(self._at.epoch, seed, self._setters)
+
+        head, rest = draw(self._at.order_seed)
+        self._order_hash, after = fingerprint_of(head), self.attributes.snapshot()
+        is_same = expected in (None, self._order_hash)
+        if not is_same and fingerprint_of(draw(self._at.order_seed)[0]) != self._order_hash:
             console.warn(
-                "The sampler gives another order than before the resume, so the rest of this "
-                "epoch may repeat or miss samples. Have the data or its batching changed?"
+                "The sampler never gives the same order twice, so the rest of this epoch may "
+                "repeat or miss samples. Let it draw from the global generators, or from its own."
             )
-        if self._order.is_dealt:
-            view = self.facts, self._order_hash, subsets(self._dataset)
-            if any(other != view for other in self._context.team.exchange(view)):
-                raise UsageError(
-                    "The ranks' loaders differ in their order or length, or in their Subset, so "
-                    "their batches cannot be dealt out. If each rank already has its own share, "
-                    "pass sharded=True to run.steps. Otherwise build the loader, and seed its "
-                    "generator and any split, alike on all."
-                )
+            is_same = True
+        for seed, offsets in self._at.new_seeds:
+            head = reordered(head, draw(seed)[0], offsets[self._index], seed)
+        self._drawn = chain(head, rest), after
+        return is_same
+
+    def _check_ranks_agree(self) -> None:
+        view = self.facts, self._order_hash, self._known and self._known.split
+        if any(other != view for other in self._context.team.exchange(view)):
+            raise UsageError(
+                "The ranks' loaders differ in their order or length, or in their Subset, so "
+                "their batches cannot be dealt out. If each rank already has its own share, "
+                "pass sharded=True to run.steps. Otherwise build the loader, and seed its "
+                "generator and any split, alike on all."
+            )

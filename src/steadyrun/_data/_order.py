@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import array
 import copy
+import random
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import chain, count, cycle, islice
 from typing import Any, TypeVar
 
+import numpy as np
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from steadyrun import schedule, seeding
 from steadyrun._data._source import length_of
+from steadyrun._tensors import fingerprint
 
 T = TypeVar("T")
 
@@ -34,6 +39,32 @@ def with_last(items: Iterable[T]) -> Iterator[tuple[T, bool]]:
 def in_bursts(items: Iterator[T]) -> Iterator[T]:
     """Work some items ahead. After a training step has emptied the caches, the first is dear."""
     return chain.from_iterable(iter(lambda: list(islice(items, 32)), []))
+
+
+def reordered(old: list[Any], new: list[Any], offset: int, seed: int) -> list[Any]:
+    """`old`, with the items after `offset` in the order that they have in `new`."""
+    if fingerprint_of(old) == fingerprint_of(new):  # the seed has no say in this sampler's order
+        return old
+    rest = {repr(item): item for item in old[offset:]}
+    left, taken = Counter(map(repr, old[offset:])), []
+    for key in map(repr, new):
+        if left[key]:
+            left[key] -= 1
+            taken.append(rest[key])
+    others = [rest[key] for key in left.elements()]  # drawn with replacement, or batched otherwise
+    random.Random(seed).shuffle(others)
+    return old[:offset] + taken + others
+
+
+def fingerprint_of(items: Any) -> str:
+    """Of indices, which may be millions."""
+    try:
+        return fingerprint(np.frombuffer(array.array("q", items), np.int64))
+    except (TypeError, OverflowError):
+        pass
+    if all(type(item) is list for item in items):
+        return fingerprint_of(list(map(len, items))) + fingerprint_of(list(chain(*items)))
+    return fingerprint(list(items))
 
 
 class Order:
@@ -74,15 +105,18 @@ class Order:
         size = self.batch_size or 1
         return schedule.calculate_steps(1, left, self._ranks, size, drop_last=self._drop_last)
 
-    def draw(self, seed: int) -> Iterator[Any]:
-        """The epoch's items. Samplers that use the global generators find them set by `seed`."""
+    def draw(self, seed: int) -> tuple[list[Any], Iterator[Any]]:
+        """The items drawn at once, and any later ones.
+
+        Samplers that use the global generators find them set by `seed`.
+        """
         sampler = self.sampler
         if self._interleaved:
             sampler = copy.copy(sampler)
             sampler.rank, sampler.num_replicas = 0, 1
             sampler.num_samples = sampler.total_size = len(sampler.dataset)
         chunks = self._chunks(sampler, seed)
-        return chain(next(chunks), chain.from_iterable(chunks))
+        return next(chunks), chain.from_iterable(chunks)
 
     def _chunks(self, sampler: Any, seed: int) -> Iterator[list[Any]]:
         # One more than it claims, so that a generator runs to its end, and an endless one stops.

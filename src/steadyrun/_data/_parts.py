@@ -1,60 +1,136 @@
-"""The loaders, samplers and datasets within a loader, found without running its properties."""
+"""The loaders, samplers, datasets and generators within a loader, found without running it."""
 
 from __future__ import annotations
 
-import operator
+import gc
+import io
+import multiprocessing.queues
+import queue
+import socket
+import types
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from contextlib import suppress
+from functools import lru_cache
+from itertools import compress
 from typing import Any
 
-from torch.utils.data import DataLoader, Dataset, Sampler, Subset
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
 
-from steadyrun._data._generators import GENERATORS
+from steadyrun._data import _libraries
+from steadyrun._data._generators import GENERATORS, is_own_generator
 
+CONTAINERS = (list, tuple, deque, dict)
 _NAMES = ("dataset", "sampler", "batch_sampler", "collate_fn", "loader")
-_DEPTH = 4  # of wrappers and containers around one part
-_GLANCE = 4  # items of a container, which may hold millions of samples
-_HEAD = 16
+_DEPTH = 8  # of objects and containers around one part
+_VALUES = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, set, frozenset)
+_CODE = (type, types.ModuleType, types.CodeType, types.FrameType, types.BuiltinFunctionType)
 
 
-def parts(loader: object, without: Sequence[object] = ()) -> list[Any]:
-    """The loader and what is within it, each once. A checkpoint refers to them by their order."""
-    return list((_walk(loader, _named, without) | _walk(loader, _held, without)).values())
+class Parts:
+    """Each part once. A checkpoint refers to parts by their order."""
+
+    def __init__(self, loader: object) -> None:
+        self._loader = loader
+        self._held: dict[tuple[int, bool], list[Any]] = {}
+
+    def within(self, root: object = None, without: Sequence[object] = ()) -> list[Any]:
+        """Also those behind helpers, such as the generator of a transform."""
+        root = self._loader if root is None else root
+        found = self._readers(root, without)
+        return list((found | _walk(root, lambda p: self._leading(p, False), without)).values())
+
+    def readers(self, root: object = None, without: Sequence[object] = ()) -> list[Any]:
+        """Those that take part in reading: a helper may also know of the validation data."""
+        root = self._loader if root is None else root
+        found = list(self._readers(root, without).values())
+        is_wrapper = root is self._loader and not any(_is(p, DataLoader, Dataset) for p in found)
+        return self.within(root, without) if is_wrapper else found
+
+    def loaders(self) -> list[DataLoader[Any]]:
+        return [part for part in self.readers() if issubclass(type(part), DataLoader)]
+
+    def named(self) -> list[Any]:
+        """Those that go by torch's usual attribute names, whatever their type."""
+        return list(_walk(self._loader, _named, ()).values())
+
+    def around(self, loader: DataLoader[Any], sampler: object) -> list[Any]:
+        """The parts that a sampler may refer to, but that are not its own."""
+        own = _walk(sampler, _named, list(_walk(loader.dataset, _named, ()).values()))
+        return self.within(loader.dataset, without=[loader, *own.values()])
+
+    def generators(self, *roots: object) -> list[Any]:
+        found = {id(part): part for root in roots for part in self.within(root)}
+        return list(filter(is_own_generator, found.values()))
+
+    def epoch_setters(
+        self, root: object = None, without: Sequence[object] = ()
+    ) -> list[Callable[[int], object]]:
+        # Inner ones first, so that a wrapper that passes on an epoch of its own has the last word.
+        named = _walk(self._loader if root is None else root, _named, without)
+        inner = [part for part in reversed(self.readers(root, without)) if id(part) not in named]
+        setters = (getattr(part, "set_epoch", None) for part in (*inner, *named.values()))
+        return [setter for setter in setters if callable(setter)]
+
+    def _readers(self, root: object, without: Sequence[object]) -> dict[int, Any]:
+        return _walk(root, _named, without) | _walk(root, lambda p: self._leading(p, True), without)
+
+    def _leading(self, part: object, iterables: bool) -> list[Any]:
+        """What it holds that is, or leads to, a part: by way of anything, or of `iterables`."""
+        key = id(part), iterables
+        if key not in self._held:
+            values = self._leading(part, False) if iterables else held_by(part)
+            if iterables:
+                values = values[len(_named(part)) :]
+            elif not _lead_to_a_part(values, iterables):
+                values = []
+            self._held[key] = _named(part) + [v for v in values if _lead_to_a_part([v], iterables)]
+        return self._held[key]
 
 
-def named_parts(loader: object) -> list[Any]:
-    """Those that go by torch's usual attribute names, whatever their type."""
-    return list(_walk(loader, _named, ()).values())
+def held_by(owner: Any) -> list[Any]:
+    """A container's items, a function's closure, or an object's attributes and slots."""
+    kind: type = type(owner)  # isinstance would ask a proxy for its __class__
+    if not _can_hold(kind):
+        return []
+    if kind is types.FunctionType:
+        return gc.get_referents(*(owner.__closure__ or ()))
+    if kind is types.MethodType:
+        return [owner.__self__]
+    if issubclass(kind, dict):
+        return list(dict.values(owner))
+    if kind in CONTAINERS:
+        return list(owner)
+    attributes = attributes_of(owner)
+    others = (value for value in gc.get_referents(owner) if value is not attributes)
+    return list({id(value): value for value in (*attributes.values(), *others)}.values())
 
 
-def around(loader: DataLoader[Any], sampler: object) -> list[Any]:
-    """The parts that a sampler may refer to, but that are not its own."""
-    own = _walk(sampler, _named, without=named_parts(loader.dataset))
-    return parts(loader.dataset, without=[loader, *own.values()])
+def attributes_of(owner: object) -> dict[str, Any]:
+    with suppress(AttributeError):
+        attributes = object.__getattribute__(owner, "__dict__")  # past any __getattr__
+        return attributes if type(attributes) is dict else {}
+    return {}
 
 
-def samplers_within(wrapper: object) -> tuple[list[Any], list[Any]]:
-    """The samplers of all its DataLoaders, and what is `around` those."""
-    loaders = [part for part in parts(wrapper) if isinstance(part, DataLoader)]
-    pairs = [
-        (one, one.sampler if one.batch_sampler is None else one.batch_sampler) for one in loaders
-    ]
-    others = [part for pair in pairs for part in around(*pair)]
-    return [part for _, sampler in pairs for part in parts(sampler, without=others)], others
-
-
-def subsets(dataset: object) -> list[list[int | None]]:
-    """The first indices of each Subset within it: enough to tell one split from another."""
-    found = (vars(part).get("indices", ()) for part in parts(dataset) if isinstance(part, Subset))
-    return [[_plain(indices[i]) for i in range(min(len(indices), _HEAD))] for indices in found]
-
-
-def epoch_setters(loader: object, without: Sequence[object] = ()) -> list[Callable[[int], object]]:
-    # Inner ones first, so that a wrapper that passes on an epoch of its own has the last word.
-    named = _walk(loader, _named, without)
-    inner = [part for part in reversed(parts(loader, without)) if id(part) not in named]
-    setters = (getattr(part, "set_epoch", None) for part in (*inner, *named.values()))
-    return [setter for setter in setters if callable(setter)]
+def is_live(parts: Iterable[object]) -> bool:
+    """Whether one holds something that reading would use up."""
+    sources = (
+        Iterator,
+        queue.Queue,
+        queue.SimpleQueue,
+        multiprocessing.queues.Queue,
+        socket.socket,
+    )
+    return any(
+        isinstance(value, sources)
+        and not (isinstance(value, io.IOBase) and (value.closed or value.seekable()))
+        for part in parts
+        if not isinstance(part, DataLoader)
+        for value in attributes_of(part).values()
+    )
 
 
 def _walk(
@@ -70,15 +146,8 @@ def _walk(
     return found
 
 
-def _plain(index: Any) -> int | None:
-    try:
-        return operator.index(index)
-    except TypeError:
-        return None
-
-
 def _named(part: object) -> list[Any]:
-    attributes = getattr(part, "__dict__", {})
+    attributes = attributes_of(part)
     datasets = attributes.get("datasets")
     return [
         *map(attributes.get, _NAMES),
@@ -86,23 +155,35 @@ def _named(part: object) -> list[Any]:
     ]
 
 
-def _held(part: object) -> list[Any]:
-    values = _values(part, None if _leads_to_data(part, _DEPTH) else _GLANCE)
-    return _named(part) + [value for value in values if _leads_to_data(value, _DEPTH)]
+def _lead_to_a_part(level: list[Any], iterables: bool) -> bool:
+    """A whole level at a time, so that a list of a million samples takes no loop in Python."""
+    targets = (DataLoader, Sampler, Dataset, *GENERATORS, *_libraries.stage_types())
+    for _ in range(_DEPTH):
+        kinds = set(map(type, level))
+        if any(issubclass(kind, targets) for kind in kinds):
+            return True
+        kinds = {k for k in kinds if _can_hold(k) and (not iterables or issubclass(k, Iterable))}
+        if not kinds:
+            break
+        level = list(compress(level, map(kinds.__contains__, map(type, level))))
+        level = list(dict(zip(map(id, level), level, strict=True)).values())
+        closures = []
+        if types.FunctionType in kinds:  # which also refer to all their module's globals
+            closures = [v for f in level if type(f) is types.FunctionType for v in held_by(f)]
+            level = [value for value in level if type(value) is not types.FunctionType]
+        level = gc.get_referents(*level) + closures
+    return False
 
 
-def _leads_to_data(value: object, depth: int) -> bool:
-    kind = type(value)  # isinstance would ask a proxy for its __class__
-    if issubclass(kind, (DataLoader, Sampler, Dataset, *GENERATORS)):
-        return True
-    may_wrap = depth > 0 and issubclass(kind, Iterable) and not issubclass(kind, Iterator)
-    return may_wrap and any(_leads_to_data(inner, depth - 1) for inner in _values(value, _GLANCE))
+@lru_cache(maxsize=1024)
+def _can_hold(kind: type) -> bool:
+    is_foreign = str(kind.__module__).partition(".")[0] in ("logging", "threading")
+    is_run = str(kind.__module__).startswith(("steadyrun._", "steadyrun.run"))
+    is_running = issubclass(kind, Iterator) and not issubclass(kind, (Dataset, Sampler))
+    return not (
+        is_foreign or is_run or is_running or issubclass(kind, _VALUES + _CODE + GENERATORS)
+    )
 
 
-def _values(owner: Any, limit: int | None) -> list[Any]:
-    """Its attributes, or up to `limit` of a plain container's items."""
-    if type(owner) in (list, tuple):
-        return list(owner[:limit])
-    if issubclass(type(owner), dict):
-        return list(islice(dict.values(owner), limit))
-    return list(getattr(owner, "__dict__", {}).values())
+def _is(part: object, *kinds: type) -> bool:
+    return issubclass(type(part), kinds)

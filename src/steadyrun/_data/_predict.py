@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from torch.utils.data import (
+    BatchSampler,
     DataLoader,
     DistributedSampler,
     IterableDataset,
@@ -20,11 +20,13 @@ from torch.utils.data import (
 )
 
 from steadyrun import dist, seeding
+from steadyrun._data import _libraries
 from steadyrun._data._fetch import Fetcher
-from steadyrun._data._order import Order
-from steadyrun._data._parts import subsets
+from steadyrun._data._order import Order, fingerprint_of
+from steadyrun._data._outline import split_of
+from steadyrun._data._parts import Parts
 from steadyrun._data._source import length_of
-from steadyrun._data._stream import iterates_as_torch_does
+from steadyrun._data._stream_parts import iterates_as_torch_does
 from steadyrun.dist import Team
 from steadyrun.errors import UsageError
 
@@ -54,7 +56,7 @@ def predict(fn: Callable[[Any], Any], loader: Iterable[Any]) -> Any:
             seeding.reseed(seeding.derive("predict", index), accelerator)
             output = fn(batch)
             if counts:
-                outputs.append(output)
+                outputs.append(_map_leaves(_own_copy, output))  # fn may fill one buffer each time
     if sharers.size > 1:
         shares = team.exchange(_map_leaves(_Travelling.of, outputs))
         in_turn = (share[turn : turn + 1] for turn in range(len(shares[0])) for share in shares)
@@ -74,6 +76,7 @@ def _batches(loader: Any, team: Team, sharers: Team) -> Iterator[tuple[Any, tupl
     seeding.reseed(seeding.derive("predict"))
     if isinstance(loader, list):
         loader = DataLoader(loader, batch_size=None, collate_fn=lambda batch: batch)  # type: ignore[arg-type]
+    loader, place = _libraries.unprepared(loader)
     if not iterates_as_torch_does(loader) or isinstance(loader.dataset, IterableDataset):
         if team.size > 1:
             raise TypeError(
@@ -82,35 +85,48 @@ def _batches(loader: Any, team: Team, sharers: Team) -> Iterator[tuple[Any, tupl
             )
         return ((batch, (index, True)) for index, batch in enumerate(loader))
 
-    order = Order(loader, 0, 1, sharded=False)
-    if isinstance(order.sampler, (RandomSampler, WeightedRandomSampler, DistributedSampler)):
-        items: Iterator[Any] = iter(range(len(loader.dataset)))
-    elif isinstance(order.sampler, SubsetRandomSampler):
-        items = iter(order.sampler.indices)
-    else:
-        items = order.draw(seeding.derive("predict"))
-    size = order.batch_size
-    batches = list(iter(lambda: list(islice(items, size)), []) if size else items)
+    parts, batches = Parts(loader), _all_in_order(loader)
     if team.size > 1:
-        _check_alike(loader, batches, team)
+        _check_alike((fingerprint_of(batches), length_of(loader.dataset), split_of(parts)), team)
     # Every rank calls fn equally often, since a sharded model's forward pass is a collective.
     padded = len(batches) + -len(batches) % sharers.size
     tasks = [
         (batches[i % len(batches)], seeding.derive("read", i), (i, i < len(batches)))
         for i in range(sharers.rank, padded, sharers.size)
     ]
-    fetcher = Fetcher(loader, persistent=False, device=None)
-    return fetcher.fetch(tasks, seeding.derive("read", -1))
+    fetcher = Fetcher(loader, salt="")
+    fetcher.hold(parts.generators(loader.dataset, loader.collate_fn))
+    batches_read = fetcher.fetch(tasks, seeding.derive("read", -1))
+    return ((place(batch), label) for batch, label in batches_read)
 
 
-def _check_alike(loader: DataLoader[Any], batches: list[Any], team: Team) -> None:
-    ends = xxhash.xxh3_64_hexdigest(repr(batches[:1] + batches[-1:]).encode())
-    view = len(batches), ends, length_of(loader.dataset), subsets(loader.dataset)
+def _all_in_order(loader: DataLoader[Any]) -> list[Any]:
+    """The indices of each batch, without the shuffling and `drop_last` of torch's samplers."""
+    order = Order(loader, 0, 1, sharded=False)
+    size, order.sampler = order.batch_size, _libraries.unsharded(order.sampler)
+    if size is None and type(order.sampler).__iter__ is BatchSampler.__iter__:
+        size, order.sampler = order.sampler.batch_size, order.sampler.sampler
+    if isinstance(order.sampler, (RandomSampler, WeightedRandomSampler, DistributedSampler)):
+        items: Iterator[Any] = iter(range(len(loader.dataset)))  # type: ignore[arg-type]
+    elif isinstance(order.sampler, SubsetRandomSampler):
+        items = iter(order.sampler.indices)
+    else:
+        items = chain(*order.draw(seeding.derive("predict")))
+    return list(iter(lambda: list(islice(items, size)), []) if size else items)
+
+
+def _check_alike(view: object, team: Team) -> None:
     if any(other != view for other in team.exchange(view)):
         raise UsageError(
             "sr.predict got a different loader on each rank, so some samples would be missed. "
             "It shares out the work itself: give every rank the same loader, over all the samples."
         )
+
+
+def _own_copy(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.clone()
+    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 class _Travelling:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import torch
 
-from steadyrun._data._generators import Attached
+from steadyrun._data._attributes import Attributes
 from steadyrun.dist import Team
 
 
@@ -26,52 +26,53 @@ class Context:
     nested: bool = False
 
 
-class Cursor(NamedTuple):
-    """A place in an epoch, just after some batch."""
+@dataclass
+class Position:
+    """Where a feed stands, and the seeds that decide the order there. Its sources only read it."""
 
-    offset: int = 0
-    stream: Any = None  # the stream's own state, if it is tracked
-    before: tuple[int, Any] | None = None  # those two a batch earlier; the state only if needed
+    epoch: int
+    first_epoch: int  # the first that these loaders were read in
+    order_seed: int
+    # Each new seed that a resume within this epoch brought, and the loaders' offsets then.
+    new_seeds: list[tuple[int, list[int]]] = field(default_factory=list)
 
 
-# Batches, each with the cursor after it and whether it is the last.
-Epoch = Iterator[tuple[Any, tuple[Cursor, bool]]]
+# Batches, each with the offset after it and whether it is the last.
+Epoch = Iterator[tuple[Any, tuple[int, bool]]]
 
 
 class Source(Protocol):
     """One loader. `state` is called only between steps.
 
     Zipped loaders may share a generator, so a resume takes all of them through each stage before
-    the next. Between epochs those are `load`, `rewind`, `catch_up` and `epoch`; within one, `load`,
-    `rewind`, `epoch`, the replay and `catch_up`.
+    the next. Between epochs those are `load` and `catch_up`; within one, `load`, `epoch`, the
+    replay and `catch_up`.
     """
 
     facts: dict[str, Any]  # settings that promise 5 compares
     layout: str  # an offset means the same only in the same layout
     may_be_uneven: bool  # ranks can have different numbers of batches
-    generators: Attached
-    replays: bool  # `epoch` starts from the first batch, wherever the cursor is
+    may_be_identical: bool  # ranks can have the same batches
+    attributes: Attributes
+    can_catch_up: bool  # after the replay, it has drawn all that it had at the checkpoint
 
-    @property
-    def can_catch_up(self) -> bool:
-        """Whether, after the replay, it has drawn all that it had at the checkpoint."""
-
-    def rewind(self, epoch: int, cursor: Cursor, order_seed: int) -> None:
-        """Redo what the earlier epochs left behind."""
-
-    def epoch(self, epoch: int, cursor: Cursor, order_seed: int) -> Epoch:
-        """The batches after `cursor`, unless it `replays`."""
+    def epoch(self, offset: int) -> Epoch:
+        """The batches after `offset`; or from the first on, for a stream that `replays`."""
 
     def catch_up(self) -> None:
         """Take the state at the checkpoint, which the loop's body may have had a part in."""
+
+    def end_epoch(self) -> None:
+        """Drop what was read ahead."""
 
     def batches_after(self, offset: int) -> int | None: ...
 
     def close(self) -> None: ...
 
-    def state(self) -> Any: ...
+    def state(self, offset: int) -> Any: ...
 
-    def load(self, state: Any) -> None: ...
+    def load(self, state: Any, offset: int) -> str | None:
+        """If the data is not that of the stored run, say how it shows."""
 
 
 def length_of(data: Any) -> int | None:
@@ -79,7 +80,3 @@ def length_of(data: Any) -> int | None:
         return len(data)
     except (TypeError, NotImplementedError, OverflowError):
         return None
-
-
-def has_state(part: object) -> bool:
-    return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")

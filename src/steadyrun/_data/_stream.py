@@ -3,61 +3,68 @@
 from __future__ import annotations
 
 import copy
+from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
 from itertools import count, islice
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
-
 from steadyrun import console, seeding
-from steadyrun._data import _workers
+from steadyrun._data import _libraries, _workers
+from steadyrun._data._attributes import Copies, has_state
 from steadyrun._data._copies import Copy
-from steadyrun._data._fingerprint import fingerprint
-from steadyrun._data._generators import Attached
 from steadyrun._data._order import with_last
-from steadyrun._data._parts import epoch_setters, named_parts, parts, samplers_within
-from steadyrun._data._remembered import Remembered
-from steadyrun._data._source import Context, Cursor, Epoch, has_state, length_of
+from steadyrun._data._outline import Outline, split_of
+from steadyrun._data._parts import Parts, is_live
+from steadyrun._data._source import Context, Epoch, Position, length_of
+from steadyrun._data._stream_parts import (
+    attributes_within,
+    has_distributed_sampler,
+    iterates_as_torch_does,
+    seed_workers_generators,
+    tracked_part,
+)
+from steadyrun._data._summary import Summary, differing, is_other, summary
 
-
-def iterates_as_torch_does(loader: object) -> bool:
-    return isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
-
-
-def _keeps_workers(part: object) -> bool:
-    return isinstance(part, DataLoader) and part.persistent_workers
+_PASS = ("_asked", "_redo", "_states", "_edits", "_marks", "_catch_up_to", "_unlike")
 
 
 class Stream:
-    may_be_uneven = replays = can_catch_up = True
+    """It is read one batch ahead, which is how an epoch's last batch is known."""
 
-    def __init__(self, loader: Iterable[Any], index: int, context: Context) -> None:
-        self._loader, self._index, self._context = loader, index, context
-        self._setters = epoch_setters(loader)
-        self.generators = Attached(parts(loader))
-        self._at_epoch_start: Any = None
-        self._first_batch: str | None = None  # the epoch's, as a hash
-        self._stored: Any = None
+    may_be_uneven = may_be_identical = can_catch_up = True
 
-        inner = [part for part in parts(loader) if isinstance(part, (DataLoader, IterableDataset))]
-        tracked = [p for p in named_parts(loader) + inner if has_state(p) and context.holds(p)]
-        self._stateful: Any = next((p for p in tracked if isinstance(p, Iterable)), None)
-        for holder in (loader, *(part for part in inner if isinstance(part, DataLoader))):
-            workers = getattr(holder, "num_workers", 0)
-            if workers and any(part is self._stateful for part in parts(holder)[1:]):
-                raise ValueError(
-                    f"The stream is tracked, but with num_workers={workers} its state lives in "
-                    "the workers. Use num_workers=0; or track a torchdata StatefulDataLoader; or "
-                    "leave the stream untracked, and it is replayed."
-                )
-        if not iterates_as_torch_does(loader) and any(map(_keeps_workers, inner)):
-            console.warn(
-                "This %s starts its own workers and keeps them between epochs, so a resume will "
-                "not be exact. Build it with persistent_workers=False.",
-                type(loader).__name__,
-            )
-        samplers, others = samplers_within(loader) if self._stateful is None else ([], [])
-        self._remembered = Remembered(samplers, others)
+    def __init__(self, parts: Parts, index: int, context: Context, at: Position) -> None:
+        self._parts, self._index, self._context, self._at = parts, index, context, at
+        loader = parts.named()[0]
+        self._loader: Iterable[Any] = loader
+        self._setters, self._all = parts.epoch_setters(), parts.within()
+        self._prepared = list(filter(_libraries.is_prepared, parts.readers()))
+        self._tracked = tracked_part(parts, context)
+        self._skips = self._tracked is not None and not any(
+            map(_libraries.has_shuffle_buffer, parts.readers())
+        )
+        self.attributes = attributes_within(parts)
+        self._outline: Outline | None = None
+        self._split = split_of(parts)
+        self._renews_workers = True
+        # Whether all ranks read under the same seeds. None until a first batch has decided.
+        self._alike: bool | None = False if has_distributed_sampler(parts) else None
+
+        # The pass that is under way, or else the last. Batches are numbered from 1.
+        self._epoch, self._seed = at.epoch, at.order_seed
+        self._asked = 0  # how many batches were asked for, even if the last did not come
+        self._redo = 0  # from which batch on to ask again, to leave a tracked stream as it was
+        self._states: dict[int, Any] = {}  # a tracked stream's, just before a batch was read
+        self._edits: dict[int, Copies] = {}  # likewise: tracked attributes that the loop changed
+        self._marks: dict[int, Summary] = {}  # of the batches 1, 2, 4, 8 and so on
+        self._reads: Iterator[tuple[Any, int]] = iter(())
+        self._ahead: deque[tuple[Any, int]] = deque()
+        self._catch_up_to, self._must_redo = 0, False
+        self.replays = False
+        self._unlike: tuple[int, Summary] | None = None  # a replayed batch, unlike its mark
+
         workers = getattr(loader, "num_workers", 0)
         length = length_of(getattr(loader, "dataset", loader))
         self.facts = {"dataset_length": length, "batch_size": getattr(loader, "batch_size", None)}
@@ -67,101 +74,226 @@ class Stream:
         )
 
     def batches_after(self, offset: int) -> int | None:
-        length = self.facts["dataset_length"]
-        size = self.facts["batch_size"] or 1
-        return None if length is None else max(-(-length // size) - offset, 0)
+        length = length_of(self._loader)
+        return None if length is None else max(length - offset, 0)
+
+    def commit(self, offset: int, last: bool) -> None:
+        for prepared in self._prepared:
+            _libraries.show_step(prepared, last)
+        if self._states:
+            self._states = {n: s for n, s in self._states.items() if n == 1 or n >= offset}
+
+    def end_epoch(self) -> None:
+        self._reads, self._ahead = iter(()), deque()
+        self.attributes.end_epoch()
+
+    def leave(self) -> None:
+        """The loop's body has had its last batch."""
+        for prepared in self._prepared:
+            prepared.end()
 
     def close(self) -> None:
-        """A stream's workers end with each epoch's iterator."""
+        self._reads, self._ahead = iter(()), deque()
+        self.leave()
 
-    def state(self) -> Any:
-        self._remembered.note_changes(go_on=True)  # its samplers draw as the epoch goes on
-        states = {"epoch_start": self._at_epoch_start, "now": self.generators.get()}
-        return {**states, "remembered": self._remembered.state(), "first_batch": self._first_batch}
+    def state(self, offset: int) -> Any:
+        needed = {1, *range(offset + 1, self._asked + 1)} if offset else {1, self._redo}
+        edits = {n: {k: c.packed for k, c in edit.items()} for n, edit in self._edits.items()}
+        return {
+            "attributes": self.attributes.state(),
+            "outline": self._outline and self._outline.state() | {"split": self._split},
+            "alike": self._alike,
+            "renews_workers": self._renews_workers,
+            "pass": [self._epoch, self._seed, self._asked, self._redo],
+            "states": {n: state for n, state in self._states.items() if n in needed},
+            "edits": {n: edit for n, edit in edits.items() if None not in edit.values()},
+            "marks": dict(self._marks),
+        }
 
-    def load(self, state: Any) -> None:
-        self._stored = state
-        self._remembered.load(state.get("remembered", {}))  # older checkpoints have none
+    def load(self, state: Any, offset: int) -> str | None:
+        after_users_code = self._context.nested and not offset
+        is_rebuilt = self.attributes.load(state["attributes"], after_users_code, self._tracked)
+        self._alike, self._renews_workers = state["alike"], state["renews_workers"]
+        self._epoch, self._seed, self._asked, self._redo = state["pass"]
+        self._states = dict(state["states"]) if self._tracked is not None else {}
+        self._edits = {
+            n: {key: Copy.unpack(packed) for key, packed in edit.items()}
+            for n, edit in state["edits"].items()
+        }
+        self._marks = dict(state["marks"])
+        self._must_redo = not offset and self._redo in self._states
+        outline = self._outline = Outline(self._parts.readers(), with_files=True)
+        if (then := state["outline"]) is None:
+            return None
+        outline.moved = set(then["moved"])
+        changed = outline.since(then, after_users_code)
+        if changed.otherwise and then["split"] != self._split:
+            return "its split fell otherwise"
+        # A prepared loader is read by all ranks together, so only its replay can tell.
+        is_suspect = (is_rebuilt or changed.otherwise) and not (
+            changed.by_script and after_users_code
+        )
+        if is_suspect and not self._prepared and self._is_other(1):
+            return "its stream begins otherwise"
+        return None
 
-    def rewind(self, epoch: int, cursor: Cursor, order_seed: int) -> None:
-        """Let a tracked stream run out as it did then: once, though its state may not show it."""
-        if self._stateful is None or cursor.stream is None or cursor.offset:
-            return
-        offset, state = cursor.before or (0, None)  # older checkpoints have none
-        if state is None or not list(islice(self._read(epoch - 1, offset, order_seed, state), 2)):
-            next(self._read(epoch - 1, offset + 1, order_seed, cursor.stream), None)
+    def _is_other(self, number: int, read: Summary | None = None) -> bool:
+        """Whether a marked batch comes otherwise than it did, and the same way twice."""
+        if number not in self._marks or is_live(self._parts.readers()):
+            return False
+        read = read or self._read_again(number)
+        if read is None or not differing(self._marks[number], read):
+            return False
+        again = self._read_again(number)
+        return again is not None and is_other([self._marks[number]], [read], [again])
+
+    def epoch(self, offset: int) -> Epoch:
+        if self._outline is None:
+            self._outline = Outline(self._parts.readers(), with_files=True)
+        if offset:
+            self.attributes.resume_epoch()
+            self._catch_up_to = self._asked
+        else:
+            if self._must_redo:
+                self._redo_the_end()
+            self._states, self._edits, self._marks = {}, {}, {}
+            self.attributes.begin_epoch()
+        self._epoch, self._seed = self._at.epoch, self._at.order_seed
+        can_skip = (self._skips or 1 not in self._states) and offset + 1 in self._states
+        self.replays = not can_skip
+        self._asked = offset if can_skip else 0
+        self._reads = self._read(self._asked)
+        if self._alike is None and self._context.team.size > 1:
+            self._reads = self._read_alike_if_shared()
+        return ((batch, (n, last)) for (batch, n), last in with_last(self._taken()))
+
+    def judge_replay(self, may_differ: bool) -> str | None:
+        """How the replay showed other data, if it did."""
+        unlike, self._unlike = self._unlike, None
+        if unlike is None:
+            return None
+        is_alone = not self._prepared or self._context.team.size == 1
+        if may_differ or (is_alone and self._is_other(*unlike)):
+            return f"batch {unlike[0]} of its stream is another"
+        console.warn(
+            "The stream does not repeat itself, so the rest of this epoch may repeat or miss "
+            "samples. Let it shuffle with the global generators; in WebDataset, use detshuffle."
+        )
+        return None
+
+    def read_ahead(self) -> None:
+        """As far as at the checkpoint, and before the loop's later changes come back."""
+        while self._asked < self._catch_up_to and (ahead := next(self._reads, None)):
+            self._ahead.append(ahead)
+        self._catch_up_to = 0
 
     def catch_up(self) -> None:
-        if self._stored is not None:
-            self.generators.set(self._stored["now"])
-            self._remembered.set("now")
+        self.attributes.go_to("now")
 
-    def epoch(self, epoch: int, cursor: Cursor, order_seed: int) -> Epoch:
-        if cursor.offset:
-            self.generators.set(self._stored["epoch_start"])
-            self._remembered.set("epoch_start")
-        self._at_epoch_start = self.generators.get()
-        self._remembered.note_changes()
-        self._remembered.watch()
+    def _taken(self) -> Iterator[tuple[Any, int]]:
+        while batch := self._ahead.popleft() if self._ahead else next(self._reads, None):
+            yield batch
+            del batch
 
-        own_state = cursor.stream if cursor.offset and self._stateful is not None else None
-        self.replays = self.can_catch_up = own_state is None
-        batches = self._read(epoch, 0 if self.replays else cursor.offset, order_seed, own_state)
-        if self._stateful is None:
-            then = self._stored.get("first_batch") if cursor.offset else None
-            batches = self._compared(batches, then)
-        # One batch is read ahead, which is how run.epoch_end is known.
-        return (
-            (batch, (self._settled(after, last), last))
-            for (batch, after), last in with_last(batches)
-        )
+    def _read_alike_if_shared(self) -> Iterator[tuple[Any, int]]:
+        """A stream that shuffles and then takes its share needs the same seeds on all ranks.
 
-    def _compared(self, batches: Iterator[Any], then: str | None) -> Iterator[tuple[Any, Cursor]]:
-        for batch, cursor in batches:
-            if cursor.offset == 1:
-                self._first_batch = fingerprint(batch)
-                if then not in (None, self._first_batch):
-                    console.warn(
-                        "The stream begins otherwise than before the resume, so the rest of this "
-                        "epoch may repeat or miss samples. Has the data changed? If the stream "
-                        "shuffles a list in place, have it shuffle a copy."
-                    )
-            yield batch, cursor
+        One that samples at random needs different ones, and under the same gives equal batches.
+        """
+        before, self._alike = self.attributes.snapshot(), True
+        reads = self._read(0)
+        first = list(islice(reads, 1))
+        marks = [repr(mark) for mark in self._context.team.exchange(self._marks.get(1)) if mark]
+        if len(set(marks)) < len(marks):
+            self._alike, self._marks = False, {}
+            if not any(self._context.team.exchange(is_live(self._parts.readers()))):
+                self.attributes.restore(before)
+                first, reads = [], self._read(0)
+        while first:
+            yield first.pop()
+        yield from reads
 
-    def _settled(self, cursor: Cursor, last: bool) -> Cursor:
-        """If asking for more changed nothing, it may have run out within its last, short batch."""
-        if self._stateful is None or (last and Copy(cursor.stream).matches(self._own_state())):
-            return cursor
-        return cursor._replace(before=(cursor.offset - 1, None))
-
-    def _read(
-        self, epoch: int, offset: int, order_seed: int, own_state: Any
-    ) -> Iterator[tuple[Any, Cursor]]:
-        rank, device = self._context.team.rank, self._context.device
-        seed = seeding.derive(order_seed, "stream", self._index, epoch, rank)
+    def _read(self, offset: int) -> Iterator[tuple[Any, int]]:
+        """The batches after `offset`, each under its own seed and the state that it once had."""
+        rank, device = 0 if self._alike else self._context.team.rank, self._context.device
+        seed = seeding.derive(self._seed, "stream", self._index, self._epoch, rank)
         seeding.reseed(seed, device)
+        if self._renews_workers or not any(one.num_workers for one in self._parts.loaders()):
+            _libraries.set_stages_epoch(self._all, self._epoch)
         for set_epoch in self._setters:
-            set_epoch(epoch)
-        if own_state is not None:
-            self._stateful.load_state_dict(copy.deepcopy(own_state))  # it may go on changing it
-        batches = self._start(seed)
-        state = self._own_state() if own_state is None else own_state
-        for position in count(offset + 1):
-            seeding.reseed(seeding.derive(seed, position), device)
+            set_epoch(self._epoch)
+        batches, succeeded = self._start(seed, offset + 1), self._redo
+        edited = self.attributes.snapshot(self._context.holds) if self._tracked is None else {}
+        for number in count(offset + 1):
+            if edited:
+                self._note_or_repeat_edits(number, edited)
+            if self._tracked is not None:
+                now = copy.deepcopy(self._tracked.state_dict())
+                then = self._states.setdefault(number, now)
+                is_repeat = self._skips and offset + 1 < number <= succeeded and then is not now
+                if is_repeat and number <= self._catch_up_to and not Copy(then).matches(now):
+                    batches = self._start(seed, number)  # the loop had changed it in between
+            self._asked = self._redo = number
+            seeding.reseed(seeding.derive(seed, number), device)
             try:
                 batch = next(batches)
             except StopIteration:
+                # If asking for more changed nothing, it ran out within its last, short batch.
+                if self._tracked is not None and Copy(now).matches(self._tracked.state_dict()):
+                    self._redo -= 1
                 return
-            before, state = (position - 1, state), self._own_state()
-            yield batch, Cursor(position, state, before)
+            if edited:
+                edited = self.attributes.snapshot(self._context.holds)
+            if not number & (number - 1):
+                self._mark(number, summary(batch))
+            yield batch, number
+            del batch
 
-    def _own_state(self) -> Any:
-        return None if self._stateful is None else copy.deepcopy(self._stateful.state_dict())
+    def _note_or_repeat_edits(self, number: int, after_last_read: Copies) -> None:
+        if number <= self._catch_up_to or number in self._edits:
+            self.attributes.restore(self._edits.get(number, {}))
+        elif edit := self.attributes.changed_since(after_last_read):
+            self._edits[number] = edit
 
-    def _start(self, seed: int) -> Iterator[Any]:
+    def _mark(self, number: int, read: Summary) -> None:
+        if differing(self._marks.setdefault(number, read), read) and self._unlike is None:
+            self._unlike = number, read
+
+    def _read_again(self, number: int) -> Summary | None:
+        """A batch of the stored pass, from a pass of its own that leaves no trace."""
+        if self._tracked is not None and 1 not in self._states:
+            return None
+        own = {name: copy.copy(vars(self)[name]) for name in _PASS}
+        with ExitStack() as undo, suppress(Exception), seeding.preserved(self._context.device):
+            undo.callback(vars(self).update, own)
+            undo.callback(self.attributes.restore, self.attributes.snapshot())
+            self.attributes.start_over()
+            self._catch_up_to = 0 if self._skips else self._asked
+            for batch, _ in islice(self._read(0), number - 1, number):
+                return summary(batch)
+        return None
+
+    def _redo_the_end(self) -> None:
+        """Let a tracked stream run out as it did then: once, though its state may not show it."""
+        live = self.attributes.snapshot(lambda value: type(value) is not int)
+        self._must_redo, reads = False, self._asked - self._redo + 1
+        deque(islice(self._read(self._redo - 1), reads), 0)
+        self.attributes.go_to("now")
+        self.attributes.restore(live)  # the code between the epochs may have changed its weights
+
+    def _start(self, seed: int, number: int) -> Iterator[Any]:
+        """Workers are never kept: they take their seeds and the epoch only as they start."""
         loader: Any = self._loader
-        if not iterates_as_torch_does(loader):
-            return iter(self._loader)
-        # Never persistent: workers take their seeds, and the stream's epoch, only as they start.
-        batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
-        return _workers.start(_workers.rebuilt(loader, persistent=False, **batching), seed)
+        if number in self._states:
+            self._tracked.load_state_dict(copy.deepcopy(self._states[number]))
+        kept = [one for one in self._parts.loaders() if one.persistent_workers]
+        if iterates_as_torch_does(loader):
+            # Kept workers would have gone on drawing, where new ones start from the same state.
+            is_later = kept and self._renews_workers and self._epoch > self._at.first_epoch
+            advance = partial(seed_workers_generators, self._epoch) if is_later else None
+            batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
+            return _workers.start(_workers.rebuilt(loader, advance, **batching), seed)
+        for one in kept:
+            if self._renews_workers and not has_state(one) and "persistent_workers" in vars(one):
+                vars(one).update(persistent_workers=False, _iterator=None)
+        return iter(self._loader)

@@ -22,27 +22,30 @@ STOP_SIGNALS = [
     for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2")
     if hasattr(signal, name)
 ]
+_KEPT = (
+    "collate_fn",
+    "num_workers",
+    "pin_memory",
+    "timeout",
+    "multiprocessing_context",
+    "prefetch_factor",
+)
 _CAN_SHIELD = hasattr(signal, "sigtimedwait")  # not on macOS or Windows
 _shielded_pid: int | None = None
 
 
-def rebuilt(loader: DataLoader[Any], *, persistent: bool, **batching: Any) -> DataLoader[Any]:
-    """A loader with the dataset and worker settings of the user's, which stays untouched."""
+def rebuilt(
+    loader: DataLoader[Any], prepare: Callable[[], None] | None = None, **changed: Any
+) -> DataLoader[Any]:
+    """A loader with the dataset and worker settings of the user's, which stays untouched.
+
+    Each worker calls `prepare` after the user's `worker_init_fn`.
+    """
     if loader.num_workers:
         _worker_folders.sweep()
-    return DataLoader(
-        loader.dataset,
-        collate_fn=loader.collate_fn,
-        num_workers=loader.num_workers,
-        pin_memory=loader.pin_memory,
-        timeout=loader.timeout,
-        worker_init_fn=_WorkerInit(loader.worker_init_fn),
-        multiprocessing_context=loader.multiprocessing_context,
-        generator=torch.Generator(),
-        prefetch_factor=loader.prefetch_factor,
-        persistent_workers=persistent,
-        **batching,
-    )
+    options = {name: getattr(loader, name) for name in _KEPT} | changed
+    init = _WorkerInit(loader.worker_init_fn, prepare)
+    return DataLoader(loader.dataset, worker_init_fn=init, generator=torch.Generator(), **options)
 
 
 def start(loader: DataLoader[Any], seed: int) -> Iterator[Any]:
@@ -71,12 +74,15 @@ def _stop_signals_held() -> Iterator[None]:
 @dataclass
 class _WorkerInit:
     users_init: Callable[[int], None] | None
+    prepare: Callable[[], None] | None
 
     def __call__(self, worker_id: int) -> None:
         shield()
         _worker_folders.claim()
         if self.users_init is not None:
             self.users_init(worker_id)
+        if self.prepare is not None:
+            self.prepare()
 
 
 def shield() -> None:

@@ -5,11 +5,12 @@ Each step changes one part of a manifest's JSON in place.
 
 from collections.abc import Callable
 
+from steadyrun._format._upgrade._data import upgrade_data
 from steadyrun._format._upgrade._notes import complete_notes
 from steadyrun._format._upgrade._secrets import hide_config
 from steadyrun._format._values import Json
 
-_STEPS: list[Callable[[Json], None]] = [complete_notes, hide_config]
+_STEPS: list[Callable[[Json], None]] = [complete_notes, hide_config, upgrade_data]
 
 
 def upgrade_manifest(document: Json) -> None:

@@ -1,0 +1,76 @@
+"""What ranks that read their own batches must agree on."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+from steadyrun import console
+from steadyrun._data._summary import summary
+from steadyrun.dist import Team
+from steadyrun.errors import UsageError
+
+# Some data, each loader's offset after it, and whether it ends the epoch.
+Batch = tuple[Any, list[int], bool]
+
+_COMPARED = 8  # batches
+
+
+def refusing_identical(batches: Iterator[Batch], team: Team) -> Iterator[Batch]:
+    """Refuse data that varies, but is the same on two ranks. Constant data is a stand-in.
+
+    It reads further ahead only while two ranks have had the same batches.
+    """
+    ahead: deque[Batch] = deque()
+    seen: list[tuple[str, ...]] = [()] * team.size
+    while len(ahead) < _COMPARED:
+        ahead.extend(new := list(islice(batches, 1)))
+        marks = team.exchange(repr(summary(new.pop()[0])) if new else "")
+        if not all(marks):
+            break
+        seen = [(*earlier, mark) for earlier, mark in zip(seen, marks, strict=True)]
+        if len(set(seen)) == team.size:
+            break
+    for marks_of_one, ranks in Counter(seen).items():
+        if ranks > 1 and len(set(marks_of_one)) > 1:
+            first, second = [rank for rank, one in enumerate(seen) if one == marks_of_one][:2]
+            raise UsageError(
+                f"Ranks {first} and {second} get identical batches, so they would do the same work "
+                "twice. A stream must take its share by sr.dist.get_rank(), or seed its generator "
+                "with it. Where all ranks have the whole dataset, leave out sharded=True."
+            )
+    while ahead:
+        yield ahead.popleft()
+    yield from batches
+
+
+def ending_together(batches: Iterator[Batch], team: Team) -> Iterator[Batch]:
+    """End the epoch on all ranks when one runs out.
+
+    Each vote is cast a batch early and read a batch later, so that nobody waits for it.
+    """
+    ahead: deque[tuple[Batch | None, Callable[[], list[float]]]] = deque()
+
+    def read_ahead() -> None:
+        batch = next(batches, None)
+        ahead.append((batch, team.start_sum([batch is None, batch is None or batch[2]])))
+
+    read_ahead()
+    while True:
+        batch, vote = ahead.popleft()
+        missing, ending = vote()
+        if missing or batch is None:
+            return
+        if not ending:
+            read_ahead()
+        elif ending < team.size:
+            console.get_logger("steadyrun").warning(
+                "The data ran out on %d of %d ranks, which ends the epoch on all.",
+                ending,
+                team.size,
+            )
+        yield batch[0], batch[1], bool(ending)
+        if ending:
+            return
