@@ -16,6 +16,7 @@ Calls are below. These are names and habits that torch does not document, by who
 - `data/_fetch`: a loader's worker unpickles each request just before it serves it.
 - `data/_order`: a `DistributedSampler` draws from its `rank`, `num_replicas`, `num_samples` and
   `total_size` as they are then.
+- `_data/_stream`: a loader keeps its persistent workers in `_iterator`.
 - `data/_workers`: a worker that exits with status 0 raises no error in its parent.
 - `dist/_rendezvous`: torchrun sets `TORCHELASTIC_USE_AGENT_STORE` when it serves `MASTER_PORT`.
 """

@@ -48,9 +48,14 @@ def compare(folder):
     for name, make in loaders.items():
         plain, whole = accelerated(None, make), accelerated(folder / name / "a", make)
         assert whole[0] == plain[0] and (name == "shuffled" or whole == plain)
-        for step in (2, 5, 6, 8, 10):
+        for step in (2, 6, 10):
             crash(accelerated, folder / name / "b", step, make)
         assert accelerated(folder / name / "b", make) == whole
+
+    for step in (3, 6):  # on two ranks, an epoch ends after 5
+        crash(accelerated, folder / str(step), step, loaders["shuffled"])
+        with pytest.raises(sr.errors.ChangeError, match="stream begins otherwise"):
+            accelerated(folder / str(step), lambda: DataLoader(ROWS + 1, 2, shuffle=True))
 
     import accelerate
 

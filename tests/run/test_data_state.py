@@ -436,3 +436,25 @@ def test_the_body_may_change_a_samplers_weights(tmp_path, is_tracked):
         return loader, tracked, lambda: sampler.weights.uniform_().pow_(4).tolist()
 
     assert_exact(tmp_path, build)
+
+
+class Hardest(data.Sampler):
+    def __init__(self, ids, score):
+        self.ids, self.score = ids, score
+
+    def __len__(self):
+        return len(self.ids)
+
+    def __iter__(self):
+        return iter(sorted(self.ids, key=self.score))
+
+
+def test_an_order_may_follow_from_what_training_changes_but_not_from_another_split(tmp_path):
+    def build(ids=range(6)):
+        scores = torch.zeros(9)
+        loader = DataLoader(range(9), 2, sampler=Hardest(list(ids), lambda i: scores[i]))
+        return loader, {"scores": scores}, lambda: scores.uniform_().tolist()
+
+    assert_exact(tmp_path, build, loop={"steps": 5})
+    with pytest.raises(sr.errors.ChangeError, match="another order"):
+        job(tmp_path / "b", lambda: build(range(3, 9)))

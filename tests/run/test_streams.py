@@ -12,6 +12,7 @@ import steadyrun as sr
 from tests.run.test_data import OwnGenerator, batches
 from tests.run.test_data_state import assert_exact, flat, job, shuffle
 from tests.run.training import stumble
+from tests.support.bits import leaks
 from tests.support.processes import run_ranks
 
 
@@ -128,15 +129,17 @@ class Mixture(data.IterableDataset):
 
 def mixture(what):
     stream = Mixture()
-    tracked = {"stream": stream, "weights": stream.weights}[what]
-    return (
-        DataLoader(stream, 3),
-        {what: tracked},
-        lambda: stream.weights.uniform_().pow_(4).tolist(),
-    )
+    tracked = {"stream": stream, "state": {"weights": stream.weights}, "nothing": []}[what]
+
+    def change():
+        if what == "nothing":
+            stream.weights = torch.ones(3)
+        return stream.weights.uniform_().pow_(4).tolist()
+
+    return DataLoader(stream, 3), {what: tracked}, change
 
 
-@pytest.mark.parametrize("what", ["stream", "weights"])
+@pytest.mark.parametrize("what", ["stream", "state", "nothing"])
 def test_the_loop_may_change_a_streams_mixture(tmp_path, what):
     assert_exact(tmp_path, lambda: mixture(what), loop={"epochs": 2})
 
@@ -179,3 +182,9 @@ def test_ranks_share_a_shuffle_or_sample_apart_but_never_read_the_same(tmp_path)
     (shares, drawn), (other_shares, other_drawn) = run_ranks(2, on_two_ranks, tmp_path)
     assert sorted(shares + other_shares) == list(range(12))
     assert len({*drawn, *other_drawn}) == 12
+
+
+def test_a_streams_signed_urls_are_not_stored(tmp_path):
+    urls = [f"https://me:hunter2hunter2@example.org/{i}.tar" for i in range(4)]
+    batches(tmp_path, DataLoader(Shuffling(urls, len), 2), steps=3)
+    assert not leaks(tmp_path, "hunter2")

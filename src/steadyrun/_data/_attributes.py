@@ -145,9 +145,10 @@ class Attributes:
             self._built.setdefault(key, value)
         return copies
 
-    def changed_since(self, copies: Copies) -> Copies:
-        live = {key: slot.get() for key, slot in self._slots().items() if key in copies}
-        return {key: Copy(value) for key, value in live.items() if not copies[key].matches(value)}
+    def of_streams(self) -> list[tuple[str, dict[str, Any], str]]:
+        """The key of each of the streams' values, and the `vars` and the name that hold it."""
+        slots = ((key, slot) for key, slot in self._slots().items() if key.startswith(_STREAM))
+        return [(key, attributes_of(slot.owner), key.partition(".")[2]) for key, slot in slots]
 
     def restore(self, copies: Copies) -> None:
         slots = self._slots()

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from steadyrun._format import Decoder, Encoder, Json, Place
+from steadyrun._secrets import hide
 from steadyrun.errors import StateError
 
 _ARRAYS = (np.ndarray, torch.Tensor)
@@ -52,6 +53,8 @@ class Copy:
         try:
             text = json.dumps(_Encoder().encode(value))
         except StateError:
+            return None
+        if '"' in text and hide(text) != text:  # such as a list of signed URLs
             return None
         return {"json": np.frombuffer(bytearray(text, "ascii"), np.uint8)}
 

@@ -129,7 +129,7 @@ class Feed:
         """What remains of this epoch. Commit each step before asking for the next."""
         epoch, first = self.epoch, not self.is_mid_epoch
         self._running = self._running or self._open()
-        while self.epoch == epoch and self._running and (batch := next(self._running, None)):
+        while self._at.epoch == epoch and self._running and (batch := next(self._running, None)):
             yield Step(batch[0], epoch, first, batch[2], batch[1])
             del batch  # or it would stay in memory while the next is read
             first = False

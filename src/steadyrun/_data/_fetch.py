@@ -103,12 +103,13 @@ class Fetcher:
         """`look` at single samples, each under a fixed seed. No generator is disturbed,
         nor any of the `others`.
 
-        With workers, one of them reads: the dataset may open a file that must not be forked.
+        With workers, they read: the dataset may open a file that must not be forked.
         """
         loader, seeds = self._loader, [seeding.derive("look", repr(index)) for index in indices]
         if loader.num_workers:
             requests = list(map(_Request, seeds, repeat(self._salt), indices))
-            options = {"num_workers": 1, "pin_memory": False, "collate_fn": look}
+            workers = min(loader.num_workers, 2)  # each has to start, and reads only a few
+            options = {"num_workers": workers, "pin_memory": False, "collate_fn": look}
             return list(_workers.start(self._rebuilt(requests, batched=False, **options), 0))
         seen = []
         with seeding.preserved(self._device):

@@ -6,18 +6,23 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
+import numpy as np
 from torch.utils.data import DataLoader
 
 from steadyrun import console, seeding
 from steadyrun._data._attributes import Attributes, Copies, has_state
+from steadyrun._data._copies import Copy
 from steadyrun._data._fetch import Fetcher
 from steadyrun._data._generators import get_state
 from steadyrun._data._order import Order, fingerprint_of, in_bursts, reordered, with_last
+from steadyrun._data._outline import Outline
 from steadyrun._data._parts import Parts
 from steadyrun._data._recognition import Recognition
 from steadyrun._data._source import Context, Epoch, Position, length_of
 from steadyrun._tensors import fingerprint
 from steadyrun.errors import UsageError
+
+_LONGEST_KEPT = 2**22  # indices of an order: 32 MB in each checkpoint
 
 
 class Mapped:
@@ -32,9 +37,11 @@ class Mapped:
         self._sampler_setters = parts.epoch_setters(order.sampler, without=others)
         self.attributes = Attributes(samplers, samplers, others=others)
         # The user's own sampler may also keep what no checkpoint can hold, such as an iterator.
-        self._redraws = not has_state(order.sampler) and any(
-            not type(part).__module__.startswith(("torch.", "builtins")) for part in samplers
-        )
+        is_own = any(not type(p).__module__.startswith(("torch.", "builtins")) for p in samplers)
+        self._redraws = is_own and not has_state(order.sampler)
+        # Its order may also follow from what training changes, such as the model, and is then kept.
+        self._samplers_outline = Outline(samplers) if is_own and order.is_drawn_whole else None
+        self._own_order: Copy | None = None
 
         self._generators = parts.generators(loader.dataset, loader.collate_fn)
         self._salt: str | None = fingerprint(list(map(get_state, self._generators)))
@@ -63,13 +70,17 @@ class Mapped:
         self._fetcher.close()
 
     def state(self, offset: int) -> Any:
-        state = {"attributes": self.attributes.state(), "salt": self._salt}
+        state: dict[str, Any] = {"attributes": self.attributes.state(), "salt": self._salt}
         known = self._known and self._known.state() | {"length": self.facts["dataset_length"]}
-        return {**state, "order": self._order_hash, "known": known}
+        state |= {"order": self._order_hash, "known": known, "own_order": None}
+        if offset and self._samplers_outline and self._own_order and self._own_order.packed:
+            outline = self._samplers_outline.state()
+            state["own_order"] = {"items": self._own_order.packed, "outline": outline}
+        return state
 
     def load(self, state: Any, offset: int) -> str | None:
         after_users_code = self._context.nested and not offset
-        self.attributes.load(state["attributes"], after_users_code)
+        is_rebuilt = self.attributes.load(state["attributes"], after_users_code)
         if state["salt"] != self._salt:
             self._salt = state["salt"]
             self._fetcher = self._new_fetcher()
@@ -83,7 +94,11 @@ class Mapped:
         live = self.attributes.snapshot()
         self._redraw()  # what cannot be stored stays as that has rebuilt it
         self.attributes.restore({k: v for k, v in live.items() if k in state["attributes"]})
-        if offset and not self._draw_again(state["order"] if is_comparable else None):
+        own = state["own_order"] if is_comparable and not is_rebuilt else None
+        if own and (outline := self._samplers_outline):
+            outline.moved = set(own["outline"]["moved"])
+            own = None if outline.since(own["outline"], False).otherwise else own["items"]
+        if offset and not self._draw_again(state["order"] if is_comparable else None, own):
             return difference or "its sampler gives another order"
         return difference
 
@@ -109,7 +124,8 @@ class Mapped:
         else:
             self.attributes.begin_epoch()
             head, rest = self._draw(self._at.epoch, self._at.order_seed, self._setters)
-            self._order_hash, items = fingerprint_of(head), chain(head, rest)
+            self._note_order(head)
+            items = chain(head, rest)
         if self._order.is_dealt:
             self._check_ranks_agree()
         if self._generators:  # the script, or set_epoch, may have put new ones in their place
@@ -158,6 +174,14 @@ class Mapped:
         self._set_epoch(epoch, seed, setters)
         return self._order.draw(seeding.derive(seed, "order", self._index, epoch))
 
+    def _note_order(self, items: list[Any]) -> None:
+        self._order_hash = fingerprint_of(items)
+        if self._samplers_outline is not None:
+            are_indices = set(map(type, items)) == {int}
+            size = len(items) if are_indices else sum(length_of(item) or 1 for item in items)
+            is_kept = size <= _LONGEST_KEPT
+            self._own_order = Copy(np.array(items) if are_indices else items) if is_kept else None
+
     def _redraw(self) -> None:
         at = self._at
         if self._redraws and self._order.is_drawn_whole and at.epoch > at.first_epoch:
@@ -166,7 +190,7 @@ class Mapped:
                 self._draw(epoch, at.order_seed, self._sampler_setters)
                 self._context.replaying("the sampler's epochs", done, at.epoch - at.first_epoch)
 
-    def _draw_again(self, expected: str | None) -> bool:
+    def _draw_again(self, expected: str | None, stored: Any) -> bool:
         """The order of the epoch under way. False if it has become another."""
         self.attributes.resume_epoch()
 
@@ -175,7 +199,11 @@ class Mapped:
             return self._draw(self._at.epoch, seed, self._setters)
 
         head, rest = draw(self._at.order_seed)
-        self._order_hash, after = fingerprint_of(head), self.attributes.snapshot()
+        if stored and fingerprint_of(head) != expected:
+            items = Copy.unpack(stored).into(None)
+            head = items.tolist() if isinstance(items, np.ndarray) else items
+        self._note_order(head)
+        after = self.attributes.snapshot()
         is_same = expected in (None, self._order_hash)
         if not is_same and fingerprint_of(draw(self._at.order_seed)[0]) != self._order_hash:
             console.warn(

@@ -19,6 +19,7 @@ from torch.utils.data import Subset, SubsetRandomSampler
 
 from steadyrun._data._order import fingerprint_of
 from steadyrun._data._parts import CONTAINERS, Parts, attributes_of, held_by
+from steadyrun._secrets import hide_known
 from steadyrun._tensors import fingerprint
 
 ARRAYS = (np.ndarray, torch.Tensor)
@@ -54,7 +55,8 @@ class Outline:
         return Changed(bool(changed & known), bool(changed - known))
 
     def look(self) -> dict[str, str]:
-        return {key: fingerprint(list(self._within(value))) for key, value in self._attributes()}
+        values = hide_known({key: list(self._within(value)) for key, value in self._attributes()})
+        return {key: fingerprint(found) for key, found in values.items()}
 
     def _attributes(self) -> Iterator[tuple[str, Any]]:
         for index, part in enumerate(self._parts[:_MOST_ITEMS]):

@@ -162,11 +162,13 @@ def _lead_to_a_part(level: list[Any], iterables: bool) -> bool:
         kinds = set(map(type, level))
         if any(issubclass(kind, targets) for kind in kinds):
             return True
-        kinds = {k for k in kinds if _can_hold(k) and (not iterables or issubclass(k, Iterable))}
-        if not kinds:
+        wanted = {k for k in kinds if _can_hold(k) and (not iterables or issubclass(k, Iterable))}
+        if not wanted:
             break
-        level = list(compress(level, map(kinds.__contains__, map(type, level))))
-        level = list(dict(zip(map(id, level), level, strict=True)).values())
+        if wanted != kinds:
+            level = list(compress(level, map(wanted.__contains__, map(type, level))))
+        if wanted != {tuple}:  # the others may lead in circles
+            level = list(dict(zip(map(id, level), level, strict=True)).values())
         closures = []
         if types.FunctionType in kinds:  # which also refer to all their module's globals
             closures = [v for f in level if type(f) is types.FunctionType for v in held_by(f)]

@@ -11,15 +11,17 @@ from itertools import count, islice
 from typing import Any
 
 from steadyrun import console, seeding
-from steadyrun._data import _libraries, _workers
-from steadyrun._data._attributes import Copies, has_state
+from steadyrun._data import _libraries
+from steadyrun._data._attributes import has_state
 from steadyrun._data._copies import Copy
+from steadyrun._data._edits import Edits
 from steadyrun._data._order import with_last
 from steadyrun._data._outline import Outline, split_of
 from steadyrun._data._parts import Parts, is_live
 from steadyrun._data._source import Context, Epoch, Position, length_of
 from steadyrun._data._stream_parts import (
     attributes_within,
+    batches_of,
     has_distributed_sampler,
     iterates_as_torch_does,
     seed_workers_generators,
@@ -27,7 +29,7 @@ from steadyrun._data._stream_parts import (
 )
 from steadyrun._data._summary import Summary, differing, is_other, summary
 
-_PASS = ("_asked", "_redo", "_states", "_edits", "_marks", "_catch_up_to", "_unlike")
+_PASS = ("_asked", "_redo", "_states", "_marks", "_catch_up_to", "_unlike")
 
 
 class Stream:
@@ -48,7 +50,7 @@ class Stream:
         self.attributes = attributes_within(parts)
         self._outline: Outline | None = None
         self._split = split_of(parts)
-        self._renews_workers = True
+        self._renews_workers = self._shows_ends = True  # a stored run may say otherwise
         # Whether all ranks read under the same seeds. None until a first batch has decided.
         self._alike: bool | None = False if has_distributed_sampler(parts) else None
 
@@ -57,7 +59,7 @@ class Stream:
         self._asked = 0  # how many batches were asked for, even if the last did not come
         self._redo = 0  # from which batch on to ask again, to leave a tracked stream as it was
         self._states: dict[int, Any] = {}  # a tracked stream's, just before a batch was read
-        self._edits: dict[int, Copies] = {}  # likewise: tracked attributes that the loop changed
+        self._edits = Edits(self.attributes, context.holds)
         self._marks: dict[int, Summary] = {}  # of the batches 1, 2, 4, 8 and so on
         self._reads: Iterator[tuple[Any, int]] = iter(())
         self._ahead: deque[tuple[Any, int]] = deque()
@@ -78,7 +80,7 @@ class Stream:
         return None if length is None else max(length - offset, 0)
 
     def commit(self, offset: int, last: bool) -> None:
-        for prepared in self._prepared:
+        for prepared in self._prepared if self._shows_ends else ():
             _libraries.show_step(prepared, last)
         if self._states:
             self._states = {n: s for n, s in self._states.items() if n == 1 or n >= offset}
@@ -98,15 +100,15 @@ class Stream:
 
     def state(self, offset: int) -> Any:
         needed = {1, *range(offset + 1, self._asked + 1)} if offset else {1, self._redo}
-        edits = {n: {k: c.packed for k, c in edit.items()} for n, edit in self._edits.items()}
         return {
             "attributes": self.attributes.state(),
             "outline": self._outline and self._outline.state() | {"split": self._split},
             "alike": self._alike,
             "renews_workers": self._renews_workers,
+            "shows_ends": self._shows_ends,
             "pass": [self._epoch, self._seed, self._asked, self._redo],
             "states": {n: state for n, state in self._states.items() if n in needed},
-            "edits": {n: edit for n, edit in edits.items() if None not in edit.values()},
+            "edits": self._edits.state(),
             "marks": dict(self._marks),
         }
 
@@ -114,12 +116,10 @@ class Stream:
         after_users_code = self._context.nested and not offset
         is_rebuilt = self.attributes.load(state["attributes"], after_users_code, self._tracked)
         self._alike, self._renews_workers = state["alike"], state["renews_workers"]
+        self._shows_ends = state["shows_ends"]
         self._epoch, self._seed, self._asked, self._redo = state["pass"]
         self._states = dict(state["states"]) if self._tracked is not None else {}
-        self._edits = {
-            n: {key: Copy.unpack(packed) for key, packed in edit.items()}
-            for n, edit in state["edits"].items()
-        }
+        self._edits.load(state["edits"])
         self._marks = dict(state["marks"])
         self._must_redo = not offset and self._redo in self._states
         outline = self._outline = Outline(self._parts.readers(), with_files=True)
@@ -127,25 +127,25 @@ class Stream:
             return None
         outline.moved = set(then["moved"])
         changed = outline.since(then, after_users_code)
+        is_explained = changed.by_script and after_users_code
+        begins_otherwise = self._is_other(
+            1 if (is_rebuilt or changed.otherwise) and not is_explained else 0
+        )
         if changed.otherwise and then["split"] != self._split:
             return "its split fell otherwise"
-        # A prepared loader is read by all ranks together, so only its replay can tell.
-        is_suspect = (is_rebuilt or changed.otherwise) and not (
-            changed.by_script and after_users_code
-        )
-        if is_suspect and not self._prepared and self._is_other(1):
-            return "its stream begins otherwise"
-        return None
+        return "its stream begins otherwise" if begins_otherwise else None
 
     def _is_other(self, number: int, read: Summary | None = None) -> bool:
         """Whether a marked batch comes otherwise than it did, and the same way twice."""
-        if number not in self._marks or is_live(self._parts.readers()):
+        number *= number in self._marks and not is_live(self._parts.readers())
+        if self._prepared:  # all ranks must read such a loader together
+            number, read = min(filter(None, self._context.team.exchange(number)), default=0), None
+        if not number:
             return False
-        read = read or self._read_again(number)
-        if read is None or not differing(self._marks[number], read):
-            return False
-        again = self._read_again(number)
-        return again is not None and is_other([self._marks[number]], [read], [again])
+        read, mark = read or self._read_again(number), self._marks.get(number, [])
+        is_unlike = read is not None and bool(differing(mark, read))
+        again = self._read_again(number) if is_unlike or self._prepared else None
+        return read is not None and again is not None and is_other([mark], [read], [again])
 
     def epoch(self, offset: int) -> Epoch:
         if self._outline is None:
@@ -156,7 +156,8 @@ class Stream:
         else:
             if self._must_redo:
                 self._redo_the_end()
-            self._states, self._edits, self._marks = {}, {}, {}
+            self._states, self._marks = {}, {}
+            self._edits.clear()
             self.attributes.begin_epoch()
         self._epoch, self._seed = self._at.epoch, self._at.order_seed
         can_skip = (self._skips or 1 not in self._states) and offset + 1 in self._states
@@ -169,12 +170,12 @@ class Stream:
 
     def judge_replay(self, may_differ: bool) -> str | None:
         """How the replay showed other data, if it did."""
-        unlike, self._unlike = self._unlike, None
-        if unlike is None:
+        (number, read), self._unlike = self._unlike or (0, None), None
+        is_confirmed = may_differ or self._is_other(number, read)
+        if not number:
             return None
-        is_alone = not self._prepared or self._context.team.size == 1
-        if may_differ or (is_alone and self._is_other(*unlike)):
-            return f"batch {unlike[0]} of its stream is another"
+        if is_confirmed:
+            return f"batch {number} of its stream is another"
         console.warn(
             "The stream does not repeat itself, so the rest of this epoch may repeat or miss "
             "samples. Let it shuffle with the global generators; in WebDataset, use detshuffle."
@@ -218,15 +219,17 @@ class Stream:
         rank, device = 0 if self._alike else self._context.team.rank, self._context.device
         seed = seeding.derive(self._seed, "stream", self._index, self._epoch, rank)
         seeding.reseed(seed, device)
-        if self._renews_workers or not any(one.num_workers for one in self._parts.loaders()):
+        has_workers = any(one.num_workers for one in self._parts.loaders())
+        if self._renews_workers or not has_workers:
             _libraries.set_stages_epoch(self._all, self._epoch)
         for set_epoch in self._setters:
             set_epoch(self._epoch)
         batches, succeeded = self._start(seed, offset + 1), self._redo
-        edited = self.attributes.snapshot(self._context.holds) if self._tracked is None else {}
+        edits = self._edits
+        is_watched = not (self._skips or has_workers) and edits.watch()
         for number in count(offset + 1):
-            if edited:
-                self._note_or_repeat_edits(number, edited)
+            if is_watched:
+                (edits.repeat if number <= self._catch_up_to else edits.note)(number)
             if self._tracked is not None:
                 now = copy.deepcopy(self._tracked.state_dict())
                 then = self._states.setdefault(number, now)
@@ -242,18 +245,12 @@ class Stream:
                 if self._tracked is not None and Copy(now).matches(self._tracked.state_dict()):
                     self._redo -= 1
                 return
-            if edited:
-                edited = self.attributes.snapshot(self._context.holds)
+            if is_watched:
+                edits.after_read()
             if not number & (number - 1):
                 self._mark(number, summary(batch))
             yield batch, number
             del batch
-
-    def _note_or_repeat_edits(self, number: int, after_last_read: Copies) -> None:
-        if number <= self._catch_up_to or number in self._edits:
-            self.attributes.restore(self._edits.get(number, {}))
-        elif edit := self.attributes.changed_since(after_last_read):
-            self._edits[number] = edit
 
     def _mark(self, number: int, read: Summary) -> None:
         if differing(self._marks.setdefault(number, read), read) and self._unlike is None:
@@ -291,8 +288,7 @@ class Stream:
             # Kept workers would have gone on drawing, where new ones start from the same state.
             is_later = kept and self._renews_workers and self._epoch > self._at.first_epoch
             advance = partial(seed_workers_generators, self._epoch) if is_later else None
-            batching = {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
-            return _workers.start(_workers.rebuilt(loader, advance, **batching), seed)
+            return batches_of(loader, seed, advance)
         for one in kept:
             if self._renews_workers and not has_state(one) and "persistent_workers" in vars(one):
                 vars(one).update(persistent_workers=False, _iterator=None)

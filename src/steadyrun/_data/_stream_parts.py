@@ -1,20 +1,22 @@
-"""What a stream is made of: who shares it out, and who holds its state."""
+"""What a stream is made of: who batches it, who shares it out, and who holds its state."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from itertools import repeat
+from typing import Any, cast
 
 from torch.utils.data import (
     DataLoader,
     Dataset,
     DistributedSampler,
     IterableDataset,
+    IterDataPipe,
     get_worker_info,
 )
 
 from steadyrun import seeding
-from steadyrun._data import _libraries
+from steadyrun._data import _libraries, _workers
 from steadyrun._data._attributes import Attributes, has_state
 from steadyrun._data._generators import get_state, seed_each
 from steadyrun._data._parts import Parts
@@ -29,6 +31,33 @@ def iterates_as_torch_does(loader: object) -> bool:
 def has_distributed_sampler(parts: Parts) -> bool:
     each = [parts.readers(loader) for loader in parts.loaders()] or [parts.readers()]
     return all(any(isinstance(part, DistributedSampler) for part in one) for one in each)
+
+
+def batches_of(
+    loader: DataLoader[Any], seed: int, prepare: Callable[[], None] | None
+) -> Iterator[Any]:
+    """Those of a plain loader over a stream. New workers call `prepare`."""
+    size, drop_last, dataset = loader.batch_size, loader.drop_last, loader.dataset
+    if loader.num_workers or loader.pin_memory or not size or isinstance(dataset, IterDataPipe):
+        inner = _workers.rebuilt(loader, prepare, batch_size=size, drop_last=drop_last)
+        return _workers.start(inner, seed)
+    # torch's iterator would enter its profiler for each batch, which costs more than all of this.
+    return _collated(iter(cast("Iterable[Any]", dataset)), size, drop_last, loader.collate_fn)
+
+
+def _collated(
+    samples: Iterator[Any], size: int, drop_last: bool, collate: Callable[[list[Any]], Any]
+) -> Iterator[Any]:
+    while len(batch := _next_samples(samples, size)) == size:
+        yield collate(batch)
+        del batch
+    if batch and not drop_last:
+        yield collate(batch)
+
+
+def _next_samples(samples: Iterator[Any], size: int) -> list[Any]:
+    """As torch does it, with `next` alone: a stream's `__iter__` may start it over."""
+    return list(map(next, repeat(samples, size)))
 
 
 def seed_workers_generators(epoch: int) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,8 @@ Summary = list[list[Any]]
 
 _MOST_FIELDS, _MOST_VALUES, _DEPTH = 16, 2**14, 8
 _FREQUENCIES = np.array([0.0, 0.7548776662, 1.3247179572, 2.1479, 2.8793852416])[:, None]
+_ROLL = np.roll(np.arange(len(_FREQUENCIES)), 1)
+_PLACE = re.compile(r"/.*|[A-Za-z]:\\.*|\w+://\S+")  # an absolute path, or a URL
 _IMAGE = 64  # values; another decoder or resampler moves an image by a grey level here and there
 
 
@@ -50,27 +54,33 @@ def _field(value: Any) -> list[Any]:
             floats.append(leaf)
         elif isinstance(leaf, torch.Tensor) and _is_rounded(leaf):
             exact.append(str(tuple(leaf.shape)))
-            flat = leaf.flatten()[:: leaf.numel() // _MOST_VALUES | 1].cpu().double().numpy()
+            flat = leaf.flatten()[:: (leaf.numel() // _MOST_VALUES + 1) | 1].cpu().double().numpy()
             epsilon = torch.finfo(leaf.dtype).eps if leaf.is_floating_point() else 0.0
             sums, room = _added(sums, room, flat, epsilon, is_image=leaf.ndim > 1)
         else:
             exact.append(leaf)
-    sums, room = _added(sums, room, np.array(floats), 0.0, is_image=False)
+    if floats:
+        sums, room = _added(sums, room, np.array(floats[:_MOST_VALUES]), 0.0, is_image=False)
     return [fingerprint(exact), room, *sums.tolist()]
 
 
 def _added(
     sums: Any, room: float, values: Any, epsilon: float, is_image: bool
 ) -> tuple[Any, float]:
-    values = np.nan_to_num(values, nan=0.0, posinf=0.0, neginf=0.0).clip(-1e100, 1e100)
+    values = np.where(np.abs(values) < 1e100, values, 0.0)
     root = math.sqrt(len(values))
     slack = max(1e-5, 2 * epsilon) * math.sqrt(np.square(values).sum()) + 1e-7 * root
     if is_image and len(values) >= _IMAGE:
         slack += 0.03 * values.std() * root
-    weights = np.cos(_FREQUENCIES * np.arange(len(values)))
-    weights[0] /= max(root, 1)  # an error that is the same in each value would add up
+    new = np.einsum("ij,j", _weights()[:, : len(values)], values)
+    new[0] /= max(root, 1)  # an error that is the same in each value would add up
     # Rolled, so that the order of the arrays counts.
-    return np.roll(sums, 1) + (weights * values).sum(1), math.hypot(room, slack)
+    return sums[_ROLL] + new, math.hypot(room, slack)
+
+
+@cache
+def _weights() -> Any:
+    return np.cos(_FREQUENCIES * np.arange(_MOST_VALUES))
 
 
 def _is_rounded(tensor: torch.Tensor) -> bool:
@@ -86,8 +96,9 @@ def _leaves(value: Any, depth: int) -> Iterator[Any]:
         array = np.asarray(value)
         is_real = array.dtype.kind in "fu" and array.dtype.isnative and array.itemsize <= 8
         yield torch.from_numpy(array.copy()) if is_real else array
-    elif isinstance(value, (str, os.PathLike)):  # the data may have moved to another folder
-        yield os.path.basename(value) if os.path.isabs(value) else str(value)
+    elif isinstance(value, (str, os.PathLike)):  # the data may have moved, or have a new signature
+        is_place = _PLACE.fullmatch(text := str(value))
+        yield os.path.basename(text.partition("?")[0]) if is_place else text
     elif isinstance(value, (int, float, bytes)):
         yield value
     elif depth:

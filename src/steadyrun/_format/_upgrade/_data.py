@@ -6,7 +6,7 @@ from steadyrun._format._decoder import Decoder
 from steadyrun._format._values import Json
 
 _MOMENTS = {"first": "first", "start": "epoch_start", "now": "now"}
-_UNKNOWN = ("salt", "order", "known")
+_UNKNOWN = ("salt", "order", "known", "own_order")
 _items: Callable[[Json], dict[Json, Json]] = Decoder().children
 
 
@@ -61,8 +61,9 @@ def _stream(source: Json, position: Json, ranks: int) -> Json:
         "outline": None,
         "alike": False,
         "renews_workers": False,
+        "shows_ends": False,
         "pass": [position["epoch"] - (not offset), position["order_seed"], asked, redo],
         "states": {"$": "dict", "items": [] if own is None else [[redo, state]]},
-        "edits": {},
+        "edits": None,
         "marks": {},
     }
