@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import settings
@@ -35,6 +36,13 @@ settings.load_profile("seeded")
 def _doctests_run_in_an_empty_folder(request):
     if isinstance(request.node, pytest.DoctestItem):
         request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+
+
+@pytest.fixture(autouse=True)
+def _no_seed_outlives_its_test():
+    """A run takes a seed that it finds for the script's."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
 
 
 @pytest.fixture(autouse=True)

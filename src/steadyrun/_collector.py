@@ -1,8 +1,10 @@
-"""Python's garbage collector, held back while a state's many small descriptions are built."""
+"""Two uses of Python's garbage collector: holding it back, and finding objects through it."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import compress
+from typing import Any
 
 
 @contextmanager
@@ -15,3 +17,13 @@ def without_collections() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def instances_of(*bases: type, known: Iterable[object] = ()) -> list[Any]:
+    """All that are alive. `gc.freeze()` hides them, so those in `known` count too."""
+    kinds = list(bases)
+    for kind in kinds:
+        kinds += type.__subclasses__(kind)
+    objects = [*known, *gc.get_objects()]
+    found = compress(objects, map(set(kinds).__contains__, map(type, objects)))  # all at C's speed
+    return list({id(one): one for one in found}.values())

@@ -110,6 +110,13 @@ def hook_count(module: torch.nn.Module) -> int:
     return len(module._forward_hooks) + len(module._forward_pre_hooks) + len(module._backward_hooks)
 
 
+def disown_seed() -> None:
+    """Make `torch.initial_seed()` look as it does unseeded. The numbers to come stay the same."""
+    state = torch.get_rng_state()
+    state[:8].view(torch.int64).bitwise_or_(1 << 62)  # the generator uses only the low 32 bits
+    torch.set_rng_state(state)
+
+
 def collates_as_usual() -> bool:
     """Whether nobody has taught `default_collate` another way with tensors or tuples."""
     from torch.utils.data._utils import collate

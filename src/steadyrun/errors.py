@@ -6,6 +6,7 @@ __all__ = [
     "CommandError",
     "ConfigError",
     "DamagedCheckpointError",
+    "DivergedError",
     "FolderError",
     "LockedError",
     "MissingExtraError",
@@ -68,6 +69,10 @@ class ChoiceError(CheckpointError):
 
 class DamagedCheckpointError(CheckpointError):
     """A checkpoint's files are missing, cut short or altered."""
+
+
+class DivergedError(SteadyrunError, FloatingPointError):
+    """The weights have become NaN or infinite. The last healthy checkpoint stays."""
 
 
 class SaveError(SteadyrunError, OSError):

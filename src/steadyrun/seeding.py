@@ -14,6 +14,7 @@ from steadyrun._numbers import seed_number
 __all__ = ["seed_worker", "set_seed"]
 
 _WORD = 0xFFFF_FFFF  # NumPy's global generator takes 32 bits, and torch's on the CPU uses no more
+_last_set: int | None = None
 
 
 def set_seed(seed: int, deterministic: bool = False) -> None:
@@ -26,7 +27,8 @@ def set_seed(seed: int, deterministic: bool = False) -> None:
     >>> random.random(), np.random.rand()
     (0.0708089270590726, 0.1542875781312758)
     """
-    seed = seed_number(seed)
+    global _last_set
+    seed = _last_set = seed_number(seed)
     random.seed(seed)
     np.random.seed(seed if seed <= _WORD else [seed & _WORD, seed >> 32])
     torch.manual_seed(seed)
@@ -50,6 +52,12 @@ def seed_worker(worker_id: int) -> None:
     # Each epoch, the loader draws a new seed for its workers from the main process's generator.
     seed = derive("worker", torch.initial_seed(), worker_id, dist.get_rank())
     reseed(seed)
+
+
+def scripts_seed() -> int | None:
+    """The seed that the script has given torch, if any. Unseeded, torch has 64 random bits."""
+    seed = torch.initial_seed()
+    return seed if seed <= _WORD or seed == _last_set else None
 
 
 def derive(*parts: int | str) -> int:

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steadyrun._check import _plan
-from steadyrun._session._probe import _variables
-from steadyrun._session._probe._digest import by_key, digest
+from steadyrun._check._probe import _variables
+from steadyrun._check._probe._digests import by_key
+from steadyrun._tensors import fingerprint
 
 
 @given(st.integers(1, 50), st.integers(1, 300), st.integers(1, 400))
@@ -71,7 +72,7 @@ def test_a_glance_reads_only_a_little(shape):
         (torch.zeros(()).expand(shape), torch.ones(()).expand(shape)),
         (np.broadcast_to(0, shape), np.broadcast_to(1, shape)),
     ]:
-        assert (digest(zeros, glance=True) == digest(ones, glance=True)) == (0 in shape)
+        assert (fingerprint(zeros, glance=True) == fingerprint(ones, glance=True)) == (0 in shape)
 
 
 class Trainer:

@@ -42,7 +42,7 @@ def attempt(folder, kill=False, final=None):
         for step in run.steps(steps=20):
             run.log(loss=1 / step, acc=step / 20)
             if kill and step == 12:
-                run._attempt().reporter.flush()  # as the clock would, between two checkpoints
+                run._entered.history.flush()  # as the clock would, between two checkpoints
                 processes.wait_until(lambda: sr.checkpoint.find(folder))
         run.log(final or {})
 

@@ -1,4 +1,4 @@
-"""What `run._slurm` assumes about Slurm, checked on a real one with a job that needs no torch."""
+"""What `_slurm` assumes about Slurm, checked on a real one with a job that needs no torch."""
 
 import shlex
 import sys

@@ -131,7 +131,7 @@ class Misread(FirstStart):
 
     def act(self):
         errors = [_manifest.damaged(self._checkpoint(2), "it cannot be read"), None]
-        with mock.patch("steadyrun._session._recovery.verify_checkpoint", side_effect=errors):
+        with mock.patch("steadyrun.checkpoint._recovery.verify_checkpoint", side_effect=errors):
             super().act()
 
     def safe(self):

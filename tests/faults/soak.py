@@ -223,7 +223,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
-    parts = [f"steadyrun.{part}" for part in ("run._run", "config._save", "dist._group")]
+    parts = [f"steadyrun.{part}" for part in ("_run._run", "config._save", "dist._group")]
     multiprocessing.set_forkserver_preload(["tests.faults.job", "tests.support.bits", *parts])
     root = Path(tempfile.mkdtemp(prefix="steadyrun-soak-"))
     print(f"Working in {root}, which is kept if the soak fails.")

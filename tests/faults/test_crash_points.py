@@ -9,8 +9,7 @@ import pytest
 
 from steadyrun import paths
 from steadyrun._format._layout import checkpoint_folders
-from steadyrun._session import _recovery, _saver
-from steadyrun.checkpoint import _export
+from steadyrun.checkpoint import _checkpoints, _export, _recovery
 from tests.faults import scenarios as s
 from tests.faults import trials
 from tests.faults.power import Disk
@@ -78,14 +77,14 @@ def a_resume_does_not_sync_what_it_finds():
 
 
 def old_checkpoints_go_before_the_commit():
-    commit = _saver._writer.commit
+    commit = _checkpoints.commit
 
-    def delete_first(folder, *args):
+    def delete_first(folder, *args, **options):
         for old in checkpoint_folders(folder.parents[1]).values():
             shutil.rmtree(old)
-        commit(folder, *args)
+        commit(folder, *args, **options)
 
-    _saver._writer.commit = delete_first
+    _checkpoints.commit = delete_first
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ def _killed_once_saved(folder):
     def hook(run):
         sr.console.info("A line for log.txt.")
         if run.step == 3:
-            run._attempt().saver.wait()
+            run._entered.checkpoints.wait()
         kill_at(3)(run)
 
     train(folder, STEPS, hook=hook)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from steadyrun._session import _saver
+from steadyrun.checkpoint import _checkpoints
 from steadyrun.errors import SteadyrunError
 from tests.faults.job import train
 from tests.support.bits import outcome
@@ -30,7 +30,7 @@ def fill(path, leave):
 
 def main(disk):
     """Fill the disk before the run or during it, leaving ever more room, until the run fits."""
-    _saver._RETRY_AFTER = (0, 0)
+    _checkpoints._RETRY_AFTER = (0, 0)
     run, ballast, refusals = disk / "run", disk / "ballast", 0
     train(run, STEPS)
     expected = outcome(run)
@@ -40,7 +40,7 @@ def main(disk):
 
             def hook(run, step=step, pages=pages):
                 if run.step == step:
-                    run._attempt().saver.wait()
+                    run._entered.checkpoints.wait()
                     fill(ballast, pages * PAGE)
 
             if not step:

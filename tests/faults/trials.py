@@ -15,7 +15,8 @@ import signal
 import traceback
 
 from steadyrun import _threads
-from steadyrun._session import _provenance, _saver
+from steadyrun._session import _provenance
+from steadyrun.checkpoint import _checkpoints
 from steadyrun.errors import SteadyrunError
 from tests.faults.operations import intercept
 from tests.faults.power import Disk, read_tree, write_tree
@@ -30,14 +31,14 @@ class Failure(Exception):
 
 def make_quick_and_repeatable():
     """One thread at a time, so that operations come in one order; and no waiting."""
-    save = _saver.Saver.save
+    save = _checkpoints.Checkpoints.commit
 
     def save_and_wait(saver, *args):
         save(saver, *args)
-        saver.thread.join()
+        saver.join()
 
-    _saver.Saver.save = save_and_wait
-    _saver._RETRY_AFTER = (0, 0)
+    _checkpoints.Checkpoints.commit = save_and_wait
+    _checkpoints._RETRY_AFTER = (0, 0)
     _threads._THREADS = 1
     _provenance._git = lambda: None
     os.fsync = lambda descriptor: None

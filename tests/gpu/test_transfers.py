@@ -23,7 +23,7 @@ def keep_busy():
 
 
 def test_neither_a_step_nor_its_report_waits_for_the_device(tmp_path, monkeypatch):
-    monkeypatch.setattr(Progress, "interval", 0)  # a report after every step
+    monkeypatch.setattr(Progress, "report_every", 0)  # a report after every step
     with sr.Run(tmp_path) as run:
         model = nn.Linear(4, 4).to(run.device)
         opt = torch.optim.AdamW(model.parameters())
@@ -55,7 +55,7 @@ def test_a_checkpoint_holds_its_own_step_however_late_the_device_is(
                 keep_busy()
                 for count in counts:
                     count.fill_(run.step)
-            assert run._entered.saver._staging._pinned == room
+            assert run._entered.checkpoints._staging._pinned == room
     for step in (1, 2, 3):
         stored = sr.checkpoint.load(tmp_path / f"checkpoints/step-{step:08d}")["counts"]
         assert [count.unique().tolist() for count in stored] == 5 * [[step]]

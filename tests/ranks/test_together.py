@@ -14,7 +14,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import steadyrun as sr
-from steadyrun._session import _saver
+from steadyrun.checkpoint import _checkpoints
 from steadyrun.dist import _team
 from tests.ranks import jobs
 from tests.run.training import At, NoisyStream, column, record, saved_steps
@@ -161,7 +161,7 @@ def with_a_full_disk_on_rank_1(folder, times):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         real(descriptor)
 
-    os.fsync, _saver._RETRY_AFTER = fsync, (0, 0)
+    os.fsync, _checkpoints._RETRY_AFTER = fsync, (0, 0)
     jobs.train(folder, keep=9, steps=9)
 
 
@@ -199,7 +199,7 @@ def test_ranks_learn_by_message_and_not_from_the_disk(tmp_path):
 
 def named_by_time(root):
     name = f"run-{time.time_ns()}"
-    with sr.Run(root / name, {"name": name}) as run:
+    with sr.Run(root / name, {"name": name, "local_rank": sr.dist.get_rank()}) as run:
         list(run.steps(steps=1))
     return run.dir
 

@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import steadyrun as sr
-from steadyrun._session import _saver
 from steadyrun._tensors import _staging
+from steadyrun.checkpoint import _checkpoints
 from steadyrun.errors import DamagedCheckpointError, SaveError
 from tests.run.training import Crash, crash, record, saved_steps, train
 from tests.support import processes
@@ -65,7 +65,7 @@ def test_requested_and_kept_checkpoints_outlive_a_resume(tmp_path):
         list(run.steps(steps=6))
         run.request_save(keep=True)
     count(tmp_path, 9, save_every=1, keep=1)
-    assert saved_steps(tmp_path) == [2, 6, 9]
+    assert saved_steps(tmp_path) == [2, 5, 6, 9]  # 5 was a finished result
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_requested_and_kept_checkpoints_outlive_a_resume(tmp_path):
 def test_best_and_last_survive_pruning_and_a_resume(tmp_path, best, scores, expected):
     for steps in (3, 6):
         count(tmp_path, steps, lambda r: r.log(score=scores[r.step - 1]), best=best, keep=1)
-    assert saved_steps(tmp_path) == [expected, 6]
+    assert saved_steps(tmp_path) == sorted([expected, 3, 6])  # 3 was a finished result
     assert (step_of(tmp_path, "best"), step_of(tmp_path, "last")) == (expected, 6)
     assert record(tmp_path)["best"]["step"] == expected
 
@@ -117,16 +117,16 @@ def disk(monkeypatch):
 
     disk = Disk()
     monkeypatch.setattr(os, "fsync", fsync)
-    monkeypatch.setattr(_saver, "_RETRY_AFTER", (0, 0))
+    monkeypatch.setattr(_checkpoints, "_RETRY_AFTER", (0, 0))
     return disk
 
 
 def test_the_loop_goes_on_and_the_checkpoint_holds_the_state_at_its_step(tmp_path, monkeypatch):
-    moved_on, real_commit = threading.Event(), _saver.commit
+    moved_on, real_commit = threading.Event(), _checkpoints.commit
 
-    def slow_commit(*args):
+    def slow_commit(*args, **options):
         assert moved_on.wait(60)
-        real_commit(*args)
+        real_commit(*args, **options)
 
     def hook(run):
         if run.step == 3:
@@ -136,7 +136,7 @@ def test_the_loop_goes_on_and_the_checkpoint_holds_the_state_at_its_step(tmp_pat
             raise Crash
 
     train(tmp_path / "a", loop={"steps": 2})
-    monkeypatch.setattr(_saver, "commit", slow_commit)
+    monkeypatch.setattr(_checkpoints, "commit", slow_commit)
     with pytest.raises(Crash):
         train(tmp_path / "b", hook=hook, save_every=2)
     for name in ("model", "opt"):
@@ -301,7 +301,7 @@ def test_a_write_through_data_and_rot_in_a_linked_file_are_both_noticed(tmp_path
 
 def test_when_the_best_cannot_be_saved_the_next_best_is(tmp_path, disk):
     def score(run):
-        run._entered.saver.wait()
+        run._entered.checkpoints.wait()
         disk.fail(errno.ENOSPC, times=3 * (run.step == 3))
         run.log(score=[1, 2, 9, 8, 7, 3][run.step - 1])
 

@@ -19,7 +19,7 @@ def accelerated(folder, make, hook=lambda run: None):
     """Which batches ended a group, how many rows were gathered for each, and the weights."""
     import accelerate
 
-    with sr.Run(folder, save_every=1) if folder else contextlib.nullcontext() as run:
+    with sr.Run(folder, seed=0, save_every=1) if folder else contextlib.nullcontext() as run:
         accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=3)
         torch.manual_seed(1)
         model, seen = torch.nn.Linear(2, 1), []

@@ -17,7 +17,7 @@ import torch
 import steadyrun as sr
 from steadyrun._folder import _lock
 from steadyrun.errors import FolderError, LockedError, UsageError
-from tests.run.training import column, crash, record, train
+from tests.run.training import At, column, crash, record, train
 from tests.support import processes
 from tests.support.bits import contents, outcome
 
@@ -137,8 +137,8 @@ def test_calls_at_the_wrong_time_are_explained(tmp_path):
         run.track()
     with run:
         list(run.steps(steps=1))
-        with pytest.raises(UsageError, match="second time"):
-            run.steps(steps=2)
+        with pytest.raises(UsageError, match=r"second time.*run\.epochs"):
+            run.steps([1, 2])
     with pytest.raises(UsageError, match="closed"):
         run.log(late=1)
 
@@ -282,3 +282,15 @@ def test_jobs_under_one_root_can_be_read_while_they_write(tmp_path):
             assert steps == list(range(1, len(steps) + 1))
         time.sleep(0.01)
     assert processes.results(children) == 8 * [12]
+
+
+def test_a_requeued_job_does_not_start_over_in_a_folder_named_by_the_clock(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("STEADYRUN_NO_REQUEUE", "1")
+    monkeypatch.setattr("steadyrun._session._slurm.seconds_left", lambda: None)
+    with pytest.raises(sr.Stopped):
+        train(tmp_path / "runs/monday/23-59", hook=At(2, signal.SIGTERM))
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    with pytest.raises(UsageError, match=r"requeued.*STEADYRUN_DIR=.*23-59"):
+        train(tmp_path / "runs/tuesday/00-01")
+    assert train(tmp_path / "runs/monday/23-59") == train(tmp_path / "runs/next fold") == 12

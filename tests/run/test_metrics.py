@@ -135,9 +135,9 @@ def test_a_score_that_the_checkpoint_cannot_take_is_reported(tmp_path, monkeypat
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     scored(tmp_path)
-    monkeypatch.setattr("steadyrun._session._reporter.write_manifest", full)
+    monkeypatch.setattr("steadyrun.checkpoint._checkpoints.write_manifest", full)
     scored(tmp_path, test=3)
-    assert re.search("step-00000002.*No space left.*rerun drops", capsys.readouterr().err)
+    assert re.search("step 2 .*No space left.*rerun drops", capsys.readouterr().err)
     assert column(tmp_path, "test") == [3] and record(tmp_path)["status"] == "finished"
 
 

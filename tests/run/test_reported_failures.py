@@ -18,8 +18,8 @@ from torch.utils.data import DataLoader
 
 import steadyrun as sr
 from steadyrun._format._manifest import write_manifest
-from steadyrun._session import _progress, _saver
-from steadyrun.checkpoint import _writer
+from steadyrun._session import _progress
+from steadyrun.checkpoint import _checkpoints, _writer
 from steadyrun.errors import ChangeError, SaveError
 from tests.run.training import column, crash, record, saved_steps
 from tests.support import processes
@@ -57,7 +57,7 @@ def test_a_lasting_fault_of_any_kind_is_named_and_leaves_no_debris(tmp_path, mon
     count(tmp_path, 1)
     before = contents(tmp_path / "checkpoints")
     monkeypatch.setattr(os, "fsync", fsync)
-    monkeypatch.setattr(_saver, "_RETRY_AFTER", (0, 0))
+    monkeypatch.setattr(_checkpoints, "_RETRY_AFTER", (0, 0))
     with pytest.raises(SaveError, match=f"step-00000002: {os.strerror(number)}"):
         count(tmp_path, 2)
     assert contents(tmp_path / "checkpoints") == before
@@ -134,8 +134,8 @@ def signalled_on_rank_1(folder, moment=None, number=None):
         at("evaluation")
         return model.module(x)
 
-    commit = _saver.commit
-    _saver.commit = lambda *args: (at("save"), commit(*args))
+    commit = _checkpoints.commit
+    _checkpoints.commit = lambda *args, **more: (at("save"), commit(*args, **more))
     with sr.Run(folder, save_every=2) as run:
         model = nn.parallel.DistributedDataParallel(nn.Linear(2, 1))
         opt = torch.optim.SGD(model.parameters(), lr=0.1)

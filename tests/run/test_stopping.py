@@ -215,20 +215,6 @@ def test_an_exception_saves_nothing_and_is_recorded(tmp_path):
     assert "raise Crash" in (tmp_path / "log.txt").read_text()
 
 
-def test_break_warns_saves_nothing_and_leaves_the_run_resumable(tmp_path):
-    with pytest.warns(RuntimeWarning, match=r"break.*step 4.*run\.finish") as caught:
-        with sr.Run(tmp_path, save_every=2) as run:
-            for step in run.steps(steps=5):
-                run.log(x=step)
-                if step == 4:
-                    break
-            assert run.step == 3
-    assert caught[0].filename == __file__
-    assert saved_steps(tmp_path) == [2] and record(tmp_path)["status"] == "stopped"
-    with sr.Run(tmp_path) as run:
-        assert list(run.steps(steps=5)) == [3, 4, 5]
-
-
 def test_finish_ends_the_run_until_it_is_given_more_steps(tmp_path):
     def job(steps):
         seen = []

@@ -344,7 +344,7 @@ def test_a_number_cannot_be_tracked(tmp_path):
 
 
 def test_track_after_the_loop_began(tmp_path):
-    with pytest.raises(UsageError, match="Track everything before"), sr.Run(tmp_path) as run:
+    with pytest.raises(UsageError, match="Track before the loop"), sr.Run(tmp_path) as run:
         for _ in run.steps(steps=1):
             run.track(late={})
 

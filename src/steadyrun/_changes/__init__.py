@@ -9,7 +9,6 @@ if TYPE_CHECKING:
         Change,
         changes_between,
         differ,
-        follows_from,
         is_allowed,
         refusal,
         refuse_unless_allowed,

@@ -89,9 +89,5 @@ def unexplained(
     return [c for c in changes if not is_allowed(c.name, patterns) and _own_name(c) not in names]
 
 
-def follows_from(change: Change, config_changes: Iterable[Change]) -> bool:
-    return not unexplained([change], config_changes, ())
-
-
 def _own_name(change: Change) -> str:
     return change.name.rpartition(".")[2]

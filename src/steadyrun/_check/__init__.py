@@ -1,6 +1,6 @@
 """`steadyrun check`: kill a script, resume it, and compare the bits. This imports no torch.
 
-The part that runs inside the script is `steadyrun._session._probe`.
+The part that runs inside the script is `_probe`.
 """
 
 from steadyrun._lazy import lazy_names

@@ -41,6 +41,7 @@ def _for_loss(loss: Loss) -> str:
     repair = f"Add run.track({label}={name}) before the loop."
     if loss.kind == "variable":
         repair = "Keep it in a tracked dict or use sr.state(get, set); for a count, use run.step."
+        repair += " For a sum over the epoch, log each value and use run.epoch_means()."
     return (
         f"The {loss.kind} `{name}` is not tracked: resumed from step {seen.step}, {seen}. {repair}"
     )
@@ -52,8 +53,14 @@ def for_resume(
     """Why a script that repeats itself when left alone does not when resumed."""
     restored = _compare.at_start(reference, resumed, "tracked", ignore)
     causes = [_for_bad_restore(restored[0])] if restored else []
-    causes += for_losses(losses)
-    is_explained = any(loss.kind != "variable" for loss in losses)
+    causes += [
+        f"`{name}` is tracked, but the loop binds that name to a new object, so the checkpoint "
+        f"holds the old one. Change it in place, as with {name}.copy_(...), or keep it in a "
+        "tracked dict."
+        for name in list(reference.rebound)[:_MOST_CAUSES]
+    ]
+    causes += for_losses([loss for loss in losses if loss.name not in reference.rebound])
+    is_explained = bool(reference.rebound) or any(loss.kind != "variable" for loss in losses)
     if first.kind == "batch":
         causes.append(
             "The dataset, sampler or collate_fn may remember earlier batches, as with a counter "

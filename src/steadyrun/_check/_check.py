@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from glob import escape
 from pathlib import Path
 from typing import Any, Protocol
@@ -68,7 +69,8 @@ def check_script(command: Sequence[str], settings: Settings, display: Display) -
 
 class _Experiment:
     def __init__(self, start: Callable[..., Trace], reference: Trace, settings: Settings) -> None:
-        self._start, self._reference, self._settings = start, reference, settings
+        self._start = partial(start, finish_at=reference.cuts)
+        self._reference, self._settings = reference, settings
         self._fresh: list[Trace] = []  # other starts from the beginning
         self._resumed: list[Trace] = []
         self._excused: set[str] = set()  # metrics of time or memory
@@ -83,7 +85,7 @@ class _Experiment:
     def run(self) -> Result:
         reference = self._reference
         ends = [step for step in reference.steps if reference.ends_epoch(step)]
-        kills = _plan.kills(reference.origin + 1, reference.last, ends)
+        kills = _plan.kills(reference.origin + 1, reference.last, ends, reference.phase_ends)
         if not kills:
             taken = "one step" if reference.steps else "no step"
             return Result("failed", f"The loop took {taken}, and a check needs at least 2.")
@@ -200,6 +202,4 @@ class _Experiment:
                 f"Each start asks for a new folder ({one}, then {other}), so outside this check a "
                 "rerun starts over. Give sr.Run a fixed folder, or set STEADYRUN_DIR."
             )
-        if self._reference.ending == "break":
-            found.append("The loop ends with `break`, which saves nothing. Call run.finish().")
         return found

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from steadyrun._check._orders import HASHED
 from steadyrun._check._trace import Moment, Trace
-from steadyrun._session import HASHED
 
 STEP_PARTS = ("batch", "metric", "tracked")  # in the order in which a step makes them
 _ABSENT = "nothing"

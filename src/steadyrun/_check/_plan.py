@@ -9,9 +9,12 @@ from steadyrun._check._result import Covered, Kill
 from steadyrun._check._trace import Trace
 
 
-def kills(first: int, last: int, epoch_ends: Sequence[int]) -> list[Kill]:
+def kills(
+    first: int, last: int, epoch_ends: Sequence[int], phase_ends: Sequence[int] = ()
+) -> list[Kill]:
     """Two, if there is room: one within an epoch, and one at an epoch's end if there is one.
 
+    With several phases, also one between each two of them, and one within the last.
     Each loses the step after its checkpoint, so the last step cannot be a checkpoint.
     """
     steps = range(first, last)
@@ -29,7 +32,9 @@ def kills(first: int, last: int, epoch_ends: Sequence[int]) -> list[Kill]:
     if len(chosen) < 2:
         others = [step for step in steps if step not in chosen]
         chosen += nearest(others, early if ends else late)
-    return [Kill(step, step + 1, step in ends) for step in sorted(chosen)]
+    if phase_ends and max(chosen) <= phase_ends[-1]:
+        chosen += nearest([s for s in within if s > phase_ends[-1]], (phase_ends[-1] + last) / 2)
+    return [Kill(step, step + 1, step in ends) for step in sorted({*chosen, *phase_ends})]
 
 
 def covered(reference: Trace) -> Covered:
@@ -38,7 +43,7 @@ def covered(reference: Trace) -> Covered:
         list(dict.fromkeys(name for event in events for name in event[kind]))
         for kind in ("metric", "tracked")
     )
-    whole = reference.ending != "bound"
+    whole = reference.ending != "bound" and not reference.cuts
     return Covered(
         reference.origin + 1, reference.last, whole, len(reference.start), metrics, tracked
     )
@@ -46,6 +51,8 @@ def covered(reference: Trace) -> Covered:
 
 def gaps(reference: Trace, done: Covered) -> list[str]:
     found = [] if done.whole_loop else [f"steps after {done.last_step} (see --steps and --time)"]
+    if reference.cuts:
+        found.append("the rest of each long phase, which the check ended early")
     if reference.halts[0]["has_loader"]:
         if not any(kill.epoch_end for kill in done.kills):
             found.append("a resume at an epoch's end")

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from steadyrun._check._family import Family
+from steadyrun._check._orders import Orders
 from steadyrun._check._trace import Trace
 from steadyrun._folder import process_identity
-from steadyrun._session import Orders
 
 _POLL, _LOOK = 0.02, 0.5  # seconds between reading the events, and between listing processes
 _TAIL_LINES, _TAIL_BYTES = 25, 64 * 1024

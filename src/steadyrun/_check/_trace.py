@@ -65,6 +65,25 @@ class Trace:
         """Why it halted: `bound`, or by itself with `finished` or `break`."""
         return str(self.halts[0]["why"])
 
+    @property
+    def phase_ends(self) -> list[int]:
+        """The steps after which another loop began."""
+        phases = {step: moment[0]["phase"] for step, moment in self.steps.items() if 0 in moment}
+        return [
+            step for step in sorted(phases) if phases.get(step + 1, phases[step]) != phases[step]
+        ]
+
+    @property
+    def cuts(self) -> list[int]:
+        """The steps at which the check ended a phase, so as to reach the next."""
+        return [step for step, moment in self.steps.items() if moment.get(0, {}).get("cut")]
+
+    @property
+    def rebound(self) -> dict[str, str]:
+        """Variables that held a tracked object and were given another, with its tracked name."""
+        events = (event for moment in self.steps.values() for event in moment.values())
+        return {name: tracked for event in events for name, tracked in event["rebound"].items()}
+
     def ends_epoch(self, step: int) -> bool:
         return bool(self.steps.get(step, {}).get(0, {}).get("epoch_end"))
 

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from steadyrun._data._feed import Feed, Step
     from steadyrun._data._generators import GENERATORS, get_state, set_state
     from steadyrun._data._order import in_bursts
+    from steadyrun._data._parts import Parts
     from steadyrun._data._predict import predict
     from steadyrun._data._source import Context
     from steadyrun._data._workers import STOP_SIGNALS, shield

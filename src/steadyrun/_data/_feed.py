@@ -93,6 +93,23 @@ class Feed:
 
     def load(self, state: dict[str, Any], allowed: list[str]) -> list[Change]:
         """Go to a stored position. One that the loaders cannot reach may end its epoch early."""
+        differences, at = self._load(state, allowed), self._at
+        is_second = at.epoch == at.first_epoch + 1 and not self.is_mid_epoch
+        if self._context.nested and is_second and any(differences):
+            # After one epoch, nothing shows whether the script builds other data for each.
+            console.warn("Epoch %d has other data than epoch %d had.", at.epoch, at.epoch - 1)
+            return []
+        return self._other_data(differences)
+
+    def lend(self, state: dict[str, Any]) -> bool:
+        """If the loaders read the data that `state` was taken from, leave them as it has them."""
+        copies = [source.attributes.snapshot() for source in self._sources]
+        if is_other_data := any(self._load(state, ["run.position"])):
+            for source, copy in zip(self._sources, copies, strict=True):
+                source.attributes.restore(copy)
+        return not is_other_data
+
+    def _load(self, state: dict[str, Any], allowed: list[str]) -> list[str | None]:
         at, stored, self._allowed = self._at, state["sources"], allowed
         at.epoch, at.first_epoch, self._is_new = state["epoch"], state["first_epoch"], False
         then, now = [s["layout"] for s in stored], [source.layout for source in self._sources]
@@ -118,12 +135,7 @@ class Feed:
         differences = [source.load(one, offset) for source, one, offset in each]
         for source in self._sources:
             source.catch_up()
-        is_second = at.epoch == at.first_epoch + 1 and not self.is_mid_epoch
-        if self._context.nested and is_second and any(differences):
-            # After one epoch, nothing shows whether the script builds other data for each.
-            console.warn("Epoch %d has other data than epoch %d had.", at.epoch, at.epoch - 1)
-            return []
-        return self._other_data(differences)
+        return differences
 
     def batches(self) -> Iterator[Step]:
         """What remains of this epoch. Commit each step before asking for the next."""

@@ -39,7 +39,7 @@ if TYPE_CHECKING:
         reading,
         write_manifest,
     )
-    from steadyrun._format._meta import Mark, Meta, Score, as_plain
+    from steadyrun._format._meta import Ending, Mark, Meta, Phase, Score, Seeding, Sum, as_plain
     from steadyrun._format._record import (
         FIRST_ERROR,
         STATUSES,

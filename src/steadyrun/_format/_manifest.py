@@ -119,7 +119,10 @@ class Manifest:
         return self._showing(SCORED)
 
     def as_final(self) -> Manifest:
-        return self._showing(AFTER)
+        meta = self.meta
+        if meta is not None and meta.kinds_after is not None:
+            meta = msgspec.structs.replace(meta, kinds=meta.kinds | meta.kinds_after)
+        return replace(self._showing(AFTER), meta=meta)
 
     def _showing(self, layer: str | None) -> Manifest:
         """Only names change: tensors keep their keys, and every file still belongs."""

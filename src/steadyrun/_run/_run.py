@@ -1,10 +1,10 @@
-"""`Run`, which only coordinates: the attempt, the resume and the loop do the work."""
+"""`Run`: the calls that a script makes, checked and passed on to a session."""
 
 from __future__ import annotations
 
+import operator
 import os
-import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
@@ -15,20 +15,19 @@ import torch
 
 from steadyrun import paths
 from steadyrun._numbers import seed_number, whole_number
+from steadyrun._run._loops import Epochs, Pass, Steps
 from steadyrun._session import (
-    Attempt,
     Cadence,
-    Loop,
+    Data,
     Options,
-    Resume,
-    Wishes,
+    Plan,
+    Session,
     count,
     duration,
     leave,
-    left_unseen,
     patterns,
     plain_config,
-    watch,
+    usual_observers,
 )
 from steadyrun.errors import UsageError
 from steadyrun.metrics import Best, checked_sinks
@@ -43,6 +42,7 @@ class Run:
 
     - `config`: a mapping, dataclass, argparse Namespace or OmegaConf object. A resume with another
       one is refused, unless `allow_change` (dotted names or globs) covers the differences.
+    - `seed`: by default what the script has given torch before the block, or else 0.
     - `save_every`: a number of steps, a duration, or a `FrequencyScheduler`.
     - `keep`: how many of the newest checkpoints stay. The best and the kept ones are extra.
     - `best`: `"min:key"` or `"max:key"`. Each new best value checkpoints its step.
@@ -69,7 +69,7 @@ class Run:
         dir: str | os.PathLike[str],
         config: Any = None,
         *,
-        seed: int = 0,
+        seed: int | None = None,
         save_every: int | str | timedelta | FrequencyScheduler = "10m",
         keep: int = 2,
         best: str | None = None,
@@ -82,7 +82,7 @@ class Run:
         self._options = Options(
             dir=Path(paths.absolute(dir)),
             config=plain_config(config),
-            seed=seed_number(seed),
+            seed=None if seed is None else seed_number(seed),
             cadence=Cadence.parse(save_every),
             keep=whole_number("keep", keep, 1),
             best=None if best is None else Best.parse(best),
@@ -92,79 +92,100 @@ class Run:
             log_to=checked_sinks(log_to),
             watchdog=None if watchdog is None else duration("watchdog", watchdog),
         )
-        self._entered: Attempt | None = None
+        self._entered: Session | None = None
         self._cleanup: ExitStack | None = None
 
     def __enter__(self) -> Run:
         if self._cleanup is not None:
             raise UsageError("This Run is open already. Enter it once.")
         with ExitStack() as cleanup:
-            self._entered = Attempt(self._options, cleanup)
+            self._entered = Session(self._options, usual_observers(), cleanup)
             self._cleanup = cleanup.pop_all()
-        self._resume: Resume | None = None
-        self._loop: Loop | None = None
-        self._batches: Callable[[], Generator[Any, None, None] | None] = lambda: None
-        self._wishes = Wishes()
         return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        session, cleanup = self._open(), self._cleanup or ExitStack()
+        self._cleanup = None
+        with cleanup:
+            leave(session, error)
 
     @property
     def dir(self) -> Path:
         """The run's folder, or the one that `STEADYRUN_DIR` names instead."""
-        return self._attempt().dir
+        return self._session().options.dir
 
     @property
     def device(self) -> torch.device:
         """This rank's device."""
-        return self._attempt().device
+        return self._session().attempt.device
 
     @property
     def resumed(self) -> bool:
         """Whether there is a checkpoint to go on from."""
-        return self._attempt().found.meta is not None
+        return self._session().attempt.found.meta is not None
 
     @property
     def step(self) -> int:
-        """The step in progress, from 1. Outside the loop, the steps completed or restored."""
-        return self._attempt().step
+        """The step in progress, from 1 and through all phases. Outside a loop, the steps done."""
+        return self._session().step
 
     @property
     def epoch(self) -> int:
-        """The epoch in progress, from 0. Outside the loop, the epochs completed or restored."""
-        self._attempt()
-        if self._loop is not None:
-            return self._loop.epoch
-        return int(self._resume.meta.epoch) if self._resume and self._resume.meta else 0
+        """This phase's epoch in progress, from 0. Outside the loop, the epochs done."""
+        return self._session().epoch
 
     @property
     def epoch_start(self) -> bool:
         """True during an epoch's first step."""
-        self._attempt()
-        return bool(self._loop and self._loop.current and self._loop.current.epoch_start)
+        step = self._session().current
+        return step is not None and step.epoch_start
 
     @property
     def epoch_end(self) -> bool:
         """True during an epoch's last step."""
-        self._attempt()
-        return bool(self._loop and self._loop.current and self._loop.current.epoch_end)
+        step = self._session().current
+        return step is not None and step.epoch_end
 
     def track(self, /, **objects: Any) -> None:
         """Name what a checkpoint holds. Objects are restored in this order.
 
         Each has `state_dict` and `load_state_dict`; or is a tensor, array, generator, dict or list,
         which is restored in place; or comes from `sr.state`, `sr.per_rank` or `sr.trainable`.
+        Between two loops, a name may be added or given to another object.
         """
-        attempt = self._open()
-        if self._resume is not None:
-            raise UsageError(
-                f"run.track({', '.join(objects)}) came after run.steps() or run.restore() had "
-                "begun, too late to be restored. Track everything before the loop."
-            )
-        for name, obj in objects.items():
-            attempt.registry.add(name, obj)
+        self._open().track(objects)
 
     def restore(self) -> None:
         """Restore the tracked objects now, for code that needs their state before the loop."""
-        self._begin_resume().objects()
+        self._open().restore()
+
+    def epochs(self, epochs: int | range) -> Epochs:
+        """Restore the newest intact checkpoint, if any, and yield the epochs that remain.
+
+        `epochs` is a count or a range. Inside, `run.steps(loader)` makes one pass. The code after
+        that belongs to the epoch's last step, so no checkpoint comes between the two.
+
+        >>> import steadyrun as sr
+        >>> with sr.Run("runs/nested") as run:
+        ...     for epoch in run.epochs(2):
+        ...         for batch in run.steps([1.0, 2.0, 6.0]):
+        ...             run.log(loss=batch + epoch)
+        ...         print(epoch, run.step, run.epoch_means())
+        0 3 {'loss': 3.0}
+        1 6 {'loss': 4.0}
+        """
+        session = self._open()
+        if not isinstance(epochs, range):
+            if (number := count("epochs", epochs, 0)) is None:
+                raise TypeError("run.epochs takes a count or a range, not None.")
+            epochs = range(number)
+        loop = session.enter_loop(Plan(epochs=len(epochs), numbers=epochs))
+        return Epochs(session, loop, len(epochs))
 
     def steps(
         self,
@@ -174,46 +195,76 @@ class Run:
         steps: int | None = None,
         accumulate: int | None = None,
         sharded: bool = False,
-    ) -> Iterator[Any]:
+    ) -> Steps:
         """Restore the newest intact checkpoint, if any, and yield the batches that remain.
 
         `loader` is a DataLoader, or a tuple of them to zip; without one, step numbers are yielded.
         The loop ends after `epochs` or `steps`, whichever comes first. With neither it makes one
         pass, or without a loader goes on until `finish()`. With `accumulate=n`, each step is a
         list of up to n batches. `sharded=True` says that each rank's loader has its own share.
+
+        Inside `run.epochs` it makes one pass, of at most `steps`. After another loop has ended it
+        begins a new phase. Its `len()` is that of the whole loop, also after a resume.
         """
-        attempt = self._open()
-        if self._loop is not None:
-            raise UsageError(
-                "run.steps() was called a second time, but a run has one loop. Give it epochs=N "
-                "and look at run.epoch; a second phase or fold needs a Run of its own."
-            )
+        return self._steps(loader, epochs, steps, accumulate, sharded, None)
+
+    def enumerate(
+        self,
+        loader: Iterable[Any] | None = None,
+        start: int = 0,
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        accumulate: int | None = None,
+        sharded: bool = False,
+    ) -> Steps:
+        """As `run.steps`, but each batch comes with its index in the epoch, also after a resume."""
+        return self._steps(loader, epochs, steps, accumulate, sharded, operator.index(start))
+
+    def _steps(
+        self,
+        loader: Any,
+        epochs: int | None,
+        steps: int | None,
+        accumulate: int | None,
+        sharded: bool,
+        start: int | None,
+    ) -> Steps:
+        session = self._open()
         if loader is None and (epochs, accumulate) != (None, None):
             raise ValueError("epochs= and accumulate= need a loader. Without one, use steps=N.")
-        if loader is not None and (epochs, steps) == (None, None):
-            epochs = 1
-        loop = Loop(
-            attempt,
-            loader,
-            self._wishes,
-            epochs=count("epochs", epochs, 0),
-            steps=count("steps", steps, 0),
-            accumulate=count("accumulate", accumulate, 1),
-            sharded=sharded,
-        )
-        loop.prepare(self._begin_resume())
-        self._loop = loop
-        batches = watch(attempt, loop, self._wishes)
-        self._batches = weakref.ref(batches)  # weakly, so that a `break` ends the loop at once
-        return batches
+        epochs, steps = count("epochs", epochs, 0), count("steps", steps, 0)
+        data, loop = Data(loader, count("accumulate", accumulate, 1), sharded), session.loop
+        if loop is not None and session.is_in_epoch:
+            if epochs not in (None, 1):
+                raise UsageError("Inside run.epochs, run.steps makes one pass: leave out epochs=.")
+            session.enter_pass(loop, data, steps)
+            return Pass(session, loop, loop.length_of_pass(), start)
+        if (epochs, steps) == (None, None):
+            if loop is not None and not session.is_in_loop:
+                raise UsageError(
+                    "run.steps() was called a second time, without epochs= or steps=. For epochs, "
+                    "write `for epoch in run.epochs(n):` around it, in place of range(n). For "
+                    "another phase, give its length."
+                )
+            epochs = None if loader is None else 1
+        loop = session.enter_loop(Plan(epochs, steps, data))
+        return Steps(session, loop, loop.length(), start)
+
+    def epoch_means(self) -> dict[str, float]:
+        """Each logged key's mean over this epoch's steps so far, also those before a resume.
+
+        On several ranks all must call it, except after an inner loop that ran to its end.
+        """
+        return self._open().epoch_means()
 
     def every(self, n: int, *, last: bool = False) -> bool:
-        """True on every n-th step and, with `last=True`, on the run's last."""
-        step = self._attempt().step
-        due = step % whole_number("n", n, 1) == 0 and step > 0
-        if self._loop is not None:
-            due = due or (last and self._loop.is_last_step)
-            self._loop.meets |= due and self._options.best is not None
+        """True on every n-th step and, with `last=True`, on the loop's last."""
+        session = self._session()
+        due = session.step % whole_number("n", n, 1) == 0 and session.step > 0
+        due = due or (last and session.is_last_step)
+        if due and session.loop is not None and self._options.best is not None:
+            session.loop.meets = True
         return due
 
     def log(self, mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
@@ -222,58 +273,33 @@ class Run:
         A key logged twice in a step, or on several ranks, is averaged. Outside the loop it updates
         the current step's row.
         """
-        attempt = self._open()
+        session = self._open()
         if mapping is not None:
             if not isinstance(mapping, Mapping):
                 raise TypeError("run.log takes a dict or keywords, as in run.log(loss=loss).")
             values = {**mapping, **values}
-        outside = self._loop is None or self._loop.current is None
-        attempt.reporter.pending.add(attempt.step, values, replace=outside)
-        if outside and attempt.team.size == 1 and attempt.reporter.is_open:
-            attempt.reporter.flush()
+        session.log(values)
 
     def request_save(self, keep: bool = False) -> None:
         """Ask for a checkpoint at the end of this step. With `keep=True` it is never pruned.
 
-        After the loop, the last checkpoint is replaced as the `with` block ends.
+        After the loop, the state at the end of the `with` block becomes the run's "last".
         """
-        self._open()
-        self._wishes.save = True
-        self._wishes.keep |= keep
+        wishes = self._open().wishes
+        wishes.save = True
+        wishes.keep |= keep
 
     def finish(self) -> None:
-        """Make this step the last, as in early stopping."""
-        self._open()
-        self._wishes.finish = True
+        """Make this step the last of its phase, as in early stopping. One rank may call it."""
+        self._open().wishes.finish = True
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        attempt, cleanup = self._open(), self._cleanup or ExitStack()
-        left_unseen(attempt, error)
-        self._cleanup = None
-        with cleanup:
-            if (batches := self._batches()) is not None:
-                batches.close()
-            if self._loop is not None:
-                self._loop.close()
-            leave(attempt, self._resume, self._loop, self._wishes, error)
-
-    def _attempt(self) -> Attempt:
+    def _session(self) -> Session:
         if self._entered is None:
             raise UsageError("This Run is not open yet. Use it as `with sr.Run(...) as run:`.")
         return self._entered
 
-    def _open(self) -> Attempt:
-        attempt = self._attempt()
-        if self._cleanup is None:
+    def _open(self) -> Session:
+        if self._cleanup is None or self._entered is None:
+            self._session()
             raise UsageError("This Run is closed. Move the call inside its `with` block.")
-        return attempt
-
-    def _begin_resume(self) -> Resume:
-        attempt = self._open()
-        self._resume = self._resume or Resume(attempt)
-        return self._resume
+        return self._entered

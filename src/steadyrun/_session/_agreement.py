@@ -9,7 +9,8 @@ from steadyrun._session._signals import REASONS
 from steadyrun.dist import Team
 from steadyrun.errors import UsageError
 
-_FINISH = len(REASONS) + 2  # its place in `Wishes.numbers`
+_FINISH = len(REASONS) + 2  # places in `Wishes.numbers`
+_LEFT = _FINISH + 3
 
 
 @dataclass(slots=True)
@@ -22,24 +23,26 @@ class Wishes:
     finish: bool = False
     report: bool = False  # move the pending metrics to the leader
     failed: bool = False  # a background save has failed, in a way that needs acting on
+    left: int = 0  # ranks that have left their loop, or its epoch
     best_total: float = 0.0
     best_count: int = 0
 
     def take(self) -> Wishes:
         """A copy. The requests that hold for only one step are then withdrawn from this one."""
-        flags = self.save, self.keep, self.finish, self.report, self.failed
+        flags = self.save, self.keep, self.finish, self.report, self.failed, self.left
         self.save = self.keep = self.finish = self.report = False
         return Wishes(self.stop, *flags, self.best_total, self.best_count)
 
     def numbers(self) -> list[float]:
-        flags = [self.save, self.keep, self.finish, self.report, self.failed]
+        flags = [self.save, self.keep, self.finish, self.report, self.failed, self.left]
         return [*(self.stop == r for r in REASONS), *flags, self.best_total, self.best_count]
 
     @classmethod
     def of(cls, numbers: list[float]) -> Wishes:
         stop = next((reason for reason, n in zip(REASONS, numbers, strict=False) if n), None)
-        save, keep, finish, report, failed, total, count = numbers[len(REASONS) :]
-        return cls(stop, save > 0, keep > 0, finish > 0, report > 0, failed > 0, total, int(count))
+        save, keep, finish, report, failed, left, total, count = numbers[len(REASONS) :]
+        flags = save > 0, keep > 0, finish > 0, report > 0, failed > 0
+        return cls(stop, *flags, int(left), total, int(count))
 
 
 class Agreement:
@@ -64,12 +67,12 @@ class Agreement:
     def decide(self, wishes: Wishes, *, wait: bool) -> Wishes:
         wishes.finish |= self.must_finish()
         self.finishing = False
-        if self._team.size == 1:
+        if self._team.size == 1 or not self._team.connected:
             return wishes
         numbers, wait = wishes.numbers(), wait or wishes.finish
         if self._earlier is not None:
             *earlier, _ = self._earlier()
-            _refuse_a_missed_best(earlier)
+            _refuse_what_needed_all(earlier)
             wait, earlier[_FINISH] = wait or any(earlier), 0
             numbers = [mine + theirs for mine, theirs in zip(numbers, earlier, strict=True)]
         self._earlier = self._team.start_sum([*numbers, wait])
@@ -77,15 +80,26 @@ class Agreement:
             return Wishes()
         *totals, waiting = self._earlier()
         if waiting < self._team.size:
-            _refuse_a_missed_best(totals)
+            _refuse_what_needed_all(totals)
             return Wishes()
         self._earlier = None
+        if 0 < totals[_LEFT] < self._team.size:
+            raise _left_alone()
         if 0 < totals[_FINISH] < self._team.size:
             self.finishing, totals[_FINISH] = True, 0
         return Wishes.of(totals)
 
 
-def _refuse_a_missed_best(totals: list[float]) -> None:
+def _left_alone() -> UsageError:
+    return UsageError(
+        "Only some ranks left the loop in this step. Let all of them decide alike, or call "
+        "run.finish(), which one rank may do alone."
+    )
+
+
+def _refuse_what_needed_all(totals: list[float]) -> None:
+    if totals[_LEFT]:
+        raise _left_alone()
     if totals[-1]:  # `Wishes.best_count`
         raise UsageError(
             "Only some ranks logged the `best` key, and the others had gone on to the next step "

@@ -2,75 +2,94 @@
 
 from __future__ import annotations
 
-import warnings
 from contextlib import suppress
 
-from steadyrun._session._agreement import Wishes
-from steadyrun._session._attempt import Attempt
-from steadyrun._session._loop import Loop
-from steadyrun._session._resume import Resume
+from steadyrun import console
+from steadyrun._session._session import Session
 from steadyrun._session._signals import INTERRUPT
-from steadyrun.errors import Stopped
+from steadyrun.errors import ChangeError, Stopped
+
+_LAST_WORDS = 10.0  # seconds that a failing rank gives a save, which may be waiting for a peer
 
 
-def leave(
-    attempt: Attempt,
-    resume: Resume | None,
-    loop: Loop | None,
-    wishes: Wishes,
-    error: BaseException | None,
-) -> None:
-    clean = error is None or (isinstance(error, SystemExit) and not error.code)
-    if loop is not None and loop.stopped_by and (clean or not isinstance(error, Exception)):
-        attempt.end("stopped", loop.stopped_by, requeue=isinstance(error, Stopped))
-    elif not clean or (loop is not None and not loop.is_complete):
-        _leave_alone(attempt, error)
+def leave(session: Session, error: BaseException | None) -> None:
+    session.events.closing(error)
+    attempt, loop = session.attempt, session.loop
+    session.events.paused()
+    is_clean = error is None or (isinstance(error, SystemExit) and not error.code)
+    if session.stopped_by and not isinstance(error, Exception):
+        requeue = isinstance(error, Stopped)
+        if loop is not None:
+            loop.close()
+        attempt.end("stopped", session.step, session.stopped_by, requeue=requeue)
+    elif not is_clean:
+        _leave_alone(session, error)
+    elif loop and loop.is_open and not loop.is_over and (error or not loop.has_begun):
+        _leave_alone(session, error)
+        console.warn(
+            "The block ended, but its loop had not, so nothing new was saved. To end a run early, "
+            "use `break` or run.finish(); to pause it, time_limit."
+        )
     else:
         try:
-            if loop is not None and attempt.team.connected:
-                asked = attempt.team.exchange(wishes)
-                if any(one.save for one in asked):
-                    loop.save_again(keep=any(one.keep for one in asked))
-            signal = _last_words(attempt, resume)
+            signal = _finish(session)
         except BaseException as failure:
-            attempt.abort(failure)
-            raise
+            _leave_alone(session, failure)
+            if isinstance(failure, Exception) or failure is not session.failure:
+                raise
+            return  # the script has caught this Ctrl-C already
         # A signal that came too late for the loop must still end the script: a next fold may wait.
-        finished = loop is not None or attempt.found.meta is None
-        attempt.end("finished" if finished else None, signal, requeue=signal != INTERRUPT)
+        status = "finished" if loop is not None or attempt.found.meta is None else None
+        reason = signal or ("break" if loop and loop.ended_by == "break" else None)
+        attempt.end(status, session.step, reason, requeue=signal not in (None, INTERRUPT))
         if signal is not None:
             raise KeyboardInterrupt if signal == INTERRUPT else Stopped(signal)
 
 
-def _last_words(attempt: Attempt, resume: Resume | None) -> str | None:
-    """Write what was logged outside the loop, and return any rank's stop signal."""
-    reporter, team = attempt.reporter, attempt.team
-    mine = (bool(reporter.pending.values), attempt.signals.received)
-    views = team.exchange(mine) if team.connected else [mine]
-    if any(logged for logged, _ in views):
-        if not reporter.is_open and team.connected:  # no loop ran: this is an evaluation script
-            meta = attempt.found.meta if resume is None else resume.meta
-            rows = reporter.pending.values
+def _finish(session: Session) -> str | None:
+    """Make all that the script has done safe, and return any rank's stop signal."""
+    history, team, resume, loop = session.history, session.team, session.resume, session.loop
+    session.conclude()
+    wishes = session.wishes
+    if resume is not None:
+        resume.require_all_loops(0 if loop is None else loop.number + 1)
+    mine = wishes.save, wishes.keep, bool(history.pending.values), session.signals.received
+    save, keep, logged, signals = zip(
+        *team.exchange(mine) if team.connected else [mine], strict=True
+    )
+    if loop is not None and any(save) and team.connected:
+        session.save_after_the_loop(keep=any(keep))
+    elif any(logged):
+        if not history.is_open and team.connected:  # no loop ran: this is an evaluation script
+            meta = session.attempt.found.meta if resume is None else resume.meta
+            rows = history.pending.values
             if meta is not None and resume is None and 0 in rows:
                 rows[meta.step] = rows.pop(0)
-            reporter.open(meta)
-        reporter.flush()
-    reporter.seal()
-    return next((signal for _, signal in views if signal), None)
+            history.open(meta)
+            session.checkpoints.newest = meta
+        history.flush()
+    session.saver.seal()
+    if session.has_trained:
+        session.scores.require_a_best(history.keys)
+    elif loop is not None and resume is not None and resume.changes:
+        console.warn("No step remains, so training does not see these changes.")
+    return next(filter(None, signals), None)
 
 
-def _leave_alone(attempt: Attempt, error: BaseException | None) -> None:
+def _leave_alone(session: Session, error: BaseException | None) -> None:
     """The other ranks may be anywhere, so this runs no collective."""
-    if attempt.team.size == 1 and attempt.reporter.is_open:
+    history, loop, alone = session.history, session.loop, session.team.size == 1
+    if loop is not None and loop.is_open:
+        loop.take_back_step()  # it is half done, and so are its metrics
+        history.pending.values.pop(loop.step + 1, None)
+    if alone and history.is_open:
         with suppress(RuntimeError):  # the device may be what has failed
-            attempt.reporter.flush()  # the steps before a crash often explain it
-    attempt.abort(error)
-    if error is None:
-        if attempt.saver.fatal is not None:
-            raise attempt.saver.fatal
-        warnings.warn(
-            f"The loop was left with `break` during step {attempt.step + 1}, so nothing new was "
-            "saved, and a rerun goes on from the last checkpoint. To end early, call run.finish().",
-            RuntimeWarning,
-            stacklevel=4,
-        )
+            history.flush()  # the steps before a crash often explain it
+    outcome = {"to_step": session.step, **session.attempt.announce(error)}
+    status = outcome.pop("status")
+    if isinstance(error, ChangeError) and not history.is_open:
+        status, outcome["status"], outcome["to_step"] = None, "refused", None
+    if not isinstance(error, KeyboardInterrupt):
+        session.checkpoints.join(None if alone else _LAST_WORDS)
+    if session.attempt.folder is not None:
+        session.attempt.folder.end(status, outcome)

@@ -2,57 +2,64 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import shutil
-from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 
-import msgspec
+from msgspec.structs import replace
 
 from steadyrun import console, paths
 from steadyrun._format import (
     METRICS,
     Manifest,
     Mark,
+    Meta,
     folder_for,
     has_manifest,
     is_run,
     read_manifest,
+    read_record,
     verify_checkpoint,
     write_manifest,
 )
-from steadyrun.checkpoint import Standing, candidates, remove_checkpoint
-from steadyrun.errors import CheckpointError, DamagedCheckpointError, FolderError
+from steadyrun.checkpoint import committed, open_checkpoint, remove_checkpoint, use_checkpoint
+from steadyrun.errors import CheckpointError, FolderError, SteadyrunError
 from steadyrun.metrics import Journal
+
+
+def is_due(run_dir: Path) -> bool:
+    """Whether the folder has no checkpoint yet, or only some from a copy that was cut short."""
+    with suppress(OSError, SteadyrunError):
+        record = read_record(run_dir)
+        if record["checkpoint"] is not None or "forked_from" in record:
+            return record["checkpoint"] is None
+    return not committed(run_dir, None)
 
 
 def source(path: Path) -> Manifest:
     """The intact checkpoint that `fork_from=path` means."""
-    for manifest in _candidates(path):
+    if not has_manifest(path) and not is_run(path):
+        cause = "is neither a run nor a checkpoint" if path.exists() else "does not exist"
+        raise FileNotFoundError(
+            f"fork_from={path} {cause}. Give a run's folder, or one under its checkpoints/. For "
+            "another tool's weights, use sr.load_weights."
+        )
+
+    def verified(manifest: Manifest) -> Manifest:
         if manifest.meta is None:
             raise CheckpointError(
                 f"fork_from={path} was not saved by a Run, so it has no loop to go on with. To "
                 "start from its weights, call sr.load_weights(path, model) before the loop."
             )
-        try:
-            verify_checkpoint(manifest)
-        except DamagedCheckpointError as error:
-            console.get_logger().warning("%s", error)
-        else:
-            return manifest
-    raise DamagedCheckpointError(f"fork_from={path} has no intact checkpoint. Choose another.")
+        verify_checkpoint(manifest)
+        return manifest
 
-
-def _candidates(path: Path) -> Iterator[Manifest]:
-    if has_manifest(path):
-        return iter([read_manifest(path)])
-    if is_run(path):
-        return candidates(path, "last")
-    cause = "is neither a run nor a checkpoint" if path.exists() else "does not exist"
-    raise FileNotFoundError(
-        f"fork_from={path} {cause}. Give a run's folder, or one under its checkpoints/. For "
-        "another tool's weights, use sr.load_weights."
+    return (
+        verified(read_manifest(path))
+        if has_manifest(path)
+        else use_checkpoint(path, "last", verified)
     )
 
 
@@ -78,19 +85,44 @@ def _copy(parent: Manifest, run_dir: Path) -> None:
         with open(history, "rb") as stream:
             paths.atomic_write(run_dir / METRICS, stream.read(mark.size))
 
-    folder = folder_for(run_dir, step)
+    # The ends of earlier phases come along, for the code between the loops. The newest goes last:
+    # run.json names it only then, and until then a rerun copies again.
+    meta = parent.run
+    for end in sorted({phase.first_step for phase in meta.phases} - {0}):
+        if has_manifest(folder := parent.folder.with_name(folder_for(run_dir, end).name)):
+            earlier = read_manifest(folder)
+            _copy_files(earlier, run_dir, replace(earlier.run, best=None, earlier_bests=[]))
+    # An earlier best stays behind in the parent, so it cannot be this run's.
+    best = meta.best if meta.best and meta.best.step == step else None
+    *phases, last = meta.phases
+    phases.append(last if _has_a_next_phase(parent) else replace(last, ended_by=None))
+    fields: dict[str, object] = {
+        "metrics": mark,
+        "best": best,
+        "earlier_bests": [],
+        "kept": False,
+        "finishing": False,
+    }
+    _copy_files(parent, run_dir, replace(meta, phases=phases, **fields))
+
+
+def _has_a_next_phase(parent: Manifest) -> bool:
+    """If not, a fork takes up a loop that the script had ended early."""
+    with suppress(OSError, SteadyrunError):
+        newest = open_checkpoint(parent.folder.parents[1], "last")
+        return len(newest.run.phases) > len(parent.run.phases)
+    return False
+
+
+def _copy_files(source: Manifest, run_dir: Path, meta: Meta) -> None:
+    folder = folder_for(run_dir, meta.step)
     if folder.exists():
         remove_checkpoint(folder)
     paths.ensure_dir(folder)
-    for name in parent.files:
-        shutil.copyfile(parent.folder / name, folder / name)
+    for name in source.files:
+        shutil.copyfile(source.folder / name, folder / name)
         with open(folder / name, "ab") as stream:
             os.fsync(stream.fileno())
     for level in (folder, folder.parent, run_dir):
         paths.sync_dir(level)
-    # An earlier best stays behind in the parent, so it cannot be this run's.
-    best = parent.run.best if Standing.of(parent.run).was_best else None
-    meta = msgspec.structs.replace(
-        parent.run, metrics=mark, best=best, kept=False, finished_early=False, finishing=False
-    )
-    write_manifest(replace(parent, folder=folder, meta=meta))
+    write_manifest(dataclasses.replace(source, folder=folder, meta=meta))

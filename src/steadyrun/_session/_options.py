@@ -51,7 +51,7 @@ class Cadence:
 class Options:
     dir: Path
     config: dict[str, Any]
-    seed: int
+    seed: int | None
     cadence: Cadence
     keep: int
     best: Best | None
@@ -60,6 +60,7 @@ class Options:
     fork_from: Path | None
     log_to: list[Sink]
     watchdog: float | None
+    heeds_slurm: bool = True  # whether the job's time limit stops the run
 
 
 def duration(name: str, value: Any) -> float:

@@ -6,71 +6,91 @@ import multiprocessing.util
 import os
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 from steadyrun import console, timing
+from steadyrun._session._observer import Observer
 from steadyrun.metrics import Row
 
 _FIRST_LINE, _LINE_EVERY = 5.0, 60.0  # seconds; the gaps double from the one to the other
 _SHOWN_METRICS = 6
 
 
-class Progress:
+class Progress(Observer):
     """Drawn from the loop itself. A drawing thread could hold a lock just as a worker forks."""
 
-    def __init__(self, step: int, total: int | None, note: Callable[[str], None]) -> None:
-        self._total, self._note = total, note
-        self._latest: Row = {}
-        self._seen = (time.monotonic(), step)
-        self._rate = 0.0
-        self._gap = _FIRST_LINE
-        self._next_line = time.monotonic() + self._gap
-        self._live: Any = None
-        self._streams = sys.stdout, sys.stderr
-        if _is_terminal(sys.stderr):
-            from rich.console import Console
-            from rich.live import Live
-
-            self._live = Live(
-                console=Console(file=sys.stderr, soft_wrap=True),
-                auto_refresh=False,
-                transient=True,
-                redirect_stdout=_is_terminal(sys.stdout),  # `> out.txt` still gets what is printed
-            )
-            self._live.start()
-            multiprocessing.util.register_after_fork(self, Progress._in_child)
-
     @property
-    def interval(self) -> float:
-        """Seconds between calls of `show`."""
-        return 1.0 if self._live is None else 0.25
+    def report_every(self) -> float:  # type: ignore[override]
+        return 0.25 if self._is_terminal else 1.0
 
-    def show(self, step: int, epoch: int | None, rows: list[Row]) -> None:
+    def __init__(self) -> None:
+        self._is_terminal = _is_terminal(sys.stderr)
+        self._is_shown = False
+        self._live: Any = None
+        self._latest: Row = {}
+        self._total: int | None = None
+        self._began: int | None = None  # the step at which this attempt took up the loop
+        self._rate, self._gap, self._next_replay_line = 0.0, _FIRST_LINE, 0.0
+        multiprocessing.util.register_after_fork(self, Progress._in_child)
+
+    def iterating(self) -> None:
+        loop = self.session.loop
+        if loop is None or loop.is_over or not self.session.team.is_leader:
+            return
+        self._total = loop.total()
+        if not self._is_shown:
+            self._is_shown, self._seen = True, (time.monotonic(), loop.step)
+            self._began = loop.step if self._began is None else self._began
+            self._next_line = time.monotonic() + self._gap
+            self._streams = sys.stdout, sys.stderr
+            if self._is_terminal:
+                self._live = _live_display()
+
+    def reported(self, rows: list[Row]) -> None:
         for row in rows:
             self._latest |= row
-        now = time.monotonic()
-        if now - self._seen[0] > self.interval / 2 and step > self._seen[1]:
+        if not self._is_shown or (loop := self.session.loop) is None:
+            return
+        now, step = time.monotonic(), loop.step
+        if now - self._seen[0] > self.report_every / 2 and step > self._seen[1]:
             rate = (step - self._seen[1]) / (now - self._seen[0])
             self._rate = 0.8 * self._rate + 0.2 * rate if self._rate else rate
             self._seen = (now, step)
         if self._live is not None:
-            self._draw(step, epoch)
+            self._draw(step, loop.last_epoch)
         if now >= self._next_line:
             self._gap = min(2 * self._gap, _LINE_EVERY)
             self._next_line = now + self._gap
-            line = "  ".join(self._position(step, epoch) + self._metrics())
-            (console.info if self._live is None else self._note)(line)
+            line = "  ".join(self._position(step, loop.last_epoch) + self._metrics())
+            if self._live is None:
+                console.info("%s", line)
+            elif (folder := self.session.attempt.folder) is not None:
+                folder.note(line)
 
-    def summary(self) -> str:
-        return "  ".join(self._metrics())
+    def replaying(self, what: str, done: int, total: int) -> None:
+        if time.monotonic() >= self._next_replay_line:
+            self._next_replay_line = time.monotonic() + _FIRST_LINE
+            console.info("Replaying %s to find the place: %d of %d.", what, done, total)
 
     def close(self) -> None:
+        self._is_shown = False
         if self._live is not None:
             for stream in (sys.stdout, sys.stderr):
                 stream.flush()  # half a line waits in rich's stand-in
             self._live.stop()
             self._live = None
+
+    paused = close
+
+    def loop_left(self) -> None:
+        loop = self.session.loop
+        if loop is not None and self._began is not None and loop.step > self._began:
+            what = f"Finished phase {loop.number + 1}" if loop.number else "Finished"
+            console.info("%s", f"{what} at step {loop.step}. {self._summary()}".rstrip())
+        self._began, self._latest, self._rate = None, {}, 0.0
+
+    def _summary(self) -> str:
+        return "  ".join(self._metrics())
 
     def _position(self, step: int, epoch: int | None) -> list[str]:
         parts = [f"step {step}" + (f"/{self._total}" if self._total else "")]
@@ -101,7 +121,7 @@ class Progress:
         top.add_row(ProgressBar(self._total, step, width=24), position)
         display = Table.grid()
         display.add_row(top)
-        display.add_row(Text(self.summary(), "cyan", no_wrap=True, overflow="ellipsis"))
+        display.add_row(Text(self._summary(), "cyan", no_wrap=True, overflow="ellipsis"))
         self._live.update(display, refresh=True)
 
     def _in_child(self) -> None:
@@ -109,16 +129,18 @@ class Progress:
             sys.stdout, sys.stderr = self._streams
 
 
-class Replay:
-    """Says how far a replay has come, now and then."""
+def _live_display() -> Any:
+    from rich.console import Console
+    from rich.live import Live
 
-    def __init__(self) -> None:
-        self._next_line = 0.0
-
-    def show(self, what: str, done: int, total: int) -> None:
-        if time.monotonic() >= self._next_line:
-            self._next_line = time.monotonic() + _FIRST_LINE
-            console.info("Replaying %s to find the place: %d of %d.", what, done, total)
+    live = Live(
+        console=Console(file=sys.stderr, soft_wrap=True),
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=_is_terminal(sys.stdout),  # `> out.txt` still gets what is printed
+    )
+    live.start()
+    return live
 
 
 def _is_terminal(stream: Any) -> bool:

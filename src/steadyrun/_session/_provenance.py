@@ -16,7 +16,8 @@ import numpy as np
 import torch
 
 import steadyrun
-from steadyrun._changes import Change, changes_between
+from steadyrun import console
+from steadyrun._changes import changes_between
 from steadyrun._folder import process_identity, timestamp
 from steadyrun._format import FIRST_ERROR, AttemptRecord, last_trained
 from steadyrun._secrets import hide, hide_command
@@ -46,15 +47,20 @@ def new_attempt(device: torch.device, world_size: int) -> dict[str, Any]:
     }
 
 
-def drift(attempts: list[AttemptRecord]) -> list[Change]:
-    """What decides the bits, and differs between the newest attempt and the last that trained."""
+def warn_of_drift(attempts: list[AttemptRecord]) -> None:
+    """Of what decides the bits, and differs from the last attempt that trained."""
 
     def facts(attempt: AttemptRecord) -> dict[str, Any]:
         found = {"device": attempt.get("device"), "threads": attempt.get("threads")}
         return found | {"torch": attempt.get("versions", {}).get("torch")}
 
     trained = last_trained(attempts[:-1])
-    return list(changes_between(facts(trained), facts(attempts[-1]))) if trained else []
+    if trained and (drift := list(changes_between(facts(trained), facts(attempts[-1])))):
+        console.warn(
+            "The run goes on in another setting (%s), so its bits may differ from an "
+            "uninterrupted run's.",
+            "; ".join(map(str, drift)),
+        )
 
 
 def _git() -> dict[str, Any] | None:

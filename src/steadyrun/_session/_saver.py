@@ -1,152 +1,140 @@
-"""Checkpoints in the background: one at a time, retried, and pruned only after a commit."""
+"""What goes into a checkpoint: the tracked state, where the loop stands, and the history's mark."""
 
 from __future__ import annotations
 
-import socket
-import threading
-import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
 
 from steadyrun import console
-from steadyrun._folder import Folder
-from steadyrun._format import Meta, Score, as_plain, folder_for
-from steadyrun._tensors import History, Snapshot, Staging, keep_own_share
-from steadyrun.checkpoint import Standing, commit, remove_checkpoint, save_error, saving, surplus
+from steadyrun._format import AFTER, Meta, Seeding
+from steadyrun._session._health import Health
+from steadyrun._session._history import History
+from steadyrun._session._options import Options
+from steadyrun._session._scores import Scores
+from steadyrun._tensors import Leaf, Snapshot, fingerprint
+from steadyrun._tracking import Registry
+from steadyrun.checkpoint import Checkpoints, Save
 from steadyrun.dist import Team
-from steadyrun.errors import LockedError, SaveError
+from steadyrun.errors import SaveError, SteadyrunError, UsageError
 
-_RETRY_AFTER = (0.1, 0.5)  # seconds
-_FAILURES_IN_A_ROW = 3
+
+@dataclass
+class Capture:
+    """The state at one moment, on one rank."""
+
+    snapshot: Snapshot
+    kinds: dict[str, str]
+    check: Callable[[Sequence[Leaf]], None]
+    scored: tuple[Snapshot | None, bool]
+    live: str | None = None  # its fingerprint, if there was no room for a copy
 
 
 class Saver:
-    def __init__(self, run_dir: Path, folder: Folder | None, keep: int, team: Team) -> None:
-        """`team` is for this alone, since it is used from another thread."""
-        self._run_dir, self._folder, self._keep, self._team = run_dir, folder, keep, team
-        hosts = team.exchange(socket.gethostname())
-        self._staging = Staging(ranks_on_host=hosts.count(hosts[team.rank]))
-        self._history = History()
-        self._standings: list[Standing] = []
-        self._failures: list[SaveError] = []  # since the last save that worked
-        self._said_blocking = False
-        self._known_to_differ: set[str] = set()
-        self._newest: int | None = None
-        self.thread: threading.Thread | None = None
-        self.fatal: Exception | None = None
-        self.unsaved: set[int] = set()  # steps whose save failed
-        self.best: Score | None = None  # as of the newest checkpoint
+    def __init__(
+        self,
+        options: Options,
+        seeding: Seeding,
+        checkpoints: Checkpoints,
+        registry: Registry,
+        history: History,
+        scores: Scores,
+        team: Team,
+    ) -> None:
+        self._options, self._seeding, self._checkpoints = options, seeding, checkpoints
+        self._registry, self._history, self._scores, self._team = registry, history, scores, team
+        self._health = Health(registry)
+        self.step = 0  # of the last save that was begun, or of the checkpoint that was resumed
 
-    def adopt(self, standings: list[Standing], keep_then: int) -> None:
-        """Take over earlier attempts' checkpoints. A smaller `keep` counts from the next save."""
-        self._standings = standings
-        self._prune(max(self._keep, keep_then))
+    def try_out(self, ours: dict[str, Any]) -> None:
+        """State that cannot be stored fails here, before the first step."""
+        with self._registry.snapshot(ours) as snapshot:
+            self._health.note_start(snapshot)
 
-    def save(self, snapshot: Snapshot, meta: Meta, prepare: Callable[[], None]) -> None:
-        """Copy `snapshot` and commit it in the background, after the leader has run `prepare`."""
-        self.wait()
-        if meta.step == self._newest:  # a link must not lead to the checkpoint before
-            self._history = History()
-        self._newest = meta.step
-        for name in keep_own_share(snapshot, self._team) - self._known_to_differ:
-            self._known_to_differ.add(name)
-            console.warn(
-                "%s differs between ranks, so each rank's is stored. If that is meant, track "
-                "it with sr.per_rank. If not, is the model wrapped in DDP or FSDP?",
-                name,
+    @contextmanager
+    def capture(self, step: int, ours: dict[str, Any], prefix: str = "") -> Iterator[Capture]:
+        """It shares memory with the state, so commit it inside the block."""
+        scored = self._scores.scored_weights()
+        with self._registry.snapshot(ours, prefix) as snapshot:
+            check = self._health.check_for(snapshot, step, self._healthy_step, prefix)
+            yield Capture(snapshot, self._registry.kinds(), check, scored)
+
+    def hold(self, step: int, ours: dict[str, Any]) -> Capture:
+        """A capture that can be committed later. This talks to no other rank."""
+        with self.capture(step, ours) as capture:
+            if not self._checkpoints.copy(capture.snapshot):
+                capture.live = fingerprint(capture.snapshot)
+        return capture
+
+    def make_way(self) -> None:
+        """Write the pending rows, and let the last save end."""
+        self._history.flush()
+        self._checkpoints.wait()
+        best = self._scores.best
+        if best is not None and best.step in self._checkpoints.unsaved:
+            self._scores.load(self._checkpoints.newest)  # a best must have a checkpoint
+
+    def commit(self, capture: Capture, position: dict[str, Any], *, kept: bool) -> None:
+        """After `make_way`. `position` holds the fields of `Meta` that the loop knows."""
+        snapshot, best, team = capture.snapshot, self._scores.best, self._team
+        if capture.live is not None and capture.live != fingerprint(snapshot):
+            raise SaveError(
+                "The state changed after the loop was left, and the host had no room for a copy "
+                "of it. End the loop with run.finish() instead of `break`."
             )
-        if not self._staging.stage(snapshot):
-            if not self._said_blocking:
-                self._said_blocking = True
-                console.get_logger().warning(
-                    "There is no room for a second copy of the state in host memory, so the loop "
-                    "waits while each checkpoint is written."
-                )
-            self._commit(snapshot, meta, prepare)
-            return
-        self.thread = threading.Thread(
-            target=self._commit, args=(snapshot, meta, prepare), name="steadyrun-save", daemon=True
+        if not team.connected and snapshot.sharded:
+            raise UsageError(
+                "The process group was destroyed before the sharded state that `break` left could "
+                "be saved. Destroy it after the `with` block."
+            )
+        is_best = best is not None and best.step == position["step"]
+        if is_best and (scored := self._scores.to_store(*capture.scored)):
+            snapshot.tree |= scored.tree
+            snapshot.leaves += scored.leaves
+        meta = Meta(
+            **position,
+            world_size=team.size if team.connected else 1,
+            kinds=capture.kinds,
+            config=self._options.config,
+            seeding=self._seeding,
+            keep=self._options.keep,
+            kept=kept,
+            metrics=self._history.mark(),
+            epoch_sums=self._history.sums,
+            **self._scores.fields(),
         )
-        self.thread.start()
-        saving[self._run_dir.resolve()] = self.thread
+        if team.connected or team.is_leader:
+            self._checkpoints.commit(Save(snapshot, meta, self._history.sync, capture.check))
+        self.step = meta.step
 
-    def wait(self, *, last: bool = False) -> None:
-        """Let the save in progress end, and raise what must fail the run."""
-        if self.thread is not None:
-            self.thread.join()
-        if self.fatal is not None:
-            raise self.fatal
-        if last and self._failures:
-            raise self._giving_up("The last save failed.")
+    def add_state_after_the_loop(self, newest: Meta, *, keep: bool) -> None:
+        """Beside the state that the loop ended with, which a rerun and "best" still need."""
+        self.make_way()
+        self._registry.note_as_built()
+        with self.capture(newest.step, {}, AFTER) as capture:
+            fields = {"metrics": self._history.mark(), "kept": keep or newest.kept}
+            meta = msgspec.structs.replace(newest, kinds_after=capture.kinds, **fields)
+            save = Save(capture.snapshot, meta, self._history.sync, capture.check, onto=True)
+            self._checkpoints.commit(save)
+        self._checkpoints.wait(last=True)
 
-    def close(self) -> None:
-        if self.thread is None or not self.thread.is_alive():
-            self._staging.release()
-
-    def _commit(self, snapshot: Snapshot, meta: Meta, prepare: Callable[[], None]) -> None:
+    def seal(self) -> None:
+        """Make what was logged outside a loop as safe as the rest of its step's row."""
+        history, newest = self._history, self._checkpoints.newest
         try:
-            for pause in _RETRY_AFTER:
-                try:
-                    self._try(snapshot, meta, prepare)
-                    break
-                except SaveError as error:
-                    console.get_logger().warning("%s Trying again.", error)
-                    time.sleep(pause)
-            else:
-                self._try(snapshot, meta, prepare)
-        except SaveError as error:
-            self._failures.append(error)
-            self.unsaved.add(meta.step)
-            console.get_logger().warning("%s Step %d has no checkpoint.", error, meta.step)
-            if len(self._failures) >= _FAILURES_IN_A_ROW:
-                self.fatal = self._giving_up(f"{_FAILURES_IN_A_ROW} saves in a row failed.")
-        except Exception as error:
-            self.fatal = error
-        else:
-            self._failures, self.best = [], meta.best
-            if self._folder is not None:
-                step = meta.step
-                self._standings = [s for s in self._standings if s.step != step]
-                self._standings.append(Standing.of(meta))
-                self._folder.update(
-                    {"to_step": step}, step=step, checkpoint=step, best=as_plain(meta.best)
-                )
-                self._prune(self._keep)
+            history.sync()
+            if newest and history.newest_step == newest.step and history.mark() != newest.metrics:
+                self._checkpoints.amend(metrics=history.mark())
+        except (OSError, SteadyrunError) as error:
+            console.warn(
+                "Cannot add what was logged outside the loop to the checkpoint of step %d (%s). A "
+                "rerun drops those values, unless it logs them again.",
+                history.newest_step,
+                error,
+            )
 
-    def _try(self, snapshot: Snapshot, meta: Meta, prepare: Callable[[], None]) -> None:
-        target = folder_for(self._run_dir, meta.step)
-
-        def on_leader() -> None:
-            if self._folder is not None and self._folder.lock.lost:
-                raise LockedError(
-                    f"Another process has taken over {self._run_dir}: this file system's locks "
-                    "do not reach between hosts. This one stops; run only one at a time."
-                )
-            try:
-                prepare()
-            except OSError as error:
-                raise save_error(target, error) from error
-
-        self._team.on_leader(on_leader)
-        # With one checkpoint kept, a link would tie the last to the best.
-        history = self._history if self._keep > 1 else History()
-        commit(target, snapshot, meta, self._team, history)
-
-    def _giving_up(self, what: str) -> SaveError:
-        cause = self._failures[-1]
-        error = SaveError(
-            f"{what} {cause} Earlier checkpoints are intact: free some space or mend the disk, "
-            "and run the same command again."
-        )
-        error.errno, error.__cause__ = cause.errno, cause
-        return error
-
-    def _prune(self, keep: int) -> None:
-        for standing in surplus(self._standings, keep):
-            folder = folder_for(self._run_dir, standing.step)
-            try:
-                if folder.exists():
-                    remove_checkpoint(folder)
-                self._standings.remove(standing)
-            except OSError as error:
-                console.get_logger().warning("Could not delete %s: %s.", folder, error.strerror)
+    def _healthy_step(self) -> int | None:
+        return self._checkpoints.newest.step if self._checkpoints.newest else None

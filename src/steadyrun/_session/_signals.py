@@ -22,6 +22,7 @@ class Signals:
     def __init__(self, *, announce: bool) -> None:
         self.received: str | None = None
         self.in_loop = False  # elsewhere there is nothing to save, so Ctrl-C acts at once
+        self.was_repeated = False  # a second Ctrl-C, which wants no save
         self._announce = announce
         self._before: dict[int, Any] = {}
         if threading.current_thread() is threading.main_thread():
@@ -39,6 +40,7 @@ class Signals:
             self.received = self.received or name
             return
         if self.received == INTERRUPT or not self.in_loop:
+            self.was_repeated = self.in_loop
             raise KeyboardInterrupt
         self.received = INTERRUPT
         if self._announce:

@@ -5,12 +5,18 @@ Neither may fail or hang the run: the controller can be slow, and a container ca
 
 import os
 import re
+import sys
 import time
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
 
-from steadyrun import shell
+from steadyrun import shell, timing
+from steadyrun._format import RECORD, read_record
+from steadyrun._secrets import hide_command
 from steadyrun.console import get_logger
 from steadyrun.dist import in_srun_terminal
-from steadyrun.errors import CommandError
+from steadyrun.errors import CommandError, FolderError, UsageError
 
 _PATIENCE = 20  # seconds for one scontrol call
 _LONGEST_MARGIN = 300  # seconds in which to finish a step and save
@@ -33,6 +39,24 @@ def seconds_left() -> float | None:
     if limit is None or used is None:
         return None
     return max(limit - used - min(limit / 10, _LONGEST_MARGIN), 0)
+
+
+def refuse_to_start_over(run_dir: Path) -> None:
+    """A requeued job whose folder is named by the clock would begin anew each time, for ever."""
+    if os.environ.get("SLURM_RESTART_COUNT", "0") == "0" or (run_dir / RECORD).exists():
+        return
+    mine = os.environ.get("SLURM_JOB_ID"), hide_command(sys.orig_argv)
+    beside = run_dir.parent.glob(f"*/{RECORD}"), run_dir.parent.parent.glob(f"*/*/{RECORD}")
+    for folder in (path.parent for path in chain(*beside)):
+        with suppress(OSError, FolderError, IndexError):
+            last = (record := read_record(folder))["attempts"][-1]
+            is_cut_off = record["status"] in ("stopped", "running") and record["checkpoint"]
+            if is_cut_off and (last.get("slurm_job"), last.get("command")) == mine:
+                raise UsageError(
+                    f"This job was requeued, and its work so far is in {folder}; but the script "
+                    f"now asks for {run_dir}, and would start over. Give sr.Run a fixed folder, or "
+                    f"set STEADYRUN_DIR={folder}."
+                )
 
 
 def requeue_job(reason: str) -> None:
@@ -87,11 +111,9 @@ def _is_running(fields: dict[str, str]) -> bool:
 
 
 def _seconds(text: str | None) -> float | None:
-    match = re.fullmatch(r"(?:([0-9]+)-)?([0-9]+):([0-9]+):([0-9]+)", text or "")
-    if not match:  # UNLIMITED, for one
-        return None
-    days, hours, minutes, seconds = map(int, match.groups("0"))
-    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    with suppress(ValueError):  # UNLIMITED, for one
+        return timing.parse_duration(text) if text and ":" in text else None
+    return None
 
 
 def _scontrol(*arguments: str) -> str:

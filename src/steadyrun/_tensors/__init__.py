@@ -19,7 +19,7 @@ if TYPE_CHECKING:
         whole,
     )
     from steadyrun._tensors._sharing import choose_writers, lay_out
-    from steadyrun._tensors._snapshot import Leaf, Snapshot, keep_own_share, take_snapshot
+    from steadyrun._tensors._snapshot import Leaf, Snapshot, take_snapshot
     from steadyrun._tensors._staging import Staging
 else:
     __getattr__, __dir__ = lazy_names(__name__)

@@ -26,6 +26,7 @@ class Leaf:
     offset: list[int]
     own: bool  # it is expected to differ between ranks
     frozen: bool
+    learns: bool = False  # the state holds it with requires_grad
 
     @property
     def is_replica(self) -> bool:
@@ -54,11 +55,6 @@ def take_snapshot(
     encoder = _TensorEncoder(own, frozen)
     tree = encoder.encode_state(state)
     return Snapshot(tree, list(encoder.leaves.values()), encoder.sharded)
-
-
-def keep_own_share(snapshot: Snapshot, team: object) -> set[str]:
-    """Does nothing: `commit` shares out the writing."""
-    return set()
 
 
 class _TensorEncoder(Encoder):
@@ -161,6 +157,7 @@ class _TensorEncoder(Encoder):
             return node  # this rank holds no part of it
         own, frozen = place[:1] in self._own or place[:2] in self._own, place[:2] in self._frozen
         self.leaves[key] = Leaf(key, [place], local, list(tensor.shape), offset, own, frozen)
+        self.leaves[key].learns = tensor.requires_grad and tensor.is_leaf
         if identity is not None:
             self._tied[identity] = self.leaves[key], node
         return node

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
+from steadyrun._collector import instances_of
 from steadyrun._tracking._adapter import Adapter, Settings
-from steadyrun._tracking._ddp import instances
 from steadyrun._tracking._optimizers import OptimizerAdapter
 from steadyrun._tracking._schedulers import SchedulerAdapter
 from steadyrun._tracking._stored import Stored
@@ -70,7 +70,7 @@ class AcceleratedOptimizerAdapter(OptimizerAdapter):
 
     @cached_property
     def _accelerator(self) -> Any:
-        found = instances(sys.modules["accelerate.accelerator"].Accelerator)
+        found = instances_of(sys.modules["accelerate.accelerator"].Accelerator)
         return next((a for a in found if self.obj in getattr(a, "_optimizers", ())), None)
 
 

@@ -63,9 +63,6 @@ class Adapter:
         """The state, which may share memory with the object."""
         return self.obj.state_dict()
 
-    def get(self) -> Any:
-        return self.capture()
-
     def settings(self) -> Settings:
         """The values, by place in the state, that a rerun might build differently."""
         return dict(named_values(self.capture()))

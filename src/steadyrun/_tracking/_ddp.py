@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from steadyrun._collector import instances_of
+
 _PASSES = 2  # with static_graph, the buckets settle only after the second
 Pass = list[tuple[int, bool]]  # each parameter's index, and whether its gradient is sparse
 
@@ -26,7 +28,9 @@ def wrappers_of(modules: list[torch.nn.Module], trained: Iterable[torch.Tensor])
 
     def scan() -> list[tuple[int, Any]]:
         tracked = (child for module in modules for child in module.modules())
-        built = (o for o in instances(DistributedDataParallel, tracked) if hasattr(o, "reducer"))
+        built = (
+            o for o in instances_of(DistributedDataParallel, known=tracked) if hasattr(o, "reducer")
+        )
         held = (([position[id(p)] for p in d.parameters() if id(p) in position], d) for d in built)
         return [(min(indexes), ddp) for indexes, ddp in held if indexes]
 
@@ -35,15 +39,6 @@ def wrappers_of(modules: list[torch.nn.Module], trained: Iterable[torch.Tensor])
         gc.collect()
         found = scan()
     return [Wrapper(ddp) for _, ddp in sorted(found, key=lambda pair: pair[0])]
-
-
-def instances(base: type, known: Iterable[object] = ()) -> list[Any]:
-    """All that are alive. `gc.freeze()` hides them, so those in `known` count too."""
-    kinds = [base]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    found = (o for o in (*known, *gc.get_referrers(*kinds)) if type(o) in kinds)
-    return list({id(o): o for o in found}.values())
 
 
 class Wrapper:

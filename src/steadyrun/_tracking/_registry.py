@@ -91,6 +91,15 @@ class Registry:
     def holds(self, obj: object) -> bool:
         return any(adapter.obj is obj for adapter in self._objects.values())
 
+    def objects(self) -> dict[str, Any]:
+        return {name: adapter.obj for name, adapter in self._objects.items()}
+
+    @contextmanager
+    def captured(self, names: list[str]) -> Iterator[dict[str, Any]]:
+        """These objects' live state. It is valid only inside the block."""
+        with self._held():
+            yield {name: self._objects[name].capture() for name in names}
+
     def kinds(self) -> dict[str, str]:
         return {name: adapter.kind for name, adapter in self._objects.items()}
 

@@ -4,6 +4,7 @@ from steadyrun._lazy import lazy_names
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from steadyrun.checkpoint._checkpoints import Checkpoints, Save
     from steadyrun.checkpoint._choice import (
         choose_step,
         open_checkpoint,
@@ -16,13 +17,8 @@ if TYPE_CHECKING:
     from steadyrun.checkpoint._find import find, find_last_version
     from steadyrun.checkpoint._peft import PeftAdapter, peft_adapter
     from steadyrun.checkpoint._reader import Into, Reader, load
-    from steadyrun.checkpoint._series import (
-        Standing,
-        candidates,
-        remove_checkpoint,
-        set_aside,
-        surplus,
-    )
+    from steadyrun.checkpoint._recovery import committed, newest_readable
+    from steadyrun.checkpoint._series import remove_checkpoint
     from steadyrun.checkpoint._strip import strip_wrappers
     from steadyrun.checkpoint._weights import load_weights
     from steadyrun.checkpoint._wrappers import cleaner

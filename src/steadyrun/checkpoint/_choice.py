@@ -31,12 +31,12 @@ _TRIES = 20
 _LISTED = 20
 
 
-class _Save(Protocol):
-    def join(self) -> object: ...
+class _Writer(Protocol):
+    def before_reading(self, at: str | int) -> None: ...
 
 
-# This process's newest save to each run, so that reading "best" right after it is not stale.
-saving: dict[Path, _Save] = {}
+# Who in this process writes to each run, so that reading "best" right after a step is not stale.
+saving: dict[Path, _Writer] = {}
 
 
 def open_checkpoint(run_dir: Path, at: str | int) -> Manifest:
@@ -47,7 +47,7 @@ def open_checkpoint(run_dir: Path, at: str | int) -> Manifest:
 def use_checkpoint(run_dir: Path, at: str | int, use: Callable[[Manifest], T]) -> T:
     """Call `use` on the checkpoint that `at` means; again, if a live run prunes that meanwhile."""
     if (save := saving.get(run_dir.resolve())) is not None:
-        save.join()
+        save.before_reading(at)
     for _ in range(_TRIES):
         record = None  # read first, since it names a checkpoint only once that is there
         with suppress(OSError, FolderError):

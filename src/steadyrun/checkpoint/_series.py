@@ -7,36 +7,33 @@ from __future__ import annotations
 
 import itertools
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from steadyrun import paths
-from steadyrun._format import MANIFEST, Manifest, Meta, has_manifest
-from steadyrun.checkpoint._choice import open_checkpoint
+from steadyrun._format import MANIFEST, Meta, has_manifest
 
 
 class Standing(NamedTuple):
     """What decides whether a checkpoint is kept."""
 
     step: int
-    was_best: bool  # at its own step
-    kept: bool
+    best_of: tuple[str, str] | None  # the mode and key by which it was the best, at its own step
+    kept: bool  # as asked, or as a finished result
 
     @classmethod
     def of(cls, meta: Meta) -> Standing:
-        best = meta.best
-        return cls(meta.step, best is not None and best.step == meta.step, meta.kept)
+        scores = [score for score in (meta.best, *meta.earlier_bests) if score is not None]
+        best_of = next(((s.mode, s.key) for s in scores if s.step == meta.step), None)
+        return cls(meta.step, best_of, meta.kept or meta.phases[-1].ended_by is not None)
 
 
-def candidates(run_dir: Path, at: str | int) -> Iterator[Manifest]:
-    yield open_checkpoint(run_dir, at)
-
-
-def surplus(oldest_first: Sequence[Standing], keep: int) -> list[Standing]:
-    """The checkpoints that are not among the newest `keep`, nor the best, nor asked to be kept."""
-    best = [standing for standing in oldest_first if standing.was_best][-1:]
-    return [old for old in oldest_first[:-keep] if not old.kept and old not in best]
+def surplus(oldest_first: Sequence[Standing], keep: int, pinned: set[int]) -> list[Standing]:
+    """Those that are not among the newest `keep`, nor the best by some key, nor to be kept."""
+    bests = {old.best_of: old.step for old in oldest_first if old.best_of is not None}
+    needed = pinned | set(bests.values())
+    return [old for old in oldest_first[:-keep] if not old.kept and old.step not in needed]
 
 
 def remove_checkpoint(folder: Path) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from steadyrun import _torch_private
+from steadyrun._collector import instances_of
 
 
 def split_parameters(known: Iterable[nn.Module] = ()) -> dict[torch.Tensor, str]:
@@ -22,8 +23,7 @@ def split_parameters(known: Iterable[nn.Module] = ()) -> dict[torch.Tensor, str]
     found: dict[torch.Tensor, str] = {}
     kinds = (nn.Module, *_torch_private.pipeline_stage_types())
     inner = (module for outer in known for module in outer.modules())
-    # Not isinstance, which asks a proxy for its class.
-    for obj in (*inner, *(obj for obj in gc.get_objects() if issubclass(type(obj), kinds))):
+    for obj in instances_of(*kinds, known=inner):
         if not isinstance(obj, nn.Module):
             found |= dict.fromkeys(_torch_private.staged_parameters(obj), "pipeline parallelism")
             continue

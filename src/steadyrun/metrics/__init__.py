@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from steadyrun.metrics._best import Best
     from steadyrun.metrics._history import Row, parse, read_metrics, rows
     from steadyrun.metrics._journal import Journal
+    from steadyrun.metrics._means import Means
     from steadyrun.metrics._memory import log_memory, memory_stats
     from steadyrun.metrics._meter import AverageMeter
     from steadyrun.metrics._pending import Pending, averaged

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -26,22 +27,24 @@ class Best:
             )
         return cls("min" if mode == "min" else "max", key.strip())
 
+    def is_beaten_by(self, value: float) -> bool:
+        """NaN never wins, and of equal values the earlier stays."""
+        if self.value is None:
+            return not math.isnan(value)
+        return value > self.value if self.mode == "max" else value < self.value
+
     def offer(self, value: float, step: int) -> bool:
-        """Take `value` if it is a new best. NaN never is, and of equal values the earlier stays."""
-        if math.isnan(value):
-            return False
-        if self.value is None or (value > self.value if self.mode == "max" else value < self.value):
+        """Take `value` if it is a new best."""
+        if is_best := self.is_beaten_by(value):
             self.value, self.step = value, step
-            return True
-        return False
+        return is_best
 
     def state(self) -> Score | None:
         if self.value is None or self.step is None:
             return None
         return Score(self.mode, self.key, self.value, self.step)
 
-    def load(self, score: Score | None) -> None:
-        """Go on from a stored best, if that was of the same metric."""
-        self.value = self.step = None
-        if score is not None and (score.mode, score.key) == (self.mode, self.key):
-            self.value, self.step = score.value, score.step
+    def load(self, scores: Iterable[Score | None]) -> None:
+        """Go on from the one among `scores` that is of the same metric, if any."""
+        same = [s for s in scores if s is not None and (s.mode, s.key) == (self.mode, self.key)]
+        self.value, self.step = (same[0].value, same[0].step) if same else (None, None)

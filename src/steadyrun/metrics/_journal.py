@@ -21,6 +21,7 @@ class Journal:
         self._size: int = mark.size
         self._hasher = xxhash.xxh3_128()
         self._failing = False
+        self._end: int | None = None  # of the newest row, while the file is as we wrote it
         *settled, newest = mark.tail.encode().splitlines(keepends=True) or [b""]
         self._unwritten = b"".join(settled)
         self.newest = parse(newest)
@@ -45,20 +46,26 @@ class Journal:
 
     def add(self, rows: list[Row]) -> list[Row]:
         """Record `rows`, and return what is new in them. A failing disk only delays the writing."""
-        news, settled = [], []
+        news, settled, only_adds_keys = [], [], True
         for row in rows:
             if self.newest is None or row["step"] > self.newest["step"]:
                 settled += [self.newest] if self.newest else []
                 self.newest = dict(row)
                 news.append(row)
+                only_adds_keys = False
             elif row["step"] == self.newest["step"]:
                 changed = {k: v for k, v in row.items() if repr(self.newest.get(k)) != repr(v)}
+                only_adds_keys &= self.newest.keys().isdisjoint(changed)
                 self.newest |= changed
                 news += [{"step": row["step"], **changed}] if changed else []
         self._unwritten += lines(settled)
         try:
-            self._write()
+            if rows and only_adds_keys and self._end is not None:
+                self._extend({key: value for row in news for key, value in row.items()}, self._end)
+            else:
+                self._write()
         except OSError as error:
+            self._end = None
             if not self._failing:
                 console.get_logger().warning(
                     "Cannot write %s: %s. Training goes on, and checkpoints hold the new rows.",
@@ -89,9 +96,19 @@ class Journal:
             stream.truncate(self._size)
             stream.seek(self._size)
             stream.write(self._tail())
+            self._end = stream.tell()
         self._hasher.update(self._unwritten)
         self._size += len(self._unwritten)
         self._unwritten = b""
+
+    def _extend(self, values: Row, end: int) -> None:
+        """Add keys to the newest row. Rewriting it for each would take quadratic time."""
+        values.pop("step", None)
+        if values:
+            with open(self._path, "r+b") as stream:
+                stream.seek(end - len(b"}\n"))
+                stream.write(b", " + lines([values])[1:])
+                self._end = stream.tell()
 
     def _read_up_to_mark(self, step: int) -> Row | None:
         """Hash the settled part, and return the first row after it from `step` on."""

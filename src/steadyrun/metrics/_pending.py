@@ -32,9 +32,14 @@ class Pending:
                 else:
                     row[key] += logged
 
-    def now(self, step: int, key: str) -> list[float]:
-        """What was logged as `key` in `step`. This waits for the device."""
-        return [float(value) for value in self.values.get(step, {}).get(key, ())]
+    def copy(self) -> Pending:
+        """What is pending now. Taking from the copy leaves this as it is."""
+        other = Pending()
+        other.values = {
+            step: {key: list(logged) for key, logged in row.items()}
+            for step, row in (self._under_way.arrive() | self.values).items()
+        }
+        return other
 
     def take(self, *, wait: bool = True) -> Values:
         """What is pending, as plain numbers.

@@ -70,9 +70,11 @@ class Sinks:
 
     def _draw(self, row: Row) -> None:
         step = row["step"]
-        before = self._newest if self._newest.get("step") == step else {}
-        self._newest = before | row
-        if (before.keys() & row.keys()) - {"step"}:
+        if self._newest.get("step") != step:
+            self._newest = {}
+        is_changed = any(key in self._newest for key in row if key != "step")
+        self._newest |= row
+        if is_changed:
             from tensorboard.compat.proto import event_pb2  # type: ignore[import-untyped]
 
             # A value has changed. Only a restart makes TensorBoard forget one, with its whole step.

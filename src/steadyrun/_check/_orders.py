@@ -5,14 +5,17 @@ from __future__ import annotations
 import json
 import os
 import socket
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from steadyrun._session import OBSERVER_VARIABLE
+
 _VARIABLE = "STEADYRUN_PRIVATE_PROBE"
 
 Digests = dict[str, str]  # for each key within an object, its value or a hash of it
-HASHED = "#"  # begins a hash
+HASHED = "#"  # begins a hash, as in `_tensors`, which imports torch
 
 
 @dataclass(frozen=True)
@@ -21,19 +24,22 @@ class Orders:
     checker: dict[str, Any]  # its `_process.identity()`
     scratch: str  # where runs go; a bare name means beside the script's own folder
     story: str  # starts with the same story share their run folders
-    loop: int  # the loop to record, from 1
+    loop: int  # the Run to record, from 1, among those that loop
+    finish_at: Sequence[int] = ()  # end a phase early at each of these steps
     save_at: int | None = None
     halt_at: int | None = None  # wait to be killed after this step; or else after
     steps: int | None = None  # this many steps, or
     seconds: float | None = None  # this long, whichever comes first
 
     def as_environment(self) -> dict[str, str]:
-        return {_VARIABLE: json.dumps(asdict(self))}
+        return {
+            _VARIABLE: json.dumps(asdict(self)),
+            OBSERVER_VARIABLE: f"{__package__}._probe:Probe",
+        }
 
     @classmethod
-    def received(cls) -> Orders | None:
-        text = os.environ.get(_VARIABLE)
-        return cls(**json.loads(text)) if text else None
+    def received(cls) -> Orders:
+        return cls(**json.loads(os.environ[_VARIABLE]))
 
     def scratch_for(self, real: Path) -> Path:
         """The disk that holds the real run has room for its checkpoints. Others may not."""

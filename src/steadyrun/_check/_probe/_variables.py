@@ -20,9 +20,10 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
+from steadyrun._check._orders import Digests
+from steadyrun._check._probe._digests import by_key
 from steadyrun._data import GENERATORS, get_state, has_state
-from steadyrun._session._probe._digest import by_key, digest
-from steadyrun._session._probe._orders import Digests
+from steadyrun._tensors import fingerprint
 from steadyrun.optim import EMA
 
 _MOST_VISITS = 1500  # at each step; the nearest come first
@@ -80,15 +81,28 @@ def untracked(tracked: list[Any]) -> dict[str, Variable]:
     return found
 
 
+def names_of(tracked: dict[str, Any]) -> dict[str, str]:
+    """The script's variables that hold a tracked object, each with the name it is tracked by."""
+    by_id = {id(obj): name for name, obj in tracked.items()}
+    return {name: by_id[id(value)] for name, value in _roots()[0] if id(value) in by_id}
+
+
+def rebound(names: dict[str, str], tracked: dict[str, Any]) -> dict[str, str]:
+    """Those of `names` that now hold something else."""
+    variables = [(name, value) for name, value in _roots()[0] if name in names]
+    faithful = {name for name, value in variables if value is tracked.get(names[name])}
+    return {name: names[name] for name, _ in variables if name not in faithful}
+
+
 def _roots() -> tuple[list[tuple[str, Any]], list[tuple[str, Any]]]:
     """The variables of the user's running code, and the globals of their other modules."""
     running, own, elsewhere = set(), [], []
     for frame in callers(inspect.currentframe()):
-        if _is_users(module := frame.f_globals.get("__name__")):
+        if is_users(module := frame.f_globals.get("__name__")):
             running.add(module)
             own += _public(frame.f_locals) + _public(frame.f_globals)
     for name, other in list(sys.modules.items()):
-        if name not in running and _is_users(name):
+        if name not in running and is_users(name):
             elsewhere += _public(vars(other), f"{name}.")
     return own, elsewhere
 
@@ -104,7 +118,7 @@ def _public(names: Any, prefix: str = "") -> list[tuple[str, Any]]:
 
 
 @cache
-def _is_users(module: str | None) -> bool:
+def is_users(module: str | None) -> bool:
     file = inspect.getattr_static(sys.modules.get(module or ""), "__file__", None)  # some are lazy
     if module == "__main__" or not isinstance(file, str):
         return module == "__main__"
@@ -141,11 +155,11 @@ def _describe(value: Any, held: set[int]) -> Variable | None:
         return None
     if kind is None:
         is_data = issubclass(type(value), _DATA)
-        return Variable("variable", {"": digest(value, glance=True)}) if is_data else None
+        return Variable("variable", {"": fingerprint(value, glance=True)}) if is_data else None
     if kind == "generator":
         if isinstance(value, random.SystemRandom) or value is torch.default_generator:
             return None
-        return Variable(kind, {"": digest(get_state(value))})
+        return Variable(kind, {"": fingerprint(get_state(value))})
     if kind == "module":  # its state_dict() may talk to other ranks
         tensors = chain(value.named_parameters(), value.named_buffers())
         state = {key: tensor for key, tensor in tensors if id(tensor) not in held}
@@ -173,11 +187,11 @@ def _members(name: str, value: Any) -> list[tuple[str, Any]]:
         ]
     if issubclass(kind, torch.nn.Module):
         own = {k: v for k, v in vars(value).items() if not k.startswith("_") and k != "training"}
-        members = (own if _is_users(kind.__module__) else {}) | dict(value.named_children())
+        members = (own if is_users(kind.__module__) else {}) | dict(value.named_children())
         return _public(members, f"{name}.")
     if issubclass(kind, DataLoader):
         return [(f"{name}.{key}", getattr(value, key)) for key in ("dataset", "collate_fn")]
-    opens = issubclass(kind, (Dataset, SimpleNamespace)) or _is_users(kind.__module__)
+    opens = issubclass(kind, (Dataset, SimpleNamespace)) or is_users(kind.__module__)
     if opens and _kind(value) is None:
         return _public(getattr(value, "__dict__", {}), f"{name}.")
     return []

@@ -18,7 +18,7 @@ from steadyrun._format import (
     read_manifest,
     verify_checkpoint,
 )
-from steadyrun.checkpoint import Standing, remove_checkpoint, set_aside
+from steadyrun.checkpoint._series import Standing, remove_checkpoint, set_aside
 from steadyrun.dist import Team
 from steadyrun.errors import DamagedCheckpointError
 

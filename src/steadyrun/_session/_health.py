@@ -1,0 +1,79 @@
+"""Keeps weights that are no longer finite out of the checkpoints."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from steadyrun._tensors import Leaf, Snapshot, is_lazy, local_part
+from steadyrun._tracking import Registry
+from steadyrun.errors import DivergedError
+
+_FINITE, _INFINITE, _NAN = range(3)
+
+
+class Health:
+    """A weight may stay as it was when the loop began: a mask of -inf is no divergence."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._at_first: dict[str, int] = {}
+
+    def note_start(self, snapshot: Snapshot) -> None:
+        keys = self._weights_in(snapshot)
+        found = {leaf.key: _worst(leaf.tensor) for leaf in snapshot.leaves if leaf.key in keys}
+        # Memory that was never written may hold NaN, but not in every weight.
+        self._at_first = {} if set(found.values()) == {_NAN} else found
+
+    def check_for(
+        self, snapshot: Snapshot, step: int, healthy: Callable[[], int | None], prefix: str = ""
+    ) -> Callable[[Sequence[Leaf]], None]:
+        """Call this before `snapshot` is copied. The check reads the copy, in the background."""
+        keys, at_first = self._weights_in(snapshot), self._at_first
+
+        def check(leaves: Sequence[Leaf]) -> None:
+            for leaf in leaves:
+                name = leaf.key.removeprefix(prefix)
+                if leaf.key in keys and (worst := _worst(leaf.tensor)) > at_first.get(name, 0):
+                    raise _diverged(name, worst, step, healthy())
+
+        return check
+
+    def _weights_in(self, snapshot: Snapshot) -> set[str]:
+        weights = list(self._registry.trained_parameters().values())
+        for module in self._registry.modules():
+            weights += module.parameters()
+            norms = (m for m in module.modules() if getattr(m, "track_running_stats", False))
+            weights += (buffer for norm in norms for buffer in norm.buffers(recurse=False))
+        places = {_place(weight) for weight in weights if not is_lazy(weight)}
+        return {
+            leaf.key for leaf in snapshot.leaves if _place(leaf.tensor) in places or leaf.learns
+        }
+
+
+def _place(tensor: torch.Tensor) -> object:
+    local = local_part(tensor).tensor
+    return (local.device, local.data_ptr()) if local.layout == torch.strided else None
+
+
+def _worst(tensor: torch.Tensor) -> int:
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    if not tensor.is_floating_point() or not tensor.numel():
+        return _FINITE
+    if tensor.element_size() == 1:  # float8 has no reductions
+        tensor = tensor.half()
+    ends = [end.item() for end in torch.aminmax(tensor.detach())]
+    return _NAN if any(map(math.isnan, ends)) else _INFINITE * any(map(math.isinf, ends))
+
+
+def _diverged(name: str, worst: int, step: int, healthy: int | None) -> DivergedError:
+    kept = f"The last healthy checkpoint is that of step {healthy}, and a rerun goes on from it."
+    return DivergedError(
+        f"Training has diverged: at step {step}, {name} holds "
+        f"{'NaN' if worst == _NAN else 'an infinity'}, so that step is not saved. "
+        f"{'The run has no checkpoint yet.' if healthy is None else kept} To take another way, "
+        "change a setting such as the learning rate or the seed, and name it in allow_change."
+    )

@@ -1,0 +1,32 @@
+"""Who watches a session: the progress display, the sinks, the watchdog, and a command's probe."""
+
+from __future__ import annotations
+
+import os
+import pkgutil
+
+from steadyrun._session import OBSERVER_VARIABLE
+from steadyrun._session._observer import Observer
+from steadyrun._session._progress import Progress
+from steadyrun._session._watchdog import Watchdog
+from steadyrun.metrics import Row, Sinks
+
+
+def usual_observers() -> list[Observer]:
+    probe = os.environ.get(OBSERVER_VARIABLE)
+    return [Progress(), _Sinks(), Watchdog(), *([pkgutil.resolve_name(probe)()] if probe else [])]
+
+
+class _Sinks(Observer):
+    _sinks: Sinks | None = None
+
+    def history_opened(self, step: int, newest: Row | None) -> None:
+        self._sinks = Sinks(self.session.options.log_to, self.session.options.dir, step, newest)
+
+    def reported(self, rows: list[Row]) -> None:
+        if self._sinks is not None:
+            self._sinks.send(rows)
+
+    def close(self) -> None:
+        if self._sinks is not None:
+            self._sinks.close()

@@ -1,0 +1,86 @@
+"""Stored positions in the data, kept until the script names the loader that they belong to.
+
+A nested loop gets its loader only after the restore, and may get another one in each epoch.
+"""
+
+from __future__ import annotations
+
+import weakref
+from contextlib import suppress
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from steadyrun._collector import instances_of
+from steadyrun._data import Parts
+from steadyrun._format import Phase
+from steadyrun._session._loop import Data
+from steadyrun.errors import UsageError
+
+_LOADERS = (DataLoader, IterableDataset)
+
+
+class Position:
+    """Make this as the loop is entered, before the script can build an epoch's own loader."""
+
+    def __init__(self, state: dict[str, Any] | None, settings: dict[str, Any]) -> None:
+        self.state, self.settings = state, settings
+        self._existing = [weakref.ref(loader) for loader in _all_loaders()]
+
+    def may_be_of(self, data: Data) -> bool:
+        """Between epochs: a loader that this epoch's code has built cannot be the one last read."""
+        if self.state is None or data.loader is None:
+            return False
+        existing = [ref() for ref in self._existing]
+        # Not simply "is it among those": gc.freeze() hides objects, but never new ones.
+        new = (one for one in _all_loaders() if not any(one is old for old in existing))
+        return not any(one is mine for one in new for mine in _loaders_in(data.loader)[:1])
+
+
+def loaders_built() -> list[tuple[int, int | None]]:
+    """For `Phase.loaders`."""
+    found = []
+    for loader in (one for one in _all_loaders() if isinstance(one, DataLoader)):
+        with suppress(Exception):  # it has no length, or is half built
+            found.append((len(loader.dataset), loader.batch_size))  # type: ignore[arg-type]
+    return found
+
+
+def may_be_another(phase: Phase, settings: dict[str, Any]) -> bool:
+    """Whether the script had a further loader with these settings, and may have turned to it."""
+    then, now = ((s.get("dataset_length"), s.get("batch_size")) for s in (phase.settings, settings))
+    return sum(one == now for one in phase.loaders) > (then == now)
+
+
+def is_same(one: Data, other: Data) -> bool:
+    pair = [data.loader if type(data.loader) is tuple else (data.loader,) for data in (one, other)]
+    same_loaders = [*map(id, pair[0])] == [*map(id, pair[1])]
+    return same_loaders and (one.accumulate, one.sharded) == (other.accumulate, other.sharded)
+
+
+def refuse_a_shared_generator(old: Data, new: Data, is_tracked: Any) -> None:
+    """A resume could not tell a new loader's own generator from one that outlives the loaders."""
+    if [*map(id, _loaders_in(old.loader)[:1])] == [*map(id, _loaders_in(new.loader)[:1])]:
+        return
+    shared = _generators(old.loader).keys() & (held := _generators(new.loader)).keys()
+    if untracked := [held[key] for key in shared if not is_tracked(held[key])]:
+        raise UsageError(
+            f"This epoch's loader is a new one, but draws from the same "
+            f"{type(untracked[0]).__name__} as the last one did, so a resume would lose that "
+            "state. Add it to run.track(...), or build the loader before run.epochs."
+        )
+
+
+def _all_loaders() -> list[Any]:
+    return instances_of(*_LOADERS)
+
+
+def _loaders_in(loader: Any) -> list[Any]:
+    return [part for part in Parts(loader).readers() if issubclass(type(part), _LOADERS)]
+
+
+def _generators(loader: Any) -> dict[int, Any]:
+    """Those that decide the order. A dataset's are seeded for each batch."""
+    parts = Parts(loader)
+    data = parts.generators(*(one.dataset for one in parts.loaders()))
+    return {id(g): g for g in parts.generators(loader) if not any(g is other for other in data)}

@@ -1,0 +1,563 @@
+"""The step protocol: everything that happens between two pieces of the script, in its order.
+
+A flat loop is `enter_loop`, then `begin_step` and `end_step` in turns, then `leave_loop`. A nested
+one has `begin_epoch`, `enter_pass`, the steps, `leave_pass` and `end_epoch` for each epoch. An
+epoch's last step stays open until `end_epoch`, so that the validation belongs to it.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from steadyrun import console, dist
+from steadyrun._data import Context, Feed, Step
+from steadyrun._format import Phase, as_plain
+from steadyrun._session import _positions, _provenance
+from steadyrun._session._agreement import Agreement, Wishes
+from steadyrun._session._attempt import Attempt
+from steadyrun._session._history import History, uncounted
+from steadyrun._session._loop import Data, Loop, Plan
+from steadyrun._session._observer import Broadcast, Observer
+from steadyrun._session._options import Options
+from steadyrun._session._resume import Resume
+from steadyrun._session._saver import Capture, Saver
+from steadyrun._session._scores import Scores
+from steadyrun._session._seeds import Seeds
+from steadyrun._session._signals import INTERRUPT, Signals
+from steadyrun._session._timetable import Timetable
+from steadyrun._tracking import DATA, DDP, Registry, wrappers_of
+from steadyrun.checkpoint import Checkpoints, saving
+from steadyrun.errors import ChangeError, SteadyrunError, Stopped, UsageError
+from steadyrun.metrics import Pending
+
+
+class Session:
+    def __init__(self, options: Options, observers: Sequence[Observer], cleanup: ExitStack) -> None:
+        """Whatever needs undoing goes onto `cleanup`, also if this fails half way."""
+        self.signals = Signals(announce=dist.is_main_process())
+        cleanup.callback(self.signals.close)
+        self.events = events = Broadcast(observers)
+        self.attempt = attempt = Attempt(options, events.redirect)
+        options, team = attempt.options, attempt.team
+        self.options, self.team = options, team
+        cleanup.callback(lambda: attempt.release(getattr(self, "checkpoints", None)))
+        attempt.open()
+        self.checkpoints = Checkpoints(
+            options.dir, attempt.folder, options.keep, team, attempt.saving_team
+        )
+        self.registry = Registry(team, attempt.device, lambda: self.step)
+        self.history = History(options, team, events, self.checkpoints.is_taken_over)
+        self.scores = Scores(options.best, team, self.registry.weights)
+        self._seeds = Seeds(attempt.found.seeding, team, attempt.device)
+        for close in (self.checkpoints.close, self.registry.close, self._seeds.close, events.close):
+            cleanup.callback(close)
+        self.saver = Saver(
+            options,
+            attempt.found.seeding,
+            self.checkpoints,
+            self.registry,
+            self.history,
+            self.scores,
+            team,
+        )
+        saving[home := options.dir.resolve()] = self
+        cleanup.callback(saving.pop, home, None)
+
+        self.wishes = Wishes()
+        self.loop: Loop | None = None  # the one that was entered last
+        self.resume: Resume | None = None
+        self.failure: BaseException | None = None  # ends the run, even if the script catches it
+        self.stopped_by: str | None = None
+        self.has_trained = False
+        self._finished: list[Phase] = []  # those before `loop`
+        self._restored: tuple[int, int] | None = None  # the step and epoch of an early restore
+        self._agreement = Agreement(team)
+        self._timetable: Timetable | None = None  # on the leader
+        self._held: Capture | Exception | None = None  # as the loop was left, perhaps for good
+        self._held_wishes = Wishes()
+        self._means: Pending | dict[str, float] | None = None  # at the end of this epoch's pass
+        self._thread = threading.current_thread()
+        events.opened(self)
+
+    # What the script may ask at any time.
+
+    @property
+    def step(self) -> int:
+        if self._restored is not None:
+            return self._restored[0]
+        return 0 if self.loop is None else self.loop.visible_step
+
+    @property
+    def epoch(self) -> int:
+        if self._restored is not None:
+            return self._restored[1]
+        return 0 if self.loop is None else self.loop.epoch
+
+    @property
+    def current(self) -> Step | None:
+        return None if self.loop is None or self._held else self.loop.current
+
+    @property
+    def is_in_loop(self) -> bool:
+        return self.loop is not None and self.loop.is_open and not self._held and not self.failure
+
+    @property
+    def is_in_epoch(self) -> bool:
+        return self.loop is not None and self.loop.in_epoch and not self._held
+
+    @property
+    def is_last_step(self) -> bool:
+        """The same on every rank: one cannot know yet whether the others call finish() too."""
+        if self.loop is None:
+            return False
+        agreed = self.current is not None and self._agreement.must_finish()
+        asked = self.wishes.finish and self.team.size == 1
+        return asked or agreed or self.loop.is_over or self._held is not None
+
+    def track(self, objects: Mapping[str, Any]) -> None:
+        if self._restored is not None or self.is_in_loop:
+            raise UsageError(
+                f"run.track({', '.join(objects)}) came after run.steps(), run.epochs() or "
+                "run.restore() had begun, too late to be restored. Track before the loop."
+            )
+        self.conclude()
+        for name, obj in objects.items():
+            self.registry.add(name, obj)
+
+    def restore(self) -> None:
+        """Restore what the next loop would."""
+        if self.loop is not None and self.loop.is_open:
+            return
+        resume, index = self._begin_resume(), self._next_number
+        self._restored = self.step, self.epoch
+        if (reader := resume.reader(index)) is not None:
+            meta = reader.manifest.run
+            start, stride = meta.phases[-1].numbering or (0, 1)
+            self._restored = meta.step, start + stride * meta.epoch  # a schedule may read them
+        resume.objects(index)
+
+    def log(self, values: Mapping[str, Any]) -> None:
+        loop, pending = self.loop, self.history.pending
+        if loop is None or self._held or (loop.current is None and not loop.in_epoch):
+            pending.add(self.step, values, replace=True)
+            if self.team.size == 1 and self.history.is_open:
+                self.history.flush()
+            return
+        step = loop.step + (loop.current is None)  # before the inner loop, its first step
+        pending.add(step, values, replace=False)
+        if (best := self.scores.best) is not None and best.key in values:
+            self.scores.note(float(pending.values[step][best.key][-1]))
+
+    def epoch_means(self) -> dict[str, float]:
+        if not isinstance(self._means, dict):
+            means = self.history.epoch_means(self._means or self.history.pending.copy())
+            if means is None:
+                raise uncounted("run.epoch_means()")
+            if self._means is None:
+                return means
+            self._means = means
+        return dict(self._means)
+
+    def before_reading(self, at: str | int) -> None:
+        """This process is about to read the run's checkpoint `at`, which must not be stale."""
+        if self._held and sys.exc_info()[0] is None and threading.current_thread() is self._thread:
+            if self.team.size == 1:
+                self.conclude()
+            elif at in ("last", self.step) or (at == "best" and self.scores.may_be_beaten):
+                raise UsageError(
+                    "On several ranks, the step that `break` ended is saved only when the `with` "
+                    "block ends. Read it after the block, or end the loop with run.finish()."
+                )
+        self.checkpoints.join()
+
+    # Entering a loop.
+
+    @property
+    def _next_number(self) -> int:
+        return 0 if self.loop is None else self.loop.number + 1
+
+    def _begin_resume(self) -> Resume:
+        if self.resume is None:
+            attempt = self.attempt
+            first_look, attempt.first_look = attempt.first_look, None  # a manifest can be large
+            self.resume = Resume(
+                self.options, attempt.found, first_look, self.checkpoints, self.registry, self.team
+            )
+        return self.resume
+
+    def enter_loop(self, plan: Plan) -> Loop:
+        """Begin a phase, or go to where the stored run was in it."""
+        before, number = self.loop, self._next_number
+        if self.is_in_loop:
+            raise UsageError(
+                "A loop was entered while another is still open. Let that one end first. Only "
+                "run.steps inside run.epochs may be nested."
+            )
+        self.conclude()
+        resume = self._begin_resume()
+        seed, script_seed, reseeded = self._seeds.choose(
+            number, resume.stored(number), resume.is_allowed, is_past=resume.is_past(number)
+        )
+        loop = Loop(plan, number, before.step if before else 0, seed, script_seed)
+        if plan.data is not None:
+            self._connect(loop, plan.data)
+        if self.team.size > 1:
+            trained = self.registry.trained_parameters().values()
+            loop.wrappers = wrappers_of(self.registry.modules(), trained)
+        if before is not None:
+            self._finished.append(before.as_phase())
+            self.checkpoints.pin(before.step)
+            self.saver.seal()
+            self.wishes = Wishes()  # the last phase's checkpoint has met any request
+        self.loop, self._restored, self._agreement = loop, None, Agreement(self.team)
+        resume.changes += reseeded
+        try:
+            self._go_on(loop, resume)
+        except BaseException as error:
+            self.fail(error)
+            raise
+        return loop
+
+    def _go_on(self, loop: Loop, resume: Resume) -> None:
+        if (meta := resume.enter(loop)) is not None:
+            self.history.load(meta)
+            self.scores.load(meta)
+            self._agreement.finishing, self.saver.step = meta.finishing, meta.step
+        if self.wishes.finish:
+            loop.ended_by = loop.ended_by or "finish"
+        if not resume.is_past(loop.number):
+            self.saver.try_out(self._own_state(loop))
+            if not loop.is_nested:
+                self._settle(loop, resume)
+
+    def _connect(self, loop: Loop, data: Data, cap: int | None = None) -> None:
+        """Give `loop` the feed that reads `data`."""
+        resume, device, old = self._begin_resume(), self.attempt.device, loop.data
+        holds, replaying = self.registry.holds, self._replaying
+        context = Context(
+            loop.seed, self.team, device, data.sharded, holds, replaying, loop.is_nested
+        )
+
+        def new_feed() -> Feed:
+            return Feed(data.loader, data.accumulate, context, loop.epoch)
+
+        feed = loop.feed
+        if not (feed and old and _positions.is_same(old, data) and feed.epoch == loop.epoch):
+            if feed and old and data.loader is not None:
+                _positions.refuse_a_shared_generator(old, data, holds)
+            feed = None if data.loader is None else new_feed()
+        loop.read(data, feed, cap)
+        if resume.stored(loop.number) is None:
+            resume.catch_up(data, loop.settings, new_feed)
+        elif loop.is_nested:
+            resume.enter_pass(loop, data, new_feed)
+
+    def _settle(self, loop: Loop, resume: Resume) -> None:
+        """Nothing can be refused any more, so make the folder say where the run now stands."""
+        if not self.history.is_open:
+            self.team.on_leader(resume.refuse_changes_to_the_past)
+            self._finished = resume.phases[: len(self._finished)] or self._finished
+            self.history.open(resume.meta)
+            self.team.on_leader(lambda: self._take_over(resume))
+            if resume.meta is not None:
+                console.info("Resumed %s from step %d.%s", self.options.dir, loop.step, loop.news)
+        if (folder := self.attempt.folder) is not None and not loop.is_announced:
+            if (total := loop.total()) is not None:
+                folder.update(total_steps=total)
+            if resume.meta is not None and not loop.is_over and not self.has_trained:
+                folder.write_config(self.options.config)
+                _provenance.warn_of_drift(folder.record["attempts"])
+        self.checkpoints.newest = self.checkpoints.newest or resume.meta
+        loop.is_announced = True
+
+    def _take_over(self, resume: Resume) -> None:
+        attempt, meta = self.attempt, resume.meta
+        self.checkpoints.adopt(attempt.found.checkpoints, meta)
+        self.history.rewind()  # only now is there no later checkpoint that needs the rows
+        step, best = meta.step if meta else 0, as_plain(self.scores.fields()["best"])
+        fields = {"step": step, "checkpoint": meta and step, "seed": attempt.found.seeding.seed}
+        attempt.record(resume.changes, {"from_step": step}, best=best, **fields)
+        if meta is not None and attempt.folder is not None:
+            attempt.folder.write_config(meta.config)  # the results are its, until a step is taken
+
+    def iterate(self, loop: Loop) -> None:
+        """The script asks `loop` for its first item, or for another after it seemed to leave."""
+        self._raise_any_failure()
+        if self._held:
+            self.wishes, self._held = self._held_wishes, None
+        is_first = not loop.has_begun
+        loop.has_begun = self.signals.in_loop = True
+        if is_first:
+            for reason in filter(None, self.team.exchange(self.signals.received)):
+                self._stop(reason)
+            self._seeds.count_from(loop.step + 1)
+            if self.team.is_leader:
+                cadence, deadline = self.options.cadence, self.attempt.deadline
+                self._timetable = Timetable(cadence, deadline, self.events.report_every)
+        self.events.iterating()
+
+    # Steps.
+
+    def begin_step(self, loop: Loop) -> Step | None:
+        """None if the loop is over, or in a nested one, this epoch's pass."""
+        if loop.current is not None or loop.is_over or (step := loop.advance()) is None:
+            return None
+        if step.epoch_start:
+            self.history.begin_epoch(loop.step - 1)
+        self._means = None
+        self._seeds.next_step()
+        self.events.step_began()
+        return step
+
+    def end_step(self, loop: Loop) -> None:
+        step = loop.current
+        if step is None or (loop.is_nested and step.epoch_end):
+            return
+        self.events.step_ending()
+        agreed = self._agree(loop, meets=step.epoch_end and self.scores.best is not None)
+        if loop.is_nested and agreed.finish:  # but the code after the pass belongs to this step
+            self.wishes.save, self.wishes.keep, self.wishes.finish = agreed.save, agreed.keep, True
+            step.epoch_end = True
+        else:
+            self._act(loop, agreed)
+
+    def _agree(self, loop: Loop, *, meets: bool, left: bool = False) -> Wishes:
+        wishes, checkpoints, scores = self.wishes, self.checkpoints, self.scores
+        for wrapper in loop.wrappers:
+            wrapper.after_step()
+        at_limit = loop.is_at_limit
+        wishes.save |= at_limit or self.options.cadence.is_due_at(loop.step)
+        wishes.stop, wishes.left = self.signals.received, left
+        wishes.failed = checkpoints.fatal is not None
+        if scores.best is not None:
+            wishes.failed |= scores.best.step in checkpoints.unsaved
+            wishes.best_total, wishes.best_count = sum(scores.logged), len(scores.logged)
+        wait = bool(meets or left or loop.meets or wishes.stop or wishes.save or wishes.best_count)
+        loop.meets = False
+        if self._timetable is not None:
+            wishes.save |= checkpoints.is_taken_over()
+            self._timetable.add_to(wishes, loop.step, at_limit=at_limit)
+        return self._agreement.decide(wishes.take(), wait=wait)
+
+    def _act(self, loop: Loop, agreed: Wishes) -> None:
+        """Close the step: report, save and stop, as all ranks have agreed."""
+        loop.current, self.has_trained = None, True
+        if agreed.failed:
+            self.saver.make_way()
+        if agreed.best_count:
+            agreed.save |= self.scores.offer(agreed.best_total, agreed.best_count, loop.step)
+        if agreed.finish or (agreed.save and loop.is_at_limit):
+            loop.ended_by = "limit" if loop.is_at_limit else "finish"
+        if agreed.save or agreed.finish or agreed.stop:
+            self._save(loop, kept=agreed.keep)
+        elif agreed.report:
+            self.history.flush(wait=self.attempt.device.type != "cuda")  # or its queue runs dry
+            self.scores.hint(self.history.keys)
+        if self.scores.logged:
+            self.scores.forget_step()
+        if agreed.stop:
+            self._stop(agreed.stop)
+
+    def _save(self, loop: Loop, *, kept: bool = False) -> None:
+        self.saver.make_way()
+        self.scores.hint(self.history.keys)
+        with self.saver.capture(loop.step, self._own_state(loop)) as capture:
+            self.saver.commit(capture, self._position(loop), kept=kept)
+        if self._timetable is not None:
+            self._timetable.note_save()
+        self.events.saved()
+
+    def _own_state(self, loop: Loop) -> dict[str, Any]:
+        unread = self.resume and self.resume.position
+        data = loop.feed.state() if loop.feed else unread.state if unread else None
+        return {DATA: data, DDP: [wrapper.state() for wrapper in loop.wrappers]}
+
+    def _position(self, loop: Loop) -> dict[str, Any]:
+        return {
+            "step": loop.step,
+            "epoch": loop.epochs_done,
+            "epoch_steps": loop.epoch_steps,
+            "phases": [*self._finished, loop.as_phase()],
+            "finishing": self._agreement.finishing,
+        }
+
+    def _stop(self, reason: str) -> None:
+        self._pause()
+        self.checkpoints.wait(last=True)
+        self.stopped_by = reason
+        console.info("Stopped by %s at step %d. Run the same command to go on.", reason, self.step)
+        raise KeyboardInterrupt if reason == INTERRUPT else Stopped(reason)
+
+    def _replaying(self, what: str, done: int, total: int) -> None:
+        self.events.replaying(what, done, total)
+        if self.team.size == 1 and (reason := self.signals.received):
+            self._stop(reason)
+
+    # The epochs of a nested loop.
+
+    def begin_epoch(self, loop: Loop) -> int | None:
+        if loop.is_over:
+            return None
+        loop.in_epoch = True
+        self._seeds.before_epoch(loop.epoch)
+        return loop.epoch
+
+    def enter_pass(self, loop: Loop, data: Data, cap: int | None) -> None:
+        self._raise_any_failure()
+        if loop.pass_has_begun:
+            raise UsageError(
+                "run.steps came a second time in one epoch. Iterate any other loader yourself, as "
+                "for validation; to train on two, pass them as a tuple or make two phases."
+            )
+        resume = self._begin_resume()
+        if loop.epoch_steps:  # the script has done all this before, when the epoch began
+            self.history.pending.values.clear()
+            self.scores.forget_step()
+            self.wishes = Wishes()
+        try:
+            self._connect(loop, data, cap)
+        except SteadyrunError as error:
+            self.fail(error)
+            raise
+        self._settle(loop, resume)
+
+    def leave_pass(self, loop: Loop, *, together: bool) -> None:
+        """The inner loop has ended; `together` if all ranks are known to be here."""
+        self._seeds.after_pass(loop.step)
+        if loop.current is not None:
+            loop.current.payload = None
+        self._means = self.history.pending.copy()
+        if together and self.team.size > 1:  # now, so that rank 0 may ask alone
+            self._means = self.history.epoch_means(self._means)
+
+    def end_epoch(self, loop: Loop) -> None:
+        self._raise_any_failure()
+        if loop.epoch_steps and not loop.has_pass:
+            raise ChangeError(
+                f"The run in {self.options.dir} stopped within epoch {loop.epoch}, but this time "
+                "that epoch has no run.steps. Enter the same loops as before, or use a new folder."
+            )
+        self._settle(loop, self._begin_resume())
+        if loop.current is None:
+            self._take_own_step(loop)
+        self.events.step_ending()
+        loop.end_epoch()
+        self._means = None
+        agreed = self._agree(loop, meets=True, left=True)
+        # All ranks are here, so one rank's finish() need not wait for another step.
+        agreed.finish |= self._agreement.finishing
+        self._agreement.finishing = False
+        self._act(loop, agreed)
+
+    def _take_own_step(self, loop: Loop) -> None:
+        if not loop.epoch_steps:
+            self.history.begin_epoch(loop.step)
+        loop.take_own_step()
+        self._seeds.count_from(loop.step + 1)
+
+    # Leaving a loop.
+
+    def leave_loop(self, loop: Loop) -> None:
+        """At its end. Its last step becomes safe before the script goes on."""
+        resume = self._begin_resume()
+        loop.ended_by = loop.ended_by or "limit"
+        self._pause()
+        if not resume.is_past(loop.number):
+            self._settle(loop, resume)
+            if self.saver.step != loop.step:
+                self._save(loop)
+            self.checkpoints.wait(last=True)
+        self._seeds.after_loop(loop.step)  # the same numbers, however the run got here
+        loop.close()
+        self.events.loop_left()
+
+    def break_loop(self, loop: Loop) -> None:
+        """The script has left `loop` early. Capture the state now; `conclude` commits it.
+
+        An exception looks the same from here, and the other ranks may be anywhere, so this talks
+        to none of them, writes nothing and raises nothing.
+        """
+        if not loop.is_open or self._held or self.failure:
+            return
+        self._pause()
+        self.events.left_early()
+        if self.signals.was_repeated:
+            self.fail(KeyboardInterrupt())
+            return
+        try:
+            if loop.in_epoch and loop.current is None and not loop.settings:
+                self._take_own_step(loop)  # epochs without run.steps do their work unseen
+            if loop.current is not None:
+                loop.end_epoch()
+            self._means = None
+            self._held_wishes = self.wishes.take()  # later ones are about the state after the loop
+            self._held = self.saver.hold(loop.step, self._own_state(loop))
+            self._seeds.after_loop(loop.step)
+        except Exception as error:  # the device may be what has failed
+            self._held = error
+
+    def conclude(self) -> None:
+        """The script goes on after a loop, so however it left that, the work counts."""
+        self._raise_any_failure()
+        if (loop := self.loop) is None or not loop.is_open:
+            return
+        if loop.is_over and loop.current is None and not self._held:
+            return self.leave_loop(loop)
+        self.break_loop(loop)
+        try:
+            self._commit_break(loop)
+        except BaseException as error:
+            self.fail(error)
+            raise
+
+    def _commit_break(self, loop: Loop) -> None:
+        held, self._held = self._held, None
+        if not isinstance(held, Capture):
+            raise held or self.failure or AssertionError
+        self._settle(loop, self._begin_resume())
+        if early := self.history.pending.values.pop(loop.step + 1, None):
+            self.history.pending.values.setdefault(loop.step, {}).update(early)
+        later, self.wishes = self.wishes, self._held_wishes
+        agreed, self.wishes = self._agree(loop, meets=True, left=True), later
+        self._agreement.finishing, loop.in_epoch, loop.current = False, False, None
+        loop.ended_by = "limit" if loop.is_at_limit else "break"
+        self.saver.make_way()
+        best, position = self.scores.best, self._position(loop)
+        if self.saver.step == loop.step and best and best.step == loop.step:
+            self.checkpoints.amend(phases=position["phases"])  # its weights earned the score
+        elif loop.step > loop.first_step:
+            self.scores.offer(agreed.best_total, agreed.best_count, loop.step)
+            newest = self.checkpoints.newest
+            was_kept = newest is not None and newest.step == loop.step and newest.kept
+            self.saver.commit(held, position, kept=agreed.keep or was_kept)
+            self.checkpoints.wait(last=True)
+            self.has_trained = True
+        self.scores.forget_step()
+        loop.close()
+        self.events.loop_left()
+
+    def save_after_the_loop(self, *, keep: bool) -> None:
+        if (newest := self.checkpoints.newest) is not None:
+            self.saver.add_state_after_the_loop(newest, keep=keep)
+        elif self.loop is not None:  # it took no step
+            self._save(self.loop, kept=keep)
+            self.checkpoints.wait(last=True)
+
+    def fail(self, error: BaseException) -> None:
+        """No more steps can be taken, whatever the script does with `error`."""
+        self.failure = self.failure or error
+        self._pause()
+        if self.loop is not None:
+            self.loop.release()
+
+    def _raise_any_failure(self) -> None:
+        if self.failure is not None:
+            raise self.failure
+
+    def _pause(self) -> None:
+        self.signals.in_loop = False
+        self.events.paused()
