@@ -9,6 +9,5 @@ if TYPE_CHECKING:
     from steadyrun._folder._liveness import after_death, as_ended, is_live
     from steadyrun._folder._lock import LOCK, SILENCE, Lock
     from steadyrun._folder._process import is_alive, process_age, process_identity
-    from steadyrun._format import FIRST_ERROR, Record, read_record
 else:
     __getattr__, __dir__ = lazy_names(__name__)

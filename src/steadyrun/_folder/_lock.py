@@ -57,6 +57,12 @@ class Lock:
             raise
         threading.Thread(target=self._beat, name="steadyrun-heartbeat", daemon=True).start()
 
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *error: object) -> None:
+        self.release()
+
     @property
     def lost(self) -> bool:
         """Whether another process has taken the folder. Each call asks the file system."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 import shutil
 from contextlib import suppress
 from pathlib import Path
@@ -121,8 +120,7 @@ def _copy_files(source: Manifest, run_dir: Path, meta: Meta) -> None:
     paths.ensure_dir(folder)
     for name in source.files:
         shutil.copyfile(source.folder / name, folder / name)
-        with open(folder / name, "ab") as stream:
-            os.fsync(stream.fileno())
+        paths.sync_file(folder / name)
     for level in (folder, folder.parent, run_dir):
         paths.sync_dir(level)
     write_manifest(dataclasses.replace(source, folder=folder, meta=meta))

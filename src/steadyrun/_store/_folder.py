@@ -54,13 +54,13 @@ class FolderStore:
         for name in names:
             if local != self.staging:
                 _copy(local / name, self.staging / name, advance)
-            _sync_file(self.staging / name)
+            paths.sync_file(self.staging / name)
         for name in names:
             os.replace(self.staging / name, paths.ensure_parent(self.root / name))
 
     def sync(self, names: Sequence[str]) -> None:
         for name in names:
-            _sync_file(self.root / name)
+            paths.sync_file(self.root / name)
         for folder in folders_above(names):
             paths.sync_dir(self.root / folder)
 
@@ -77,25 +77,14 @@ class FolderStore:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Keep a `Run` and other transfers out. What is staged outlives a failure, to be reused."""
-        missing = [level for level in self.root.parents if not level.exists()]
-        paths.ensure_dir(self.root)
-        for level in (self.root, *missing):
-            paths.sync_dir(level.parent)
-        lock = Lock(self.root)
-        try:
+        paths.ensure_durable_dir(self.root)
+        with Lock(self.root):
             yield
             shutil.rmtree(self.staging, ignore_errors=True)
-        finally:
-            lock.release()
 
 
 def _stat(info: os.stat_result) -> Stat:
     return Stat(info.st_size, int(info.st_mtime), stat.S_ISREG(info.st_mode))
-
-
-def _sync_file(path: Path) -> None:
-    with open(path, "r+b") as stream:
-        os.fsync(stream.fileno())
 
 
 def _copy(source: Path, target: Path, advance: Advance) -> None:

@@ -86,8 +86,7 @@ def submit_array(sweep: Sweep, options: Sequence[str], jobs: int | None) -> list
     if not str(sweep.root).isprintable():  # squeue could not show it on one line
         raise ValueError(f"{str(sweep.root)!r} holds a control character. Use another --dir.")
     home = paths.ensure_dir(sweep.root / FOLDER)
-    lock = _wait_for_turn(home)
-    try:
+    with _wait_for_turn(home):
         find_queued(sweep)
         sweep.take_over()
         for entry in sweep.entries:  # after the queue, so that a point that just ended is seen
@@ -113,8 +112,6 @@ def submit_array(sweep: Sweep, options: Sequence[str], jobs: int | None) -> list
                     "command submits the rest."
                 ) from None
         return arrays
-    finally:
-        lock.release()
 
 
 def find_queued(sweep: Sweep) -> None:

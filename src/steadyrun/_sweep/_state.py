@@ -91,15 +91,12 @@ def holds_work(folder: Path) -> bool:
 
 def change_command(folder: Path, command: list[str]) -> None:
     """Raises LockedError if a worker has the point."""
-    lock = Lock(folder / CLAIM)
-    try:
+    with Lock(folder / CLAIM):
         note = read_note(folder)
         hide_command(note.command)  # to know the old secrets in the output
         note.command = command
         note.write(folder)
         clean_text(folder / OUTPUT)
-    finally:
-        lock.release()
 
 
 def sweep_summary(folder: Path) -> Summary | None:

@@ -57,14 +57,11 @@ class Worker:
         """Run the point, unless it is settled. Raises LockedError if someone else has it."""
         if _state.is_settled(_state.look(self.folder, self.task.command), self.task.failures):
             return None
-        lock = Lock(paths.ensure_dir(self.folder / CLAIM))
-        try:
+        with Lock(paths.ensure_dir(self.folder / CLAIM)):
             found = _state.look(self.folder, self.task.command, claimed=True)
             if found.status == "running":  # started by hand, or its worker was killed
                 raise LockedError(f"{self.folder} is in use by a process that is still running.")
             return None if _state.is_settled(found, self.task.failures) else self._run(found)
-        finally:
-            lock.release()
 
     def _run(self, found: Note) -> _verdict.Verdict:
         task, folder = self.task, self.folder

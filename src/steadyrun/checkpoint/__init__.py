@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from steadyrun.checkpoint._strip import strip_wrappers
     from steadyrun.checkpoint._weights import load_weights
     from steadyrun.checkpoint._wrappers import cleaner
-    from steadyrun.checkpoint._writer import commit, save, save_error
+    from steadyrun.checkpoint._writer import commit, save
 else:
     __getattr__, __dir__ = lazy_names(__name__)
 

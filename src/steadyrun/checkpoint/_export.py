@@ -196,8 +196,7 @@ def _save(tensors: dict[str, torch.Tensor], path: Path) -> None:
     except (SafetensorError, KeyError) as error:  # a full disk; a dtype that it does not know
         raise SaveError(f"Cannot write {path.name} in {path.parent.parent}: {error}") from error
     path.chmod(mode)
-    with path.open("r+b") as file:
-        os.fsync(file.fileno())
+    paths.sync_file(path)
 
 
 def _publish(

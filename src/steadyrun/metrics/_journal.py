@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 
 import xxhash
@@ -83,8 +82,7 @@ class Journal:
     def sync(self) -> None:
         """Make what `mark` has described durable. Safe beside `add`, from another thread."""
         if self._path.is_file():
-            with open(self._path, "ab") as stream:
-                os.fsync(stream.fileno())
+            paths.sync_file(self._path)
             paths.sync_dir(self._path.parent)
 
     def _tail(self) -> bytes:

@@ -7,6 +7,7 @@ from steadyrun.paths._write import (
     ensure_durable_dir,
     strict_json,
     sync_dir,
+    sync_file,
     write_json,
     write_lines,
 )

@@ -49,6 +49,12 @@ def atomic_write(path: StrPath, data: bytes | str) -> None:
     sync_dir(target.parent)
 
 
+def sync_file(path: StrPath) -> None:
+    """Make durable what has been written to a file that is closed already."""
+    with open(path, "r+b" if os.name == "nt" else "rb") as file:  # Windows syncs no reader
+        os.fsync(file.fileno())
+
+
 def sync_dir(path: StrPath) -> None:
     """Make a folder's entries durable, where the file system can."""
     if os.name == "nt":  # Windows cannot open a folder

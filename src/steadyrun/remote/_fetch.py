@@ -6,7 +6,7 @@ from pathlib import PurePath, PurePosixPath
 
 from steadyrun._store import check_host, rsync_copy
 from steadyrun.errors import CommandError
-from steadyrun.paths import Path, StrPath, absolute, ensure_dir, sync_dir
+from steadyrun.paths import Path, StrPath, absolute, ensure_dir, sync_dir, sync_file
 
 
 def fetch(path: StrPath, remote_dir: StrPath, local_dir: StrPath, host: str) -> Path:
@@ -56,7 +56,6 @@ def _publish(staging: Path, local: Path) -> None:
     for staged, _, names in os.walk(staging, topdown=False):
         folder = ensure_dir(local / Path(staged).relative_to(staging))
         for name in sorted(names, key=lambda name: name == "manifest.json"):
-            with open(os.path.join(staged, name), "rb") as file:
-                os.fsync(file.fileno())
-            os.replace(file.name, folder / name)
+            sync_file(Path(staged, name))
+            os.replace(Path(staged, name), folder / name)
         sync_dir(folder)
