@@ -18,26 +18,6 @@ from steadyrun.checkpoint._foreign._pickle import Record, unpickle
 from steadyrun.errors import CheckpointError
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
-_STORAGE_DTYPES = {
-    "BFloat16Storage": torch.bfloat16,
-    "BoolStorage": torch.bool,
-    "ByteStorage": torch.uint8,
-    "CharStorage": torch.int8,
-    "ComplexDoubleStorage": torch.complex128,
-    "ComplexFloatStorage": torch.complex64,
-    "DoubleStorage": torch.float64,
-    "FloatStorage": torch.float32,
-    "HalfStorage": torch.float16,
-    "IntStorage": torch.int32,
-    "LongStorage": torch.int64,
-    "QInt32Storage": torch.qint32,
-    "QInt8Storage": torch.qint8,
-    "QUInt8Storage": torch.quint8,
-    "QUInt4x2Storage": torch.quint4x2,
-    "QUInt2x4Storage": torch.quint2x4,
-    "ShortStorage": torch.int16,
-    "UntypedStorage": torch.uint8,
-}
 
 
 def dtype_of(record: Record) -> torch.dtype:
@@ -174,7 +154,8 @@ class _Tensors:
         if identity[0] == "module":  # the old format stores a module's class with its source
             return identity[1]
         _, kind, key, _, _, *view = identity
-        self.dtypes[key] = _STORAGE_DTYPES[kind.name.rpartition(".")[2]]
+        name = kind.name.rpartition(".")[2].replace("Untyped", "Byte")
+        self.dtypes[key] = torch.serialization.StorageType(name).dtype
         return self._leave_to_torch() if any(view) else key
 
     def _view(
