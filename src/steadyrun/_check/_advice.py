@@ -11,6 +11,7 @@ from steadyrun._check._compare import Difference
 from steadyrun._check._script import ScriptError
 from steadyrun._check._trace import Trace
 from steadyrun._check._untracked import Loss
+from steadyrun._wording import abridged
 
 _MOST_CAUSES, _MOST_NAMES = 3, 6
 _COMPILED = (
@@ -24,9 +25,7 @@ _KERNELS = (
 
 
 def listing(names: Iterable[str]) -> str:
-    unique = list(dict.fromkeys(names))
-    more = len(unique) - _MOST_NAMES
-    return ", ".join(unique[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+    return abridged(dict.fromkeys(names), _MOST_NAMES)
 
 
 def for_losses(losses: Sequence[Loss]) -> list[str]:

@@ -30,6 +30,7 @@ from steadyrun._format import (
     read_record,
 )
 from steadyrun._secrets import hide, hide_settings
+from steadyrun._wording import abridged
 from steadyrun.errors import ConfigError, FolderError
 
 _LOG_SUFFIXES = {".log", ".out", ".err"}  # Hydra, Slurm or a sweep got there first
@@ -99,7 +100,7 @@ class Folder:
         if others and RECORD not in others:  # that one means a rival has just started
             raise FolderError(
                 f"{self.path} is not a run: it has no {RECORD}, and holds "
-                f"{', '.join(others[:3])}{', ...' * (len(others) > 3)}. Use a new or empty folder."
+                f"{abridged(others, 3)}. Use a new or empty folder."
             )
 
     def unwritable(self, error: OSError) -> FolderError:

@@ -53,7 +53,6 @@ if TYPE_CHECKING:
     from steadyrun._report._words import (
         LIMIT,
         as_csv,
-        counted,
         decimals,
         find_key,
         format_number,

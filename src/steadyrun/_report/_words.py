@@ -9,7 +9,8 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from steadyrun.config import did_you_mean, read_word
+from steadyrun._wording import did_you_mean
+from steadyrun.config import read_word
 
 LIMIT = 1e300  # a larger value counts as infinite: a difference or an axis would overflow
 UNSET = "(not set)"
@@ -44,10 +45,6 @@ def decimals(values: Iterable[float]) -> str:
     if min(sizes) < 1e-4 or max(sizes) >= 1e7:
         return ".3e"
     return f".{max(0, 3 - math.floor(math.log10(min(sizes))))}f"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def format_span(seconds: float) -> str:

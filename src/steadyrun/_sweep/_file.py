@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from steadyrun._secrets import hide_settings
 from steadyrun._sweep._points import Point, Setting, Spelt
+from steadyrun._wording import did_you_mean
 from steadyrun.config import (
     AMBIGUOUS,
     MAX_DEPTH,
-    did_you_mean,
     parse_text,
     read_text,
     read_word,

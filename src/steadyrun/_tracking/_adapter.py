@@ -15,6 +15,7 @@ from steadyrun._format import Place
 from steadyrun._tensors import is_sharded
 from steadyrun._tracking._stored import Stored
 from steadyrun._tracking._trees import children, find, is_record, shaped_for
+from steadyrun._wording import abridged
 from steadyrun.checkpoint import Into
 from steadyrun.errors import ChangeError
 
@@ -133,10 +134,9 @@ class Adapter:
         """Take away what was attached to the object."""
 
     def misfit(self, problems: list[str]) -> ChangeError:
-        listing = "".join(f"\n  {problem}" for problem in problems[:12])
-        more = f"\n  and {len(problems) - 12} more" if len(problems) > 12 else ""
+        listing = abridged(problems, 12, "\n  ")
         return ChangeError(
-            f"{self.name} does not fit the checkpoint:{listing}{more}\nBuild it as before to "
+            f"{self.name} does not fit the checkpoint:\n  {listing}\nBuild it as before to "
             "resume. For a changed model, use a new folder, and take over what still fits with "
             "sr.load_weights(old_run, model, strict=False)."
         )

@@ -9,6 +9,7 @@ from steadyrun._format import Manifest
 from steadyrun._tracking._adapter import Adapter
 from steadyrun._tracking._modules import ModuleAdapter
 from steadyrun._tracking._stored import EXTRAS, NOTES
+from steadyrun._wording import abridged
 from steadyrun.dist import Team
 from steadyrun.errors import ChangeError, UsageError
 
@@ -50,9 +51,8 @@ def check_new_count(
         if adapter.scope == "shared" and differs(EXTRAS, name):
             weights.append(f"the parameters of {name}")
     if weights:
-        more = f" and {len(weights) - 3} more" if len(weights) > 3 else ""
         raise ChangeError(
-            f"{', '.join(weights[:3])}{more} differed between the {then} ranks of "
+            f"{abridged(weights, 3)} differed between the {then} ranks of "
             f"{manifest.folder}, so {ranks} cannot go on from it. Resume with {then} processes."
         )
     if not (own or unequal):

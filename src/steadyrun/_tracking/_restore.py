@@ -13,11 +13,10 @@ from steadyrun._tracking._adapter import Adapter
 from steadyrun._tracking._as_built import AsBuilt, Compared
 from steadyrun._tracking._plan import Plan
 from steadyrun._tracking._stored import NOTES, Stored
+from steadyrun._wording import abridged
 from steadyrun.checkpoint import Reader
 from steadyrun.dist import Team
 from steadyrun.errors import ChangeError, SteadyrunError
-
-_LISTED = 12
 
 
 class Restore:
@@ -85,10 +84,9 @@ class Restore:
 
 
 def _listing(changes: list[Change]) -> str:
-    lines = [f"\n  {change}" for change in changes[:_LISTED]]
-    lines += [f"\n  and {len(changes) - _LISTED} more"] * (len(changes) > _LISTED)
+    listing = abridged(changes, 12, "\n  ")
     return (
-        f"This state is built differently now, but the checkpoint's value stays:{''.join(lines)}\n"
+        f"This state is built differently now, but the checkpoint's value stays:\n  {listing}\n"
         f"To take a new value, name it, as in allow_change=[{changes[0].name!r}]."
     )
 

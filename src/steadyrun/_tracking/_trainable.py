@@ -14,6 +14,7 @@ from steadyrun._tracking._markers import Trainable
 from steadyrun._tracking._modules import ModuleAdapter
 from steadyrun._tracking._stored import Stored
 from steadyrun._tracking._summaries import content_hash, content_hashes
+from steadyrun._wording import abridged
 from steadyrun.errors import ChangeError
 
 
@@ -61,13 +62,11 @@ class TrainableAdapter(ModuleAdapter):
             if then.get(key, now) != now
         ]
         if refused := [change.name for change in changes if not stored.is_named(change.name)]:
-            more = f" and {len(refused) - 3} more" if len(refused) > 3 else ""
             is_glob_free = len(refused) > 3 and self.name not in stored.sections
             names = [*stored.allowed, *([f"{self.name}.*"] if is_glob_free else refused)]
             raise ChangeError(
-                f"{self.name} was trained over other frozen weights: "
-                f"{', '.join(refused[:3])}{more}. sr.trainable does not store them, so build or "
-                "load them as at the first start. "
+                f"{self.name} was trained over other frozen weights: {abridged(refused, 3)}. "
+                "sr.trainable does not store them, so build or load them as at the first start. "
                 f"To go on over the new ones, pass allow_change={names!r}."
             )
         return changes + super().check(stored)

@@ -1,13 +1,13 @@
 """The model that weights are loaded into: what it needs, how they differ, and the copy itself."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from steadyrun._tensors import is_sharded
+from steadyrun._wording import abridged
 from steadyrun.checkpoint._foreign._nameless import Hints
 from steadyrun.checkpoint._foreign._outline import Stored
 from steadyrun.checkpoint._peft import peft_adapter
@@ -15,8 +15,6 @@ from steadyrun.checkpoint._source import Source
 from steadyrun.checkpoint._transformers import never_saved, pretrained_model, under_own_keys
 from steadyrun.checkpoint._wrappers import cleaner
 from steadyrun.errors import CheckpointError
-
-_LISTED = 12
 
 
 class Target:
@@ -68,9 +66,9 @@ class Target:
             return weights
         lines = [f"The weights in {source.path} do not fit the {type(self._model).__name__}."]
         problems = {"missing": missing, "unexpected": unexpected, "misshapen": misshapen}
-        lines += [
-            f"  {kind} ({len(keys)}): {_some(keys)}" for kind, keys in problems.items() if keys
-        ]
+        for kind, keys in problems.items():
+            if keys:
+                lines.append(f"  {kind} ({len(keys)}): {abridged(keys, 12)}")
         lines.append(f"The model is unchanged. {self._repair(weights, matched, misshapen, prefix)}")
         raise CheckpointError("\n".join(lines))
 
@@ -164,7 +162,3 @@ def _best_prefix(keys: list[str], known: dict[str, Any], to_beat: int) -> str | 
         if letter == "." and key[dot + 1 :] in known
     )
     return next((prefix for prefix, count in counts.most_common(1) if count > to_beat), None)
-
-
-def _some(items: Sequence[str]) -> str:
-    return ", ".join(items[:_LISTED]) + (", ..." if len(items) > _LISTED else "")

@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from steadyrun._report import counted, format_size
+from steadyrun._report import format_size
+from steadyrun._wording import counted
 from steadyrun.cli import _output
 
 At = Annotated[

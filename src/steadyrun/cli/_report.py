@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from steadyrun import _report
-from steadyrun._report import counted, format_size
+from steadyrun._report import format_size
+from steadyrun._wording import counted
 from steadyrun.cli import _runs
 from steadyrun.cli._output import WRONG_CALL, console, fail, text, wrong_call
 from steadyrun.cli._runs import At, Over, Root, Where

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from steadyrun import _report
-from steadyrun._report import counted, decimals
+from steadyrun._report import decimals
+from steadyrun._wording import abridged, counted
 from steadyrun.cli import _runs
 from steadyrun.cli._output import Csv, Json, console, print_json, table, text, warn, wrong_call
 from steadyrun.cli._runs import At, Over, Root, Where
@@ -68,9 +69,8 @@ def _warn_of_points_without_a_run(root: Path) -> None:
     from steadyrun._sweep import CLAIM
 
     if names := sorted(c.parent.name for c in root.glob(f"*/{CLAIM}") if not is_run(c.parent)):
-        listing = ", ".join(names[:3]) + ", ..." * (len(names) > 3)
         count = counted(len(names), "point")
-        warn(f"Left out {count} of the sweep whose script has opened no Run: {listing}")
+        warn(f"Left out {count} of the sweep whose script has opened no Run: {abridged(names, 3)}")
 
 
 def _describe(group: Group, by: Measure) -> dict[str, Any]:

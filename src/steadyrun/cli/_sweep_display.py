@@ -15,8 +15,8 @@ from rich.live import Live
 from rich.text import Text
 
 from steadyrun._format import METRICS
-from steadyrun._report import counted
 from steadyrun._sweep import OUTPUT, Array, Entry, LocalRunner, Sweep, sweep_summary
+from steadyrun._wording import counted
 from steadyrun.cli._output import STATUS_STYLES, console, print_json, table, text
 from steadyrun.metrics import last_row
 

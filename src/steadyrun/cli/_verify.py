@@ -8,7 +8,8 @@ from typing import Annotated
 import typer
 
 from steadyrun import _report
-from steadyrun._report import counted, format_size
+from steadyrun._report import format_size
+from steadyrun._wording import counted
 from steadyrun.cli._output import FAILURE, Json, console, print_json, text, wrong_call
 
 _LOOKS = {"intact": ("✓", "green"), "damaged": ("✗", "bold red"), "incomplete": ("·", "dim")}

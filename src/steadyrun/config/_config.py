@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from typing import Any, NoReturn
 
-from steadyrun.config._hints import did_you_mean
+from steadyrun._wording import did_you_mean
 
 
 class Config(dict[Any, Any]):

@@ -10,8 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from steadyrun.config._hints import did_you_mean, pasting_hint
+from steadyrun._wording import did_you_mean
 from steadyrun.config._limits import MAX_BYTES, MAX_FILES, TOO_DEEP, expand
+from steadyrun.config._pasting import pasting_hint
 from steadyrun.config._plain import plain
 from steadyrun.config._scalars import BASE_KEYS, Verbatim, read_word
 from steadyrun.config._trees import map_atoms, merge

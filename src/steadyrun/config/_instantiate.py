@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from steadyrun._secrets import hide_settings
+from steadyrun._wording import did_you_mean
 from steadyrun.config._config import Config
-from steadyrun.config._hints import did_you_mean
 from steadyrun.config._plain import unpack
 from steadyrun.config._trees import dotted
 from steadyrun.errors import ConfigError

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from steadyrun._wording import did_you_mean
 from steadyrun.config._files import base_keys
-from steadyrun.config._hints import did_you_mean
 from steadyrun.config._limits import MAX_DEPTH, TOO_DEEP, expand
 from steadyrun.config._plain import plain
 from steadyrun.config._scalars import is_interpolation

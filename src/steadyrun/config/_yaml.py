@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import yaml
 
-from steadyrun.config._hints import pasting_hint
 from steadyrun.config._limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_LARGE, expand
+from steadyrun.config._pasting import pasting_hint
 from steadyrun.config._scalars import read_key, read_word
 from steadyrun.config._tags import untag
 from steadyrun.errors import ConfigError

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from steadyrun._numbers import real_number, whole_number
 from steadyrun._tensors import is_sharded
 from steadyrun._torch_private import foreach_copy, foreach_lerp
+from steadyrun._wording import abridged
 from steadyrun.checkpoint import cleaner
 from steadyrun.errors import CheckpointError, UsageError
 from steadyrun.optim._slots import find_slots
@@ -143,9 +144,8 @@ class EMA:
             elif is_sharded(stored) != is_sharded(slot.kept):
                 faults.append(f"{slot.name} is sharded on one side only")
         if faults:
-            more = f"; and {len(faults) - 5} more" if len(faults) > 5 else ""
             raise CheckpointError(
-                f"The stored EMA does not fit this model: {'; '.join(faults[:5])}{more}. "
+                f"The stored EMA does not fit this model: {abridged(faults, 5, '; ')}. "
                 "Build the model as it was when the EMA was saved."
             )
         self.updates, self.decay, self.warmup = (

@@ -7,14 +7,14 @@ import pathlib
 import re
 from typing import TYPE_CHECKING
 
+from steadyrun._wording import abridged
+
 if TYPE_CHECKING:
     _ConcretePath = pathlib.Path
 else:
     _ConcretePath = type(pathlib.Path())  # before Python 3.12, `Path` itself cannot be subclassed
 
 StrPath = str | os.PathLike[str]
-
-_MOST_LISTED = 10
 
 
 class Path(_ConcretePath):
@@ -76,6 +76,4 @@ def _nearest_folder(missing: pathlib.Path) -> str:
         names = sorted(os.listdir(folder))
     except OSError as error:
         return f"{folder.as_uri()} cannot be listed ({error.strerror})"
-    listed = ", ".join(map(repr, names[:_MOST_LISTED])) or "nothing"
-    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return f"{folder.as_uri()} holds {listed}{more}"
+    return f"{folder.as_uri()} holds {abridged(map(repr, names), 10) or 'nothing'}"

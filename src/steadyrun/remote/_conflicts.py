@@ -10,6 +10,7 @@ from collections.abc import Callable
 from steadyrun._folder import LOCK
 from steadyrun._format import AFTER, RECORD, AttemptRecord, Manifest, Record, digest
 from steadyrun._store import TRANSIT
+from steadyrun._wording import abridged
 from steadyrun.errors import FolderError, LockedError
 from steadyrun.remote._view import View
 
@@ -69,8 +70,8 @@ def _refuse_strangers(record: Record, dest: View) -> None:
     # rsync's temporary name for the claim starts with a dot, and goes on with the real one.
     if others := [name for name in names if not name.startswith(f".{TRANSIT}-")]:
         raise FolderError(
-            f"{dest.address} is not a run: it has no {RECORD}, and holds {', '.join(others[:3])}"
-            f"{', ...' * (len(others) > 3)}. Name the copy's own folder, which may be new."
+            f"{dest.address} is not a run: it has no {RECORD}, and holds {abridged(others, 3)}. "
+            "Name the copy's own folder, which may be new."
         )
 
 

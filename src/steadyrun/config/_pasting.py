@@ -1,18 +1,6 @@
-"""Repairs to suggest in error messages."""
-
-from __future__ import annotations
+"""What to say of a syntax error that copying and pasting has caused."""
 
 import re
-from collections.abc import Iterable
-
-
-def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence, after a space, that offers the nearest known name; empty if none is near."""
-    import difflib
-
-    by_folded = {candidate.casefold(): candidate for candidate in known}
-    near = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.5)
-    return f" Did you mean {by_folded[near[0]]!r}?" if near else ""
 
 
 def pasting_hint(text: str, line: int) -> str:
