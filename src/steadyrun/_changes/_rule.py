@@ -47,7 +47,7 @@ def changes_between(
 
 def differ(a: Any, b: Any) -> bool:
     """The one comparison of plain values, which is `config.diff`'s: NaN equals NaN."""
-    return a is not b and bool(config.diff({"": a}, {"": b}))
+    return a is not b and not config.same(a, b)
 
 
 def is_allowed(name: str, patterns: Iterable[str]) -> bool:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from steadyrun._changes import UNSET, differ
 from steadyrun._format import last_trained
-from steadyrun._report._select import ABSENT, settings_of
+from steadyrun._report._select import settings_of
 from steadyrun._report._summary import Summary
-from steadyrun.config import same
 
 Differences = dict[str, dict[str, Any]]  # by key, the sides "a" and "b" that have a value
 
@@ -36,5 +36,5 @@ def _differences(a: dict[str, Any], b: dict[str, Any]) -> Differences:
     return {
         key: {side: values[key] for side, values in (("a", a), ("b", b)) if key in values}
         for key in a | b
-        if not same(a.get(key, ABSENT), b.get(key, ABSENT))
+        if differ(a.get(key, UNSET), b.get(key, UNSET))
     }

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from steadyrun._changes import UNSET
 from steadyrun._report import _curves, _select, _words
 from steadyrun._report._curves import read_curves
 from steadyrun._report._groups import Group, Measure, winner
-from steadyrun._report._select import ABSENT
 from steadyrun._report._summary import Summary
 from steadyrun._report._words import format_number, format_setting
 from steadyrun.config import mixed_order
@@ -145,7 +145,7 @@ def heatmap_figure(groups: Sequence[Group], by: Measure, x: str, y: str) -> Figu
     for axes, (title, members) in zip(panels, facets.items(), strict=True):
         for group in members:
             left, low = (
-                list(ticks).index(_select.Alike(group.settings.get(key, ABSENT)))
+                list(ticks).index(_select.Alike(group.settings.get(key, UNSET)))
                 for ticks, key in ((columns, x), (rows, y))
             )
             fill = (0.95, 0.95, 0.96) if group.mean is None else colors(scale(group.mean))[:3]
@@ -177,9 +177,9 @@ def _cell(axes: Axes, x: int, y: int, group: Group, fill: Sequence[float], best:
 
 
 def _ticks(groups: Sequence[Group], key: str) -> dict[_select.Alike, str]:
-    values = sorted((group.settings.get(key, ABSENT) for group in groups), key=mixed_order)
+    values = sorted((group.settings.get(key, UNSET) for group in groups), key=mixed_order)
     return {
-        _select.Alike(v): _words.UNSET if v is ABSENT else _words.printable(format_setting(v))
+        _select.Alike(v): str(v) if v is UNSET else _words.printable(format_setting(v))
         for v in values
     }
 

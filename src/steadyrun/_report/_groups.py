@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from steadyrun._changes import UNSET
 from steadyrun._format import METRICS
 from steadyrun._report import _select, _words
-from steadyrun._report._select import ABSENT, SEED, differing_settings, settings_of
+from steadyrun._report._select import SEED, differing_settings, settings_of
 from steadyrun._report._summary import DAMAGED, Summary
 from steadyrun.config import mixed_order
 from steadyrun.errors import FolderError
@@ -105,7 +106,7 @@ def group_runs(runs: Sequence[Summary], over: Sequence[str], by: Measure | None)
     groups: dict[tuple[_select.Alike, ...], Group] = {}
     for run in runs:
         own = settings_of(run) if run.problem is None else {}
-        place = tuple(_select.Alike(own.get(key, ABSENT)) for key in keys)
+        place = tuple(_select.Alike(own.get(key, UNSET)) for key in keys)
         found = groups.setdefault(place, Group({key: own[key] for key in keys if key in own}))
         found.points.append(_point(run, by))
     return sorted(groups.values(), key=lambda g: [mixed_order(g.settings.get(k)) for k in keys])

@@ -13,13 +13,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from steadyrun._changes import UNSET
 from steadyrun._format import STATUSES
 from steadyrun._report import _words
 from steadyrun._report._summary import DAMAGED, Summary, column_names, summarize_all
 from steadyrun.config import mixed_order, read_word, same
 
 SEED = "run.seed"
-ABSENT: Any = object()
 
 _FIELDS: dict[str, Callable[[Summary], Any]] = {
     "dir": lambda run: str(run.dir),
@@ -54,7 +54,7 @@ def ordered_runs(runs: Sequence[Summary], name: str, *, reverse: bool) -> list[S
     ranked, rest = [], []
     for run in runs:
         value = value_of(run)
-        if value is None or value is ABSENT or value != value:
+        if value is None or value is UNSET or value != value:
             rest.append(run)
         else:
             larger_wins = name == "best" and run.best and run.best["mode"] == "max"
@@ -79,7 +79,7 @@ def differing_settings(runs: Sequence[Summary]) -> list[str]:
     readable = [run for run in runs if run.problem is None]
     keys = dict.fromkeys([*(key for run in readable for key in run.config), SEED])
     rows = [settings_of(run) for run in readable]
-    columns = {key: [Alike(row.get(key, ABSENT)) for row in rows] for key in keys}
+    columns = {key: [Alike(row.get(key, UNSET)) for row in rows] for key in keys}
     if any("seed" in key.lower() and columns[key] == columns[SEED] for key in keys if key != SEED):
         del columns[SEED]
     return [
@@ -149,10 +149,10 @@ def _column(name: str, runs: Sequence[Summary]) -> Callable[[Summary], Any]:
         for spelling in (name, name.removeprefix("config.")):
             if _words.matches(spelling, known):
                 key = _words.find_key(spelling, known, "setting")
-                return lambda run: settings_of(run).get(key, ABSENT)
+                return lambda run: settings_of(run).get(key, UNSET)
     for metric in (name, name.removeprefix("metrics.")):
         if any(run.last_values([metric]) for run in runs):
-            return lambda run: run.last_values([metric]).get(metric, ABSENT)
+            return lambda run: run.last_values([metric]).get(metric, UNSET)
     raise _words.unknown(name, [*_FIELDS, *keys, *metric_names(runs)], "column, setting or metric")
 
 

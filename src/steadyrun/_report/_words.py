@@ -13,7 +13,6 @@ from steadyrun._wording import did_you_mean
 from steadyrun.config import read_word
 
 LIMIT = 1e300  # a larger value counts as infinite: a difference or an axis would overflow
-UNSET = "(not set)"
 COLORS = (
     *("#3b6fd4", "#e8792b", "#2a9d6f", "#d6455d", "#8a5fd0"),
     *("#1aa3b8", "#c9a11a", "#d561b0", "#8a6a4f", "#6b7686"),

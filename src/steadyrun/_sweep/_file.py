@@ -12,14 +12,7 @@ from typing import Any, NamedTuple
 from steadyrun._secrets import hide_settings
 from steadyrun._sweep._points import Point, Setting, Spelt
 from steadyrun._wording import did_you_mean
-from steadyrun.config import (
-    AMBIGUOUS,
-    MAX_DEPTH,
-    parse_text,
-    read_text,
-    read_word,
-    unmark,
-)
+from steadyrun.config import AMBIGUOUS, MAX_DEPTH, read_file, read_word
 from steadyrun.errors import ConfigError
 
 MAX_POINTS = 100_000
@@ -65,7 +58,7 @@ def read_points(path: Path) -> list[Point]:
 
 
 def _read(path: Path) -> dict[Any, Any]:
-    tree = unmark(parse_text(read_text(path), path, _read_word))
+    tree = read_file(path, _read_word)
     hide_settings(tree)  # so that a secret is known wherever else the file has it
     return tree
 

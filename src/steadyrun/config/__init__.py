@@ -5,7 +5,7 @@ from steadyrun._lazy import lazy_names
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from steadyrun.config._config import Config
-    from steadyrun.config._files import parse_text, read_file, read_text, unmark
+    from steadyrun.config._files import read_file
     from steadyrun.config._instantiate import import_object, instantiate
     from steadyrun.config._limits import MAX_DEPTH
     from steadyrun.config._load import load

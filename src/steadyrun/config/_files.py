@@ -27,9 +27,9 @@ _MARKS = {
 }
 
 
-def read_file(path: str | os.PathLike[str]) -> dict[Any, Any]:
+def read_file(path: Path, word: Callable[[str], Any] = read_word) -> dict[Any, Any]:
     """A file's plain data, with no includes and no interpolation."""
-    return unmark(parse_text(read_text(Path(path)), Path(path)))
+    return unmark(parse_text(read_text(path), path, word))
 
 
 def unmark(tree: dict[Any, Any]) -> dict[Any, Any]:

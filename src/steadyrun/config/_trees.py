@@ -116,9 +116,8 @@ def convert(tree: Any, source_type: type | tuple[type, ...], to: Callable[[Any],
     if isinstance(tree, bool):
         members = (member for kind in types for member in get_args(kind) or [kind])  # int | float
         types = tuple(kind for kind in members if kind is not int)
-    if not isinstance(tree, types):
-        return _map_children(tree, lambda child: convert(child, source_type, to))
-    return to(_map_children(tree, lambda child: convert(child, source_type, to)))
+    copy = _map_children(tree, lambda child: convert(child, source_type, to))
+    return to(copy) if isinstance(tree, types) else copy
 
 
 def same(a: Any, b: Any, *, exact: bool = False) -> bool:
