@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 POSITION = "from steadyrun import dist; print(dist.get_rank(), dist.get_world_size())"
 WAITER = """
 import os, pathlib, signal
-from steadyrun.run import _slurm
+from steadyrun._session import _slurm
 
 signals = {signal.SIGTERM, signal.SIGUSR1}
 signal.pthread_sigmask(signal.SIG_BLOCK, signals)
@@ -21,7 +21,7 @@ pathlib.Path(name).write_text(str(_slurm.seconds_left()))
 got = signal.sigwait(signals)
 if os.environ.get("CANNOT_ASK"):
     _slurm._describe = lambda job: {}
-_slurm.requeue(got.name)
+_slurm.requeue_job(got.name)
 print("went on")
 """
 

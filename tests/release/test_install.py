@@ -101,7 +101,7 @@ def files(package):
 def test_the_main_job_and_the_command(source, request):
     user = request.getfixturevalue(source)
     installed = files(user.site / "steadyrun")
-    assert {"py.typed", "report/page.html", "report/page.css", "report/page.js"} <= installed
+    assert {"py.typed", *(f"_report/page.{kind}" for kind in ("html", "css", "js"))} <= installed
     assert installed == files(ROOT / "src/steadyrun")
     where = user.call(user.python, "-c", "import steadyrun; print(steadyrun.__file__)").stdout
     assert where.startswith(str(user.site))
