@@ -1,6 +1,7 @@
 """Promises 1 and 2, for every kind of loader."""
 
 import itertools
+import multiprocessing
 import random
 from functools import partial
 
@@ -124,7 +125,9 @@ LOADERS = {
 
 @pytest.mark.parametrize("loader", LOADERS.values(), ids=LOADERS)
 def test_a_resume_from_every_step_is_exact(tmp_path, loader):
+    others = set(multiprocessing.active_children())
     steps = train(tmp_path / "a", loader)
+    assert set(multiprocessing.active_children()) <= others, "a worker outlived its run"
     assert stumble(train, tmp_path / "b", loader) == steps
     assert outcome(tmp_path / "b") == outcome(tmp_path / "a")
     assert sum(column(tmp_path / "b", "start")) == sum(column(tmp_path / "b", "end")) == 3

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import traceback
 import types
 from contextlib import ExitStack
 from typing import Any
@@ -76,7 +77,9 @@ class Recognition:
                     undo.callback(part.load_state_dict, copy.deepcopy(part.state_dict()))
             try:
                 return fetcher.look_at(indices, summary, self._generators_in_reach())
-            except Exception:  # its keys are not numbers, or it needs set_epoch first
+            except Exception as error:  # its keys are not numbers, or it needs set_epoch first
+                # Its frames hold the workers, and the collector would wait 5 s for each to end.
+                traceback.clear_frames(error.__traceback__)
                 return []
 
     def _generators_in_reach(self) -> list[Any]:
