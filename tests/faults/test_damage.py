@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import steadyrun as sr
+from steadyrun._folder import _lock
 from steadyrun._format import FORMAT
 from steadyrun._session import _provenance
 from steadyrun.errors import SteadyrunError
@@ -39,6 +40,7 @@ def _killed_once_saved(folder):
 def _quickly(monkeypatch):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     monkeypatch.setattr(_provenance, "_git", lambda: None)
+    monkeypatch.setattr(_lock, "HEARTBEAT", 0.05)  # an owner who is not named is listened for
 
 
 @pytest.fixture(scope="module")

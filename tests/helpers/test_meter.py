@@ -12,7 +12,6 @@ from steadyrun.metrics import AverageMeter, _memory, log_memory, memory_stats
 from steadyrun.optim import EMA
 from steadyrun.timing import Timer
 from tests.support import processes
-from tests.support.require import program
 
 
 @pytest.mark.parametrize("kind", [float, np.float32, torch.tensor, lambda x: torch.tensor([x])])
@@ -128,9 +127,7 @@ def test_memory_follows_an_allocation():
     assert after["peak_resident"] - after["resident"] >= 0.9 * 2**26
 
 
-@pytest.mark.slow
 def test_memory_without_proc_as_on_macos(monkeypatch, tmp_path):
-    program("ps")
     expected = memory_stats()["resident"]
     monkeypatch.setattr(_memory, "_LINUX_STATUS", tmp_path / "missing")
     assert memory_stats()["resident"] == pytest.approx(expected, rel=0.1)

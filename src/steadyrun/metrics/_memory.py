@@ -1,11 +1,10 @@
 """How much memory this process holds."""
 
-import os
 import re
 import sys
 from pathlib import Path
 
-from steadyrun import console, shell
+from steadyrun import console
 
 _LINUX_STATUS = Path("/proc/self/status")
 
@@ -55,11 +54,11 @@ def _main_memory() -> dict[str, int]:
         return {}
     import resource
 
+    import psutil
+
     status = _LINUX_STATUS.read_bytes() if _LINUX_STATUS.exists() else b""
     sizes = {name: int(kib) * 1024 for name, kib in re.findall(rb"(Vm\w+):\s*(\d+) kB", status)}
-    resident = sizes.get(b"VmRSS") or 1024 * int(
-        shell.run(["ps", "-o", "rss=", "-p", os.getpid()]).stdout
-    )
+    resident = sizes.get(b"VmRSS") or psutil.Process().memory_info().rss
     # Second choice, because on Linux `ru_maxrss` starts from the peak of the parent process.
     unit = 1 if sys.platform == "darwin" else 1024
     peak = sizes.get(b"VmHWM") or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
