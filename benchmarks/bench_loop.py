@@ -64,6 +64,14 @@ def ours(job: Job, folder) -> None:
             run.log(loss=job.step(batch))
 
 
+def nested(job: Job, folder) -> None:
+    with sr.Run(folder) as run:
+        run.track(model=job.model, opt=job.opt)
+        for _ in run.epochs(1):
+            for batch in run.steps(job.loader):
+                run.log(loss=job.step(batch))
+
+
 def seeded(job: Job, folder) -> None:
     """The least that an exact, logged step must do, with nothing tracked, saved or written."""
     loader, losses = job.loader, []
@@ -142,6 +150,9 @@ def measure() -> Iterator[Result]:
         "Fabric": fabric,
     }
     yield from compare(closest, Samples(*data), 5 * ROUNDS)
+    shapes = {"steadyrun, inside run.epochs": nested, "a flat loop": ours}
+    trials = {name: partial(step_time, loop, Samples(*data)) for name, loop in shapes.items()}
+    yield from against(interleave(trials, 2 * ROUNDS), "a flat loop", dict.fromkeys(shapes, 1.02))
     others = {"Accelerate, no tracker": accelerate, "Lightning's Trainer": trainer}
     yield from compare(others, Samples(*data), ROUNDS)
     yield from compare({"steadyrun, on a TensorDataset": ours}, TensorDataset(*data), ROUNDS)

@@ -38,7 +38,7 @@ with sr.Run("runs/plateau", best="min:val_loss") as run:
             if val_loss < stopping["best"]:
                 stopping.update(best=val_loss, bad_epochs=0)
             if stopping["bad_epochs"] >= PATIENCE:
-                run.finish()  # not `break`, which would leave the step half done
+                run.finish()
 
     sr.load_weights(run.dir, model, at="best")
     print(f"Stopped after {run.epoch} epochs. The best validation loss was {stopping['best']:.3f}.")

@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import steadyrun as sr
+from steadyrun import cli
 from steadyrun.errors import ChangeError, DamagedCheckpointError, UsageError
 from tests.run.shapes import Phase, cut_off, script
 from tests.run.training import Crash, column, record, saved_steps
@@ -136,3 +137,11 @@ def test_a_range_of_epochs_around_run_steps_is_not_taken_for_phases(tmp_path):
         for _ in range(3):
             list(run.steps([1, 2]))
     assert saved_steps(tmp_path) == [2]
+
+
+def test_a_copy_of_the_last_checkpoint_brings_the_ends_of_earlier_phases(tmp_path):
+    cut_off(tmp_path / "run", TWO, ("backward", 11))
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["pull", str(tmp_path / "run"), str(tmp_path / "copy"), "--at", "last"])
+    assert saved_steps(tmp_path / "copy") == [6, 10]
+    assert script(tmp_path / "copy", TWO) == script(tmp_path / "run", TWO)

@@ -45,7 +45,9 @@ def losses(
         names = {difference.name for difference in differences}
         for expected, moment in _compare.shared_steps(reference, trace):
             still = {d.name for d in _compare.between(expected, moment, ["untracked"])}
-            cleared |= names - still
+            # One that is out of scope, as after its function has returned, has not caught up.
+            in_scope = {name for event in moment.values() for name in event["untracked"]}
+            cleared |= (names & in_scope) - still
             if any(_compare.between(expected, moment, _compare.STEP_PARTS, ignore)):
                 break  # from here on, all differs or agrees by chance
     kept = [loss for name, loss in found.items() if name not in cleared]

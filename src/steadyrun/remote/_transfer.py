@@ -152,11 +152,14 @@ def _choose(source: View, record: Record, at: str | None) -> list[int]:
     if (record["checkpoint"] or 0) > max([0, *steps]):
         raise _Overtaken
     try:
-        return [choose_step(source.address, at, steps, record, source.manifest)]
+        step = choose_step(source.address, at, steps, record, source.manifest)
     except FileNotFoundError as error:
         if not set(steps_in(source.files)) <= set(steps):
             raise _Overtaken from None  # one was pruned a moment ago, so there may be a new best
         raise ValueError(str(error)) from None
+    # A resume passes the end of each earlier phase.
+    phases = source.manifests[step].run.phases if step in source.manifests else []
+    return [step, *(end for end in steps if end in {p.first_step for p in phases} - {step})]
 
 
 def _refuse_nesting(source: Store, dest: Store) -> None:
