@@ -212,3 +212,34 @@ def test_a_stop_that_the_script_catches_still_ends_the_run(tmp_path):
             except KeyboardInterrupt:
                 continue
     assert (saved_steps(tmp_path), record(tmp_path)["status"]) == ([1], "stopped")
+
+
+class Wrapped:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        yield from self.loader
+
+
+def grown(loader, epoch):
+    loader.dataset.length = 4 + 2 * epoch
+    return loader
+
+
+@pytest.mark.parametrize("prepare", [lambda loader, _: Wrapped(loader), grown])
+def test_each_epoch_may_wrap_or_resize_the_same_loader(tmp_path, prepare):
+    def job(folder, fate):
+        with sr.Run(folder, save_every=1) as run:
+            loader = LOADERS["own generator"]()
+            run.track(seen=(seen := []))
+            for epoch in run.epochs(4):
+                for index, x in run.enumerate(prepare(loader, epoch)):
+                    fate((epoch, index))
+                    seen.append(x.tolist())
+        return seen
+
+    for place in [(1, 0), (2, 0), (2, 1), (3, 0)]:
+        with pytest.raises(Crash):
+            job(tmp_path / "cut", Fate(place))
+    assert job(tmp_path / "cut", Fate()) == job(tmp_path / "whole", Fate())

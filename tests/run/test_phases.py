@@ -145,3 +145,19 @@ def test_a_copy_of_the_last_checkpoint_brings_the_ends_of_earlier_phases(tmp_pat
         cli.main(["pull", str(tmp_path / "run"), str(tmp_path / "copy"), "--at", "last"])
     assert saved_steps(tmp_path / "copy") == [6, 10]
     assert script(tmp_path / "copy", TWO) == script(tmp_path / "run", TWO)
+
+
+def test_between_phases_the_best_is_that_of_the_time(tmp_path):
+    def job():
+        with sr.Run(tmp_path, best="max:score") as run:
+            run.track(model=(model := torch.nn.Linear(1, 1)))
+            for step in run.steps(steps=3):
+                model.bias.data.fill_(step)
+                run.log(score=-abs(step - 2))
+            seen = [sr.load_weights(run.dir, at=at)["bias"].item() for at in ("best", "last")]
+            for step in run.steps(steps=4):
+                model.bias.data.fill_(step)
+                run.log(score=step)
+        return seen
+
+    assert job() == job() == [2, 3]

@@ -57,6 +57,15 @@ class Attributes:
         self._ignored: set[str] = set()
         self._has_ended = False
 
+    def follow(self, earlier: Attributes) -> None:
+        """Know what `earlier` knew of the parts that both have, as behind each epoch's wrapper."""
+        mine, theirs = self._slots(), earlier._slots()
+        shared = {key for key in mine.keys() & theirs if mine[key].owner is theirs[key].owner}
+        for moment, copies in earlier._at.items():
+            self._at[moment] = {key: copies[key] for key in copies if key in shared}
+        self._in_place = {key: flag for key, flag in earlier._in_place.items() if key in shared}
+        self._by_script = earlier._by_script & shared
+
     def begin_epoch(self) -> None:
         self._by_script |= self._moved()
         self._start_here()
@@ -170,7 +179,7 @@ class Attributes:
         slots = dict(self._generators())
         if self._samplers and self._samplers[0] is self._parts[0] and has_state(self._parts[0]):
             own: Any = self._parts[0]
-            slots["0.state_dict()"] = _Slot(own.state_dict, own.load_state_dict, is_state=True)
+            slots["0.state_dict()"] = _Slot(own.state_dict, own.load_state_dict, own, True)
         for prefix, owners in (("", self._samplers), (_STREAM, self._streams)):
             for index, owner in enumerate(owners):
                 for name, value in (attributes := attributes_of(owner)).items():
@@ -197,4 +206,4 @@ class Attributes:
 
 
 def _generator(generator: Any) -> _Slot:
-    return _Slot(partial(get_state, generator), partial(set_state, generator), is_state=True)
+    return _Slot(partial(get_state, generator), partial(set_state, generator), generator, True)

@@ -101,6 +101,11 @@ class Feed:
             return []
         return self._other_data(differences)
 
+    def follow(self, earlier: Feed) -> None:
+        """Take over from the last epoch's feed, whose loaders may share parts with these."""
+        for source, old in zip(self._sources, earlier._sources, strict=False):
+            source.attributes.follow(old.attributes)
+
     def lend(self, state: dict[str, Any]) -> bool:
         """If the loaders read the data that `state` was taken from, leave them as it has them."""
         copies = [source.attributes.snapshot() for source in self._sources]

@@ -49,6 +49,7 @@ class Phase(msgspec.Struct, frozen=True, kw_only=True):
     seed: Seed  # for its order and its steps
     script_seed: Seed | None = None  # what the script set inside the block, before this loop
     ended_by: Ending | None = None
+    best_step: Count | None = None  # as it ended, once another has begun
     # Settings that were allowed to change after it had ended, and their values as text.
     waived: dict[str, str] = {}
 
@@ -78,6 +79,12 @@ class Meta(msgspec.Struct, frozen=True, kw_only=True):
     best: Score | None
     earlier_bests: list[Score] = []  # by keys that the run has been given before
     best_logged: str | None
+
+    @property
+    def earlier_steps(self) -> list[int]:
+        """Those whose checkpoints a resume from this one passes, or may be asked for on its way."""
+        steps = {step for phase in self.phases for step in (phase.first_step, phase.best_step)}
+        return sorted(step for step in steps if step and step != self.step)
 
 
 def as_plain(value: Any) -> Any:

@@ -87,7 +87,7 @@ def _copy(parent: Manifest, run_dir: Path) -> None:
     # The ends of earlier phases come along, for the code between the loops. The newest goes last:
     # run.json names it only then, and until then a rerun copies again.
     meta = parent.run
-    for end in sorted({phase.first_step for phase in meta.phases} - {0}):
+    for end in meta.earlier_steps:
         if has_manifest(folder := parent.folder.with_name(folder_for(run_dir, end).name)):
             earlier = read_manifest(folder)
             _copy_files(earlier, run_dir, replace(earlier.run, best=None, earlier_bests=[]))

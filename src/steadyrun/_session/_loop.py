@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from steadyrun._data import Feed, Step
@@ -18,6 +19,16 @@ class Data:
     loader: Any
     accumulate: int | None = None
     sharded: bool = False
+    length: int | None = field(init=False)  # of its dataset, which a script may change by epoch
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "length", dataset_length(self.loader))
+
+
+def dataset_length(loader: Any) -> int | None:
+    with suppress(Exception):  # it has none, or is half built
+        return len(loader.dataset)
+    return None
 
 
 @dataclass(frozen=True)
@@ -147,6 +158,8 @@ class Loop:
     def read(self, data: Data, feed: Feed | None, cap: int | None) -> None:
         """Take the steps from `feed`; in a nested loop, at most `cap` in this epoch."""
         if self.feed is not None and self.feed is not feed:
+            if feed is not None:
+                feed.follow(self.feed)
             self.feed.close()
         self.data, self.feed, self._cap, self.has_pass = data, feed, cap, self.is_nested
         facts = feed.facts if feed else {"dataset_length": None, "batch_size": None}

@@ -6,7 +6,6 @@ A nested loop gets its loader only after the restore, and may get another one in
 from __future__ import annotations
 
 import weakref
-from contextlib import suppress
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -14,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from steadyrun._collector import instances_of
 from steadyrun._data import Parts
 from steadyrun._format import Phase
-from steadyrun._session._loop import Data
+from steadyrun._session._loop import Data, dataset_length
 from steadyrun.errors import UsageError
 
 _LOADERS = (DataLoader, IterableDataset)
@@ -25,25 +24,30 @@ class Position:
 
     def __init__(self, state: dict[str, Any] | None, settings: dict[str, Any]) -> None:
         self.state, self.settings = state, settings
-        self._existing = [weakref.ref(loader) for loader in _all_loaders()]
+        self._existing = [(weakref.ref(one), dataset_length(one)) for one in _all_loaders()]
 
     def may_be_of(self, data: Data) -> bool:
         """Between epochs: a loader that this epoch's code has built cannot be the one last read."""
         if self.state is None or data.loader is None:
             return False
-        existing = [ref() for ref in self._existing]
+        existing = [ref() for ref, _ in self._existing]
         # Not simply "is it among those": gc.freeze() hides objects, but never new ones.
         new = (one for one in _all_loaders() if not any(one is old for old in existing))
         return not any(one is mine for one in new for mine in _loaders_in(data.loader)[:1])
 
+    def was_resized(self, data: Data) -> bool:
+        """Whether this epoch's own code has changed the dataset's length, as in a curriculum."""
+        return any(ref() is data.loader and then != data.length for ref, then in self._existing)
+
 
 def loaders_built() -> list[tuple[int, int | None]]:
     """For `Phase.loaders`."""
-    found = []
-    for loader in (one for one in _all_loaders() if isinstance(one, DataLoader)):
-        with suppress(Exception):  # it has no length, or is half built
-            found.append((len(loader.dataset), loader.batch_size))  # type: ignore[arg-type]
-    return found
+    sizes = [
+        (dataset_length(one), one.batch_size)
+        for one in instances_of(DataLoader)
+        if hasattr(one, "batch_size")
+    ]
+    return [(length, batch_size) for length, batch_size in sizes if length is not None]
 
 
 def may_be_another(phase: Phase, settings: dict[str, Any]) -> bool:
@@ -53,9 +57,11 @@ def may_be_another(phase: Phase, settings: dict[str, Any]) -> bool:
 
 
 def is_same(one: Data, other: Data) -> bool:
-    pair = [data.loader if type(data.loader) is tuple else (data.loader,) for data in (one, other)]
-    same_loaders = [*map(id, pair[0])] == [*map(id, pair[1])]
-    return same_loaders and (one.accumulate, one.sharded) == (other.accumulate, other.sharded)
+    def identity(data: Data) -> object:
+        loaders = data.loader if type(data.loader) is tuple else (data.loader,)
+        return [*map(id, loaders)], data.accumulate, data.sharded, data.length
+
+    return identity(one) == identity(other)
 
 
 def refuse_a_shared_generator(old: Data, new: Data, is_tracked: Any) -> None:

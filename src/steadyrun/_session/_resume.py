@@ -166,7 +166,8 @@ class Resume:
         follows = state is not None and state["epoch"] == loop.epoch
         is_same = follows and position.may_be_of(data) and not may_be_another(stored, loop.settings)
         if self._team.on_leader(lambda: is_same):
-            self._check_settings(loop, stored)
+            if not self._team.on_leader(lambda: position.was_resized(data)):
+                self._check_settings(loop, stored)
             self._go_to(state, loop)
         else:
             self._unclaimed.append(position)

@@ -13,6 +13,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from msgspec.structs import replace
+
 from steadyrun import console, dist
 from steadyrun._data import Context, Feed, Step
 from steadyrun._format import Phase, as_plain
@@ -162,8 +164,11 @@ class Session:
             self._means = means
         return dict(self._means)
 
-    def before_reading(self, at: str | int) -> None:
-        """This process is about to read the run's checkpoint `at`, which must not be stale."""
+    def before_reading(self, at: str | int) -> str | int:
+        """What `at` means where the script stands. That checkpoint is then on the disk."""
+        if self.loop and self.resume and self.resume.is_past(self.loop.number):
+            best = self.resume.phases[self.loop.number].best_step
+            return {"last": self.loop.step, "best": best or at}.get(str(at), at)
         if self._held and sys.exc_info()[0] is None and threading.current_thread() is self._thread:
             if self.team.size == 1:
                 self.conclude()
@@ -173,6 +178,7 @@ class Session:
                     "block ends. Read it after the block, or end the loop with run.finish()."
                 )
         self.checkpoints.join()
+        return at
 
     # Entering a loop.
 
@@ -209,8 +215,13 @@ class Session:
             trained = self.registry.trained_parameters().values()
             loop.wrappers = wrappers_of(self.registry.modules(), trained)
         if before is not None:
-            self._finished.append(before.as_phase())
+            best = self.scores.best and self.scores.best.step
+            phase = replace(before.as_phase(), best_step=best)
+            self._finished.append(
+                resume.phases[before.number] if resume.is_past(before.number) else phase
+            )
             self.checkpoints.pin(before.step)
+            self.checkpoints.pin(self._finished[-1].best_step or before.step)
             self.saver.seal()
             self.wishes = Wishes()  # the last phase's checkpoint has met any request
         self.loop, self._restored, self._agreement = loop, None, Agreement(self.team)
@@ -260,7 +271,7 @@ class Session:
         """Nothing can be refused any more, so make the folder say where the run now stands."""
         if not self.history.is_open:
             self.team.on_leader(resume.refuse_changes_to_the_past)
-            self._finished = resume.phases[: len(self._finished)] or self._finished
+            self._finished = resume.phases[: len(self._finished)]
             self.history.open(resume.meta)
             self.team.on_leader(lambda: self._take_over(resume))
             if resume.meta is not None:

@@ -32,7 +32,7 @@ _LISTED = 20
 
 
 class _Writer(Protocol):
-    def before_reading(self, at: str | int) -> None: ...
+    def before_reading(self, at: str | int) -> str | int: ...
 
 
 # Who in this process writes to each run, so that reading "best" right after a step is not stale.
@@ -47,7 +47,7 @@ def open_checkpoint(run_dir: Path, at: str | int) -> Manifest:
 def use_checkpoint(run_dir: Path, at: str | int, use: Callable[[Manifest], T]) -> T:
     """Call `use` on the checkpoint that `at` means; again, if a live run prunes that meanwhile."""
     if (save := saving.get(run_dir.resolve())) is not None:
-        save.before_reading(at)
+        at = save.before_reading(at)
     for _ in range(_TRIES):
         record = None  # read first, since it names a checkpoint only once that is there
         with suppress(OSError, FolderError):

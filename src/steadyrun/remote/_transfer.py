@@ -157,9 +157,8 @@ def _choose(source: View, record: Record, at: str | None) -> list[int]:
         if not set(steps_in(source.files)) <= set(steps):
             raise _Overtaken from None  # one was pruned a moment ago, so there may be a new best
         raise ValueError(str(error)) from None
-    # A resume passes the end of each earlier phase.
-    phases = source.manifests[step].run.phases if step in source.manifests else []
-    return [step, *(end for end in steps if end in {p.first_step for p in phases} - {step})]
+    needed = source.manifests[step].run.earlier_steps if step in source.manifests else []
+    return [step, *(earlier for earlier in steps if earlier in needed)]
 
 
 def _refuse_nesting(source: Store, dest: Store) -> None:
