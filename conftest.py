@@ -1,5 +1,6 @@
 """Settings shared by the tests and the doctests."""
 
+import gc
 import os
 import signal
 import sys
@@ -31,6 +32,8 @@ for number in (signal.SIGHUP, signal.SIGINT):
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
+_MODULES = pytest.StashKey[int]()
+
 
 @pytest.fixture(autouse=True)
 def _doctests_run_in_an_empty_folder(request):
@@ -54,6 +57,15 @@ def _no_process_outlives_its_test():
 def pytest_configure(config):
     if config.option.markexpr != "gpu":  # the other tests compare with what a CPU computes
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item):
+    """Hide what imports made from the collector: each `Run` looks through all that it can see."""
+    if len(sys.modules) > item.config.stash.get(_MODULES, 0) + 100:
+        item.config.stash[_MODULES] = len(sys.modules)
+        gc.collect()
+        gc.freeze()
 
 
 def pytest_runtest_setup(item):
