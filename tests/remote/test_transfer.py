@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from collections import Counter
+from itertools import cycle
 
 import pytest
 from msgspec.structs import force_setattr
@@ -157,6 +158,19 @@ def test_a_run_that_saves_and_prunes_meanwhile(tmp_path, via, copy):
     assert child.exit_code is None
     steps = sound_steps(copy)[-1] + 2
     assert train(copy, steps=steps) == train(tmp_path / "plain", steps=steps)
+
+
+def test_a_checkpoint_that_is_committed_just_after_the_listing_is_no_damage(run, copy, monkeypatch):
+    files, is_too_early = FolderStore.files, cycle([True, False])
+
+    def listing(store):
+        found = files(store)
+        if store.root == run and next(is_too_early):
+            del found["checkpoints/step-00000008/manifest.json"]
+        return found
+
+    monkeypatch.setattr(FolderStore, "files", listing)
+    assert moved("pull", run, copy)["copied"] == sound_steps(copy) == [3, 6, 8]
 
 
 @pytest.mark.parametrize("at", [[], ["--at", "last"]])

@@ -116,7 +116,7 @@ def _look(source: Store, dest: Store, scratch: Path, *, locked: bool) -> tuple[V
             break
         earlier, at_source = at_source, View(source, scratch)
         if at_source.read(RECORD) == earlier.read(RECORD):
-            if lacks_one:
+            if lacks_one and recorded not in at_source.manifests:
                 at_source.damage.setdefault(
                     recorded,
                     f"Checkpoint {source.address.rstrip('/')}/{folder_of(recorded)} is damaged: "
