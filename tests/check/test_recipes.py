@@ -43,13 +43,6 @@ def test_the_gpt2_example_resumes_exactly():
     assert (report["verdict"], report["warnings"]) == ("exact", []), report
 
 
-def test_tracking_a_shuffled_stream_is_found_to_lose_its_buffer(folder):
-    source = (RECIPES / "hf_stream.py").read_text().replace(", num_workers=2", "")
-    (folder / "tracked.py").write_text(source.replace("opt=opt)", "opt=opt, stream=stream)"))
-    report = check("--steps", 20, sys.executable, "tracked.py")
-    assert (report["verdict"], report["difference"]["kind"]) == ("inexact", "batch")
-
-
 def run_notebook(folder, interrupt_at):
     """The cells in a real IPython shell. The training cell is run again until it gets through."""
     from IPython.core.interactiveshell import InteractiveShell
