@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 import steadyrun._report
 from steadyrun._report import _curves, _figures
-from steadyrun._report._braille import draw_braille
 from steadyrun._report._curves import Curve
 from steadyrun._report._figures import render_figure
+from steadyrun.cli._chart import draw_braille
 from tests.cli.runs import MARKUP, train
 
 

@@ -4,7 +4,6 @@ from steadyrun._lazy import lazy_names
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from steadyrun._report._braille import draw_braille
     from steadyrun._report._checkpoints import (
         Checkpoint,
         inspect_checkpoints,
@@ -12,7 +11,7 @@ if TYPE_CHECKING:
         verify_run,
     )
     from steadyrun._report._compare import compare
-    from steadyrun._report._curves import Curve, read_curves
+    from steadyrun._report._curves import Curve, Floats, read_curves
     from steadyrun._report._figures import (
         bands_figure,
         curves_figure,
@@ -57,7 +56,6 @@ if TYPE_CHECKING:
         find_key,
         format_number,
         format_setting,
-        format_size,
         format_span,
         printable,
     )

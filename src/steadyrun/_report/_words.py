@@ -54,13 +54,6 @@ def format_span(seconds: float) -> str:
     return f"{max(seconds, 0):.0f}s"
 
 
-def format_size(count: float) -> str:
-    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= factor:
-            return f"{count / factor:.1f} {unit}"
-    return f"{count:.0f} B"
-
-
 def printable(line: str) -> str:
     """`line` with its control characters spelt out."""
     if line.isprintable():

@@ -28,7 +28,6 @@ def diff(
       steadyrun diff runs/baseline runs/wider
       steadyrun diff runs/baseline runs/wider --json
     """
-
     with wrong_call():
         runs = _report.summarize(a.expanduser()), _report.summarize(b.expanduser())
     sections = _report.compare(*runs)
@@ -36,8 +35,6 @@ def diff(
         print_json({"a": a, "b": b, **sections})
     else:
         rows = table("", str(a), str(b), "")
-        for column in rows.columns:
-            column.overflow = "fold"
         for title, differences in sections.items():
             rows.add_row(text(title.title(), "bold blue"), text("same" * (not differences), "dim"))
             for key, sides in differences.items():

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from steadyrun.cli._output import WRONG_CALL, Json, console, fail, print_json, text, wrong_call
+from steadyrun.cli._output import WRONG_CALL, Json, fail, print_json, say, wrong_call
 from steadyrun.errors import ChoiceError
 
 
@@ -43,4 +43,4 @@ def export(
     if as_json:
         print_json({"source": source, "target": path})
     else:
-        console().print(text(f"Wrote {path}"), soft_wrap=True)
+        say(f"Wrote {path}")

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from steadyrun import _report
-from steadyrun._report import format_number, format_span
+from steadyrun._report import Summary, format_number, format_span
 from steadyrun.cli import _runs
 from steadyrun.cli._output import (
     STATUS_STYLES,
@@ -26,7 +26,7 @@ from steadyrun.cli._runs import Metrics, Root, Where
 if TYPE_CHECKING:
     from rich.text import Text
 
-    from steadyrun._report import Summary
+Values = list[dict[str, float]]  # for each run, the last value of each metric
 
 _BAR = 8  # characters
 _NAME, _SETTING = 40, 28  # the widths down to which a name may be folded, and a setting cut
@@ -54,7 +54,6 @@ def ls(
       steadyrun ls runs --where status=killed --json
       steadyrun ls runs --where 'lr<0.01' --sort best --metric loss
     """
-
     _runs.one_format(as_json, as_csv)
     metrics = list(dict.fromkeys(metric or ()))
     with wrong_call():
@@ -76,8 +75,7 @@ def ls(
     _runs.warn_of_damage(runs)
 
 
-def _csv_rows(runs: list[Summary], metrics: list[str], values: list[Any]) -> list[list[Any]]:
-
+def _csv_rows(runs: list[Summary], metrics: list[str], values: Values) -> list[list[Any]]:
     fields = [*_report.FIELDS, "best_key", "best", "best_step", "updated"]
     settings = _report.column_names([key for run in runs for key in run.config], fields, "config")
     headings = [*fields, *settings.values()]
@@ -93,8 +91,7 @@ def _csv_rows(runs: list[Summary], metrics: list[str], values: list[Any]) -> lis
     ]
 
 
-def _print_table(runs: list[Summary], root: Path, metrics: list[str], values: list[Any]) -> None:
-
+def _print_table(runs: list[Summary], root: Path, metrics: list[str], values: Values) -> None:
     keys, metric_keys = _report.column_headings(_report.differing_settings(runs), metrics)
     names = [run.dir.relative_to(root.expanduser()) for run in runs]
     columns = [
@@ -128,8 +125,6 @@ def _print_table(runs: list[Summary], root: Path, metrics: list[str], values: li
             hidden.append(setting[0])
 
     listing = table(*(heading for heading, _ in columns), right=numeric)
-    for column in listing.columns:
-        column.overflow = "fold"  # rich narrows the widest column, and a cut name is of no use
     for row in zip(*(cells for _, cells in columns), strict=True):
         listing.add_row(*row)
     terminal.print(listing)

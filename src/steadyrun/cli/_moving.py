@@ -7,8 +7,8 @@ import time
 from typing import Annotated
 
 import typer
+from rich import filesize
 
-from steadyrun._report import format_size
 from steadyrun._wording import counted
 from steadyrun.cli import _output
 
@@ -47,9 +47,7 @@ def move(command: str, source: str, dest: str, at: str | None, as_json: bool) ->
     if as_json:
         _output.print_json({"source": source, "dest": dest, "bytes": display.moved} | vars(outcome))
     elif outcome.checkpoint is not None or not outcome.problems:
-        _output.console().print(
-            _output.text(_summary(dest, outcome.copied, outcome.checkpoint)), soft_wrap=True
-        )
+        _output.say(_summary(dest, outcome.copied, outcome.checkpoint))
     if outcome.problems:
         copied = outcome.copied or outcome.present
         _output.fail(f"{source} is damaged. {'The rest' if copied else 'Nothing'} was copied.")
@@ -94,7 +92,7 @@ class _Display:
             self._bars.remove_task(task)
         self._bars.add_task(what, total=size, visible=size > 0)
         if self._plain:
-            self._say(f"Copying {what} ({format_size(size)} to move)")
+            self._say(f"Copying {what} ({filesize.decimal(size)} to move)")
         else:
             self._bars.start()  # only now: it would draw over ssh's question for a password
 
@@ -104,7 +102,8 @@ class _Display:
             self.moved += count
             self._bars.advance(task.id, count)
             if self._plain and time.monotonic() - self._said >= _SECONDS_A_LINE:
-                self._say(f"  {format_size(task.completed)} of {format_size(task.total or 0)}")
+                done, size = (filesize.decimal(int(n or 0)) for n in (task.completed, task.total))
+                self._say(f"  {done} of {size}")
 
     def _say(self, line: str) -> None:
         self._said = time.monotonic()

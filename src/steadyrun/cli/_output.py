@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
 
 import typer
 
@@ -64,9 +64,15 @@ def table(*headings: str, right: tuple[str, ...] = ()) -> Table:
 
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, border_style="dim")
     made.collapse_padding = True
-    for heading in headings:
-        made.add_column(text(heading), justify="right" if heading in right else "left")
+    for heading in headings:  # folded, since a name or a number that is cut short is of no use
+        side: Literal["left", "right"] = "right" if heading in right else "left"
+        made.add_column(text(heading), justify=side, overflow="fold")
     return made
+
+
+def say(line: str) -> None:
+    """A sentence for the user, left whole so that a path in it can be copied."""
+    console().print(text(line), soft_wrap=True)
 
 
 def print_json(data: object) -> None:
@@ -77,11 +83,11 @@ def print_json(data: object) -> None:
 
 
 def warn(message: object) -> None:
-    _say(text("Warning: ", "bold yellow"), message)
+    _complain(text("Warning: ", "bold yellow"), message)
 
 
 def fail(message: object, status: int = FAILURE) -> NoReturn:
-    _say(text("Error: ", "bold red"), message)
+    _complain(text("Error: ", "bold red"), message)
     raise typer.Exit(status)
 
 
@@ -96,7 +102,7 @@ def wrong_call() -> Iterator[None]:
         fail(error, WRONG_CALL)
 
 
-def _say(label: Text, message: object) -> None:
+def _complain(label: Text, message: object) -> None:
     from steadyrun._secrets import hide
 
     console(stderr=True).print(label, text(hide(str(message)), lines=True), sep="", soft_wrap=True)

@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from steadyrun import _report
+from steadyrun import _report, paths
+from steadyrun._report import Summary
 from steadyrun.cli import _runs
-from steadyrun.cli._output import WRONG_CALL, console, fail, text, warn, wrong_call
+from steadyrun.cli._output import WRONG_CALL, fail, say, warn, wrong_call
 from steadyrun.cli._runs import At, Metrics, Over, Where
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-    from steadyrun._report import Summary
 
 _FORMATS = (".png", ".svg", ".pdf")
 _PANELS = 9  # unless the metrics are named
@@ -48,8 +47,6 @@ def plot(
       steadyrun plot runs/sweep --over seed --out curves.pdf
       steadyrun plot runs/sweep --metric val_acc --heatmap lr weight_decay
     """
-    from steadyrun import paths
-
     if out.suffix.lower() not in _FORMATS:
         fail(f"Cannot write {out}: its name must end in .png, .svg or .pdf.", WRONG_CALL)
     if not 0 <= smooth < 1:
@@ -71,13 +68,12 @@ def plot(
     for message in list(dict.fromkeys(str(each.message) for each in caught))[:3]:
         warn(message)  # such as a character that the font lacks
     _runs.warn_of_damage(found)
-    console().print(text(f"Wrote {out}"), soft_wrap=True)
+    say(f"Wrote {out}")
 
 
 def _curves(
     runs: list[Summary], metrics: list[str], over: list[str] | None, smooth: float, log: bool
 ) -> Figure:
-
     _report.check_metrics(runs, metrics)
     if not metrics:
         logged = _report.leading_metrics(runs, _report.metric_names(runs))
@@ -97,7 +93,6 @@ def _curves(
 def _heatmap(
     runs: list[Summary], metric: str | None, over: list[str] | None, at: str, *names: str
 ) -> Figure:
-
     over = over or ["seed"]
     by, keys = _report.measure_runs(runs, metric, at), _report.group_axes(runs, over)
     x, y = (_report.find_key(name, keys, "varying setting") for name in names)

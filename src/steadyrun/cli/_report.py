@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich import filesize
 
-from steadyrun import _report
-from steadyrun._report import format_size
+from steadyrun import _report, paths
 from steadyrun._wording import counted
 from steadyrun.cli import _runs
-from steadyrun.cli._output import WRONG_CALL, console, fail, text, wrong_call
+from steadyrun.cli._output import WRONG_CALL, fail, say, wrong_call
 from steadyrun.cli._runs import At, Over, Root, Where
 
 
@@ -35,8 +35,6 @@ def report(
       steadyrun report runs
       steadyrun report runs/sweep --metric val_acc --at best --out sweep.html
     """
-    from steadyrun import paths
-
     if out.suffix.lower() not in (".html", ".htm"):
         fail(f"Cannot write {out}: its name must end in .html.", WRONG_CALL)
     with wrong_call():
@@ -44,5 +42,4 @@ def report(
         page = _report.build_page(root, runs, metric, over or ["seed"], at).encode()
     paths.atomic_write(out.expanduser(), page)
     _runs.warn_of_damage(runs)
-    facts = f"{counted(len(runs), 'run')}, {format_size(len(page))}"
-    console().print(text(f"Wrote {out} ({facts})"), soft_wrap=True)
+    say(f"Wrote {out} ({counted(len(runs), 'run')}, {filesize.decimal(len(page))})")

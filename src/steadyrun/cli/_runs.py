@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from steadyrun._report import as_csv, format_setting
+from steadyrun._report import Summary, as_csv, format_setting
 from steadyrun.cli._output import STATUS_STYLES, WRONG_CALL, fail, text, warn
 
 if TYPE_CHECKING:
     from rich.text import Text
-
-    from steadyrun._report import Summary
 
 Root = Annotated[Path, typer.Argument(help="A folder with runs at any depth.")]
 Where = Annotated[
@@ -64,8 +63,6 @@ def print_csv(rows: Iterable[Iterable[Any]]) -> None:
 
 def describe(run: Summary) -> dict[str, Any]:
     """The JSON keys that `ls` and `show` have in common."""
-    from datetime import datetime, timezone
-
     updated = run.updated and datetime.fromtimestamp(run.updated, timezone.utc)
     names = ("dir", "status", "step", "total_steps", "checkpoint", "seed", "forked_from", "best")
     return {name: getattr(run, name) for name in names} | {

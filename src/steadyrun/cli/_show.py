@@ -7,25 +7,24 @@ import time
 from dataclasses import asdict
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from rich import filesize
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
 
 from steadyrun import _report
-from steadyrun._report import format_number, format_setting, format_size, format_span
+from steadyrun._folder import clean_attempts
+from steadyrun._format import Failure
+from steadyrun._report import Checkpoint, Summary, format_number, format_setting, format_span
 from steadyrun.cli import _runs
 from steadyrun.cli._output import Json, console, print_json, table, text, warn, wrong_call
 from steadyrun.cli._runs import Metrics
 
-if TYPE_CHECKING:
-    from rich.console import RenderableType
-    from rich.text import Text
-
-    from steadyrun._format import Failure
-    from steadyrun._report import Checkpoint, Curve, Summary
-
 _CURVES, _ROWS, _TRACEBACK = 6, 10, 12  # the most curves, table rows and lines that are shown
-_WIDTH, _HEIGHT = 110, 6  # of the display at most, and of a curve
+_WIDTH = 110  # of the display at most
 
 
 def show(
@@ -41,15 +40,11 @@ def show(
       steadyrun show runs/digits --metric val_acc
       steadyrun show runs/digits --json
     """
-    from steadyrun._folder import clean_attempts
-
     with wrong_call():
         found = _report.summarize(run.expanduser())
         _report.check_metrics([found], metric or ())
-    checkpoints, last = (
-        _report.inspect_checkpoints(found.dir, rehash=False),
-        found.last_values(metric),
-    )
+    checkpoints = _report.inspect_checkpoints(found.dir, rehash=False)
+    last = found.last_values(metric)
     clean_attempts(found.attempts)  # last, when all that names a secret has been read
     damage = [each.problem for each in checkpoints] + [_report.record_problem(found.dir)]
     if as_json:
@@ -86,8 +81,6 @@ def _headline(run: Summary) -> Text:
 
 
 def _config(run: Summary) -> list[RenderableType]:
-    from rich.table import Table
-
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="dim", overflow="fold")
     grid.add_column(overflow="fold")
@@ -142,7 +135,7 @@ def _checkpoint_table(run: Summary, checkpoints: list[Checkpoint]) -> list[Rende
         note = text(", ".join(name for name, applies in notes.items() if applies))
         rows.add_row(
             text(format_number(each.step)),
-            text(format_size(each.bytes) if each.bytes else ""),
+            text(filesize.decimal(each.bytes) if each.bytes else ""),
             note if each.status == "complete" else _runs.status_text(each.status),
         )
     return [rows, *_earlier(len(checkpoints))]
@@ -151,14 +144,14 @@ def _checkpoint_table(run: Summary, checkpoints: list[Checkpoint]) -> list[Rende
 def _metrics(
     run: Summary, last: dict[str, float], chosen: bool, width: int
 ) -> list[RenderableType]:
-    from rich.table import Table
+    from steadyrun.cli._chart import draw_chart  # which imports NumPy
 
     drawn = list(last) if chosen else _report.leading_metrics([run], list(last))[:_CURVES]
     curves = _report.read_curves(run, drawn)
     across = 2 if width >= 76 and len(curves) > 1 else 1
     steps = [step for curve in curves.values() for step in curve.steps[[0, -1]]]
     charts = [
-        _chart(key, curves[key], (width - 3) // across, (min(steps), max(steps)))
+        draw_chart(key, curves[key], (width - 3) // across, (min(steps), max(steps)))
         for key in drawn
         if key in curves
     ]
@@ -167,29 +160,6 @@ def _metrics(
         grid.add_row(*charts[start : start + across])
     others = " · ".join(f"{k} {format_number(v)}" for k, v in last.items() if k not in curves)
     return [*[grid] * bool(charts), *[text(others, "dim")] * bool(others)]
-
-
-def _chart(key: str, curve: Curve, width: int, steps: tuple[float, float]) -> Text:
-    import numpy as np
-
-    chart = text("") + text(key, "bold") + f"  {format_number(curve.values[-1])}"
-    finite = np.isfinite(curve.values)
-    if not finite.all():
-        chart.append(f"  first NaN or inf at step {curve.steps[finite.argmin()]:,.0f}", "red")
-    if finite.any():
-        curve = _report.Curve(curve.steps[finite], curve.values[finite])
-        high, low = format_number(curve.values.max()), format_number(curve.values.min())
-        margin = max(len(high), len(low), 6)
-        room = max(width - margin - 2, 8)
-        labels = [high, *[""] * (_HEIGHT - 2), low]
-        for label, line in zip(
-            labels, _report.draw_braille(curve, room, _HEIGHT, steps), strict=True
-        ):
-            chart.append(f"\n{label:>{margin}} {'┤' if label else '│'}", "dim")
-            chart.append(line, "cyan")
-        first, final = (f"{step:,.0f}" for step in steps)
-        chart.append(f"\n{'':{margin + 2}}{first}{final.rjust(room - len(first))}", "dim")
-    return chart
 
 
 def _error(error: Failure) -> list[RenderableType]:

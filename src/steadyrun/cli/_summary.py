@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from steadyrun import _report
-from steadyrun._report import decimals
+from steadyrun._report import Group, Measure, decimals
 from steadyrun._wording import abridged, counted
 from steadyrun.cli import _runs
 from steadyrun.cli._output import Csv, Json, console, print_json, table, text, warn, wrong_call
 from steadyrun.cli._runs import At, Over, Root, Where
-
-if TYPE_CHECKING:
-    from steadyrun._report import Group, Measure
 
 _FIGURES = ("mean", "std", "count", "left_out")
 
@@ -47,7 +44,6 @@ def summary(
       steadyrun summary runs/sweep --metric min:val_loss --at best --csv
       steadyrun summary runs/folds --over seed --over data.fold
     """
-
     _runs.one_format(as_json, as_csv)
     over = over or ["seed"]
     with wrong_call():
@@ -88,19 +84,15 @@ def _describe(group: Group, by: Measure) -> dict[str, Any]:
 
 
 def _csv_rows(groups: list[Group], keys: list[str]) -> list[list[Any]]:
-
     return [[*_report.column_names(keys, _FIGURES, "config").values(), *_FIGURES]] + [
         [*map(g.settings.get, keys), g.mean, g.std, len(g.values), g.left_out] for g in groups
     ]
 
 
 def _print_table(groups: list[Group], keys: list[str], by: Measure, over: list[str]) -> None:
-
     best, terminal = _report.winner(groups, by), console()
     notes = "left out" * any(group.left_out for group in groups)
     rows = table(*keys, "mean", "std", "count", "", notes, right=_FIGURES)
-    for column in rows.columns:
-        column.overflow = "fold"
     places = decimals([mean for group in groups if (mean := group.mean) is not None])
     for group in groups:
         rows.add_row(

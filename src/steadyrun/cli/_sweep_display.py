@@ -17,7 +17,7 @@ from rich.text import Text
 from steadyrun._format import METRICS
 from steadyrun._sweep import OUTPUT, Array, Entry, LocalRunner, Sweep, sweep_summary
 from steadyrun._wording import counted
-from steadyrun.cli._output import STATUS_STYLES, console, print_json, table, text
+from steadyrun.cli._output import STATUS_STYLES, console, print_json, say, table, text
 from steadyrun.metrics import last_row
 
 _REDRAW = 0.5  # seconds
@@ -51,8 +51,7 @@ def submission(sweep: Sweep, arrays: list[Array], as_json: bool) -> None:
         return print_json(_rows(sweep))
     out = console()
     for array in arrays:
-        said = f"Submitted {_points(array.size)} as job {array.job}: {_short(array.script)}"
-        out.print(text(said), soft_wrap=True)
+        say(f"Submitted {_points(array.size)} as job {array.job}: {_short(array.script)}")
     if not arrays:
         out.print("Nothing to submit.")
     out.print(_tally(sweep.counts()))
@@ -118,7 +117,7 @@ def _live_table(runner: LocalRunner, out: Console, fixed: set[str]) -> Group:
     """A row for each running point, named by its arguments that are not `fixed`."""
     rows = table("point", "status", "step", "latest", right=("step",))
     for column in rows.columns:
-        column.no_wrap = True
+        column.no_wrap, column.overflow = True, "ellipsis"
     running = runner.running
     for entry in [*running, *runner.elsewhere][: max(out.height - 6, 1)]:
         run = sweep_summary(entry.folder)

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich import filesize
 
 from steadyrun import _report
-from steadyrun._report import format_size
 from steadyrun._wording import counted
 from steadyrun.cli._output import FAILURE, Json, console, print_json, text, wrong_call
 
@@ -26,7 +26,6 @@ def verify(
       steadyrun verify runs/digits
       steadyrun verify runs/digits/checkpoints/step-00000200 --json
     """
-
     with wrong_call():
         checkpoints, problems = _report.verify_run(run.expanduser())
     if as_json:
@@ -36,7 +35,7 @@ def verify(
         lines = []
         for each in checkpoints:
             sign, style = _LOOKS[each.status]
-            size = f", {format_size(each.bytes)}" * (each.status == "intact")
+            size = f", {filesize.decimal(each.bytes)}" * (each.status == "intact")
             lines.append(
                 text("") + text(sign, style) + text(f" {each.dir.name}  {each.status}{size}")
             )

@@ -3,10 +3,33 @@
 from __future__ import annotations
 
 import numpy as np
+from rich.text import Text
 
-from steadyrun._report._curves import Curve, Floats
+from steadyrun._report import Curve, Floats, format_number
+from steadyrun.cli._output import text
 
+_HEIGHT = 6  # lines
 _DOTS = np.array([[1, 8], [2, 16], [4, 32], [64, 128]])
+
+
+def draw_chart(key: str, curve: Curve, width: int, steps: tuple[float, float]) -> Text:
+    """With its name, its last value and its axes."""
+    chart = text("") + text(key, "bold") + f"  {format_number(curve.values[-1])}"
+    finite = np.isfinite(curve.values)
+    if not finite.all():
+        chart.append(f"  first NaN or inf at step {curve.steps[finite.argmin()]:,.0f}", "red")
+    if finite.any():
+        curve = Curve(curve.steps[finite], curve.values[finite])
+        high, low = format_number(curve.values.max()), format_number(curve.values.min())
+        margin = max(len(high), len(low), 6)
+        room = max(width - margin - 2, 8)
+        labels = [high, *[""] * (_HEIGHT - 2), low]
+        for label, line in zip(labels, draw_braille(curve, room, _HEIGHT, steps), strict=True):
+            chart.append(f"\n{label:>{margin}} {'┤' if label else '│'}", "dim")
+            chart.append(line, "cyan")
+        first, final = (f"{step:,.0f}" for step in steps)
+        chart.append(f"\n{'':{margin + 2}}{first}{final.rjust(room - len(first))}", "dim")
+    return chart
 
 
 def draw_braille(curve: Curve, width: int, height: int, steps: tuple[float, float]) -> list[str]:
