@@ -16,12 +16,14 @@ import steadyrun
 from steadyrun.cli._output import FAILURE, WRONG_CALL, fail
 from steadyrun.errors import ConfigError, SteadyrunError
 
-# The command NAME is the function of that name in the module `_NAME`. In the order of `--help`.
+# In the order of `--help`. The command NAME is the function of that name, in the module `_NAME`
+# unless it shares one.
 _COMMANDS = (
     *("check", "sweep"),
     *("ls", "show", "diff", "summary", "plot", "report", "verify"),
     *("export", "pull", "push"),
 )
+_SHARED_MODULES = {"pull": "transfer", "push": "transfer"}
 # In `steadyrun check python train.py --lr 1`, the flags after `python` are not ours.
 _TAKE_A_COMMAND_LINE = {"check"}
 
@@ -39,9 +41,9 @@ def main(args: Sequence[str] | None = None) -> None:
     )
     app.callback()(_steadyrun)
     for name in names:
-        function = getattr(importlib.import_module(f"steadyrun.cli._{name}"), name)
+        module = importlib.import_module(f"steadyrun.cli._{_SHARED_MODULES.get(name, name)}")
         settings = {"allow_interspersed_args": name not in _TAKE_A_COMMAND_LINE}
-        app.command(name, context_settings=settings)(_without_traceback(function))
+        app.command(name, context_settings=settings)(_without_traceback(getattr(module, name)))
     app(words, prog_name="steadyrun")
 
 

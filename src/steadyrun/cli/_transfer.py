@@ -1,4 +1,4 @@
-"""What `pull` and `push` share: the call, its progress and its report."""
+"""`steadyrun pull` and `steadyrun push`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import typer
 from rich import filesize
 
 from steadyrun._wording import counted
-from steadyrun.cli import _output
+from steadyrun.cli._output import Json, console, fail, print_json, say, warn, wrong_call
 
 At = Annotated[
     str | None,
@@ -25,12 +25,58 @@ _SECONDS_A_LINE = 30
 _BARS = 5
 
 
-def move(command: str, source: str, dest: str, at: str | None, as_json: bool) -> None:
+def pull(
+    source: Annotated[str, typer.Argument(help="A run: a folder, HOST:PATH or s3://BUCKET/PATH.")],
+    dest: Annotated[str, typer.Argument(help="The copy's own folder, on this machine.")],
+    at: At = None,
+    as_json: Json = False,
+) -> None:
+    """Copy a run to this machine, also while it is running.
+
+    Only complete, verified checkpoints arrive, and the copy resumes exactly.
+
+    Repeat it to get what is new, or after an interruption.
+
+    It never overwrites a different or live run, or the copy's own work.
+
+    \b
+    Examples:
+      steadyrun pull cluster:runs/digits runs/digits
+      steadyrun pull s3://bucket/digits runs/digits --at best
+    """
+    _copy("pull", source, dest, at, as_json)
+
+
+def push(
+    source: Annotated[str, typer.Argument(help="A run's folder, on this machine.")],
+    dest: Annotated[
+        str, typer.Argument(help="The copy's own folder, HOST:PATH or s3://BUCKET/PATH.")
+    ],
+    at: At = None,
+    as_json: Json = False,
+) -> None:
+    """Copy a run from this machine, also while it is running.
+
+    Only complete, verified checkpoints arrive, and the copy resumes exactly.
+
+    Repeat it to send what is new, or after an interruption.
+
+    It never overwrites a different or live run, or the copy's own work.
+
+    \b
+    Examples:
+      steadyrun push runs/digits cluster:runs/digits
+      steadyrun push runs/digits s3://bucket/digits --at last
+    """
+    _copy("push", source, dest, at, as_json)
+
+
+def _copy(command: str, source: str, dest: str, at: str | None, as_json: bool) -> None:
     from steadyrun._secrets import hide
     from steadyrun._store import FolderStore, open_store
     from steadyrun.remote import transfer
 
-    with _output.wrong_call():
+    with wrong_call():
         stores = open_store(source), open_store(dest)
         here, other = (stores[1], "push") if command == "pull" else (stores[0], "pull")
         if not isinstance(here, FolderStore):
@@ -43,14 +89,14 @@ def move(command: str, source: str, dest: str, at: str | None, as_json: bool) ->
 
     source, dest = hide(source), hide(dest)
     for message in (*outcome.warnings, *outcome.problems):
-        _output.warn(message)
+        warn(message)
     if as_json:
-        _output.print_json({"source": source, "dest": dest, "bytes": display.moved} | vars(outcome))
+        print_json({"source": source, "dest": dest, "bytes": display.moved} | vars(outcome))
     elif outcome.checkpoint is not None or not outcome.problems:
-        _output.say(_summary(dest, outcome.copied, outcome.checkpoint))
+        say(_summary(dest, outcome.copied, outcome.checkpoint))
     if outcome.problems:
         copied = outcome.copied or outcome.present
-        _output.fail(f"{source} is damaged. {'The rest' if copied else 'Nothing'} was copied.")
+        fail(f"{source} is damaged. {'The rest' if copied else 'Nothing'} was copied.")
 
 
 def _summary(dest: str, copied: list[int], checkpoint: int | None) -> str:
@@ -66,7 +112,7 @@ class _Display:
     def __init__(self) -> None:
         from rich import progress
 
-        self._console = _output.console(stderr=True)
+        self._console = console(stderr=True)
         self._plain = not self._console.is_interactive
         self._bars = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
