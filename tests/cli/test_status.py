@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import steadyrun as sr
 from steadyrun._folder._lock import SILENCE
-from steadyrun._report._summary import column_names, find_runs, run_status, summarize
+from steadyrun._report._summary import column_names, find_runs, summarize
 from steadyrun.metrics import _history, _tail
 from tests.cli.runs import edit_record, train
 from tests.support import processes
@@ -45,17 +45,17 @@ def test_another_host_is_judged_by_its_heartbeat(tmp_path):
     run = train(tmp_path / "run")
     edit_record(run, {"host": "elsewhere", "status": "running"}, status="running")
     os.utime(run / ".lock")
-    assert run_status(run) == "running"
+    assert summarize(run).status == "running"
     os.utime(run / ".lock", (time.time() - SILENCE - 1,) * 2)
-    assert run_status(run) == "killed"
+    assert summarize(run).status == "killed"
     (run / ".lock").unlink()
-    assert run_status(run) == "killed"
+    assert summarize(run).status == "killed"
 
 
 def test_a_reused_process_id_is_not_the_run(tmp_path):
     run = train(tmp_path / "run")
     edit_record(run, {"pid": os.getpid(), "pid_started": 1}, status="running")
-    assert run_status(run) == "killed"
+    assert summarize(run).status == "killed"
 
 
 def test_a_killed_leader_with_a_first_error_has_failed(tmp_path):

@@ -17,7 +17,7 @@ import steadyrun as sr
 from steadyrun._format import _manifest, _verify
 from steadyrun._format._layout import folder_for, has_manifest
 from steadyrun._format._manifest import read_manifest, write_manifest
-from steadyrun._report._summary import run_status
+from steadyrun._report._summary import summarize
 from steadyrun._store import _folder as _folder_store
 from steadyrun._store._address import open_store
 from steadyrun._store._folder import FolderStore
@@ -74,7 +74,7 @@ def test_one_checkpoint(run, copy, uninterrupted, at, step):
     moved("pull", run, copy, "--at", at)
     assert sound_steps(copy) == [step]
     assert not (copy / "large.bin").exists()
-    assert run_status(copy) == ("finished" if at == "last" else "stopped")
+    assert summarize(copy).status == ("finished" if at == "last" else "stopped")
     assert train(copy) == uninterrupted
     assert record(copy)["attempts"][-1]["from_step"] == step
 
@@ -154,7 +154,7 @@ def test_a_run_that_saves_and_prunes_meanwhile(tmp_path, via, copy):
     processes.wait_until(lambda: has_manifest(folder_for(live, 3)))
     while moved("pull", f"{via}{live}", copy)["checkpoint"] < (8 if via else 14):
         assert sound_steps(copy)
-        assert run_status(copy) == "stopped"
+        assert summarize(copy).status == "stopped"
     assert child.exit_code is None
     steps = sound_steps(copy)[-1] + 2
     assert train(copy, steps=steps) == train(tmp_path / "plain", steps=steps)

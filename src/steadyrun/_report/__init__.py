@@ -19,6 +19,15 @@ if TYPE_CHECKING:
         render_figure,
         styled,
     )
+    from steadyrun._report._formats import (
+        LIMIT,
+        as_csv,
+        decimals,
+        format_number,
+        format_setting,
+        format_span,
+        printable,
+    )
     from steadyrun._report._groups import (
         Group,
         Measure,
@@ -27,6 +36,7 @@ if TYPE_CHECKING:
         measure_runs,
         winner,
     )
+    from steadyrun._report._keys import find_key
     from steadyrun._report._page import build_page
     from steadyrun._report._select import (
         check_metrics,
@@ -35,29 +45,17 @@ if TYPE_CHECKING:
         leading_metrics,
         metric_names,
         ordered_runs,
-        progress_of,
-        require_columns,
+        require_runs,
         select_runs,
-        settings_of,
     )
     from steadyrun._report._summary import (
         DAMAGED,
         FIELDS,
         Summary,
         column_names,
+        current_record,
         read_runs,
-        run_status,
         summarize,
-    )
-    from steadyrun._report._words import (
-        LIMIT,
-        as_csv,
-        decimals,
-        find_key,
-        format_number,
-        format_setting,
-        format_span,
-        printable,
     )
 else:
     __getattr__, __dir__ = lazy_names(__name__)

@@ -7,18 +7,20 @@ from typing import Any
 
 from steadyrun._changes import UNSET, differ
 from steadyrun._format import last_trained
-from steadyrun._report._select import settings_of
 from steadyrun._report._summary import Summary
 
 Differences = dict[str, dict[str, Any]]  # by key, the sides "a" and "b" that have a value
 
 
 def compare(a: Summary, b: Summary) -> dict[str, Differences]:
-    views = {"config": settings_of, "code": code, "results": _results}
-    return {name: _differences(view(a), view(b)) for name, view in views.items()}
+    return {
+        "config": _differences(a.settings, b.settings),
+        "code": _differences(_code(a), _code(b)),
+        "results": _differences(_results(a), _results(b)),
+    }
 
 
-def code(run: Summary) -> dict[str, Any]:
+def _code(run: Summary) -> dict[str, Any]:
     """What the last attempt that trained ran on. A rerun of a finished run does not count."""
     attempt: Mapping[str, Any] = last_trained(run.attempts) or (run.attempts or [{}])[-1]
     git = {f"git.{key}": value for key, value in (attempt.get("git") or {}).items()}

@@ -13,8 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from steadyrun._format import METRICS
+from steadyrun._report._formats import LIMIT
 from steadyrun._report._summary import Summary
-from steadyrun._report._words import LIMIT
 from steadyrun.errors import FolderError
 from steadyrun.metrics import rows
 

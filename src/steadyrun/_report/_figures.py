@@ -7,17 +7,17 @@ import itertools
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
 from steadyrun._changes import UNSET
-from steadyrun._report import _curves, _select, _words
+from steadyrun._report import _curves, _formats, _select
 from steadyrun._report._curves import read_curves
+from steadyrun._report._formats import format_number, format_setting
 from steadyrun._report._groups import Group, Measure, winner
 from steadyrun._report._summary import Summary
-from steadyrun._report._words import format_number, format_setting
 from steadyrun.config import mixed_order
 from steadyrun.errors import MissingExtraError
 
@@ -62,11 +62,9 @@ _STYLE: dict[Any, Any] = {
 }
 
 
-@contextmanager
-def styled() -> Iterator[None]:
+def styled() -> AbstractContextManager[None]:
     """Figures are made and rendered inside this."""
-    with matplotlib.rc_context(_STYLE):
-        yield
+    return matplotlib.rc_context(_STYLE)
 
 
 def render_figure(figure: Figure, format: str) -> bytes:
@@ -112,7 +110,7 @@ def bands_figure(
     for group, look in zip(groups, _looks(), strict=False):
         runs = [point.run for point in group.counted]
         note = f"n={len(runs)}" + (f"; left out: {group.left_out}" if group.left_out else "")
-        name = f"{_words.label(group.settings) or 'mean'}  ({note})"
+        name = f"{_formats.label(group.settings) or 'mean'}  ({note})"
         legend.append((name, look if runs else {"linestyle": ""}))
         for key, (steps, mean, std) in _curves.bands(runs, metrics, _POINTS, smooth).items():
             shade = {"color": look["color"], "alpha": 0.16, "linewidth": 0}
@@ -131,7 +129,7 @@ def heatmap_figure(groups: Sequence[Group], by: Measure, x: str, y: str) -> Figu
     facets: dict[str, list[Group]] = {}
     for group in groups:
         rest = {key: value for key, value in group.settings.items() if key not in (x, y)}
-        facets.setdefault(_words.label(rest), []).append(group)
+        facets.setdefault(_formats.label(rest), []).append(group)
     if len(facets) > _FACETS:
         raise ValueError(
             f"That would be {len(facets)} heatmaps, such as one for {next(iter(facets))}. Fix the "
@@ -153,8 +151,8 @@ def heatmap_figure(groups: Sequence[Group], by: Measure, x: str, y: str) -> Figu
         axes.set_xticks(range(len(columns)), list(columns.values()))
         axes.set_yticks(range(len(rows)), list(rows.values()))
         axes.set(xlim=(-0.5, len(columns) - 0.5), ylim=(-0.5, len(rows) - 0.5))
-        axes.set(xlabel=_words.printable(x), ylabel=_words.printable(y))
-        axes.set_title(_words.printable(f"{by}  {title}"))
+        axes.set(xlabel=_formats.printable(x), ylabel=_formats.printable(y))
+        axes.set_title(_formats.printable(f"{by}  {title}"))
         axes.tick_params(length=0, labelcolor=_INK)
         axes.spines[:].set_visible(False)
     bar = figure.colorbar(matplotlib.cm.ScalarMappable(scale, colors), ax=panels, aspect=25)
@@ -179,7 +177,7 @@ def _cell(axes: Axes, x: int, y: int, group: Group, fill: Sequence[float], best:
 def _ticks(groups: Sequence[Group], key: str) -> dict[_select.Alike, str]:
     values = sorted((group.settings.get(key, UNSET) for group in groups), key=mixed_order)
     return {
-        _select.Alike(v): str(v) if v is UNSET else _words.printable(format_setting(v))
+        _select.Alike(v): str(v) if v is UNSET else _formats.printable(format_setting(v))
         for v in values
     }
 
@@ -194,7 +192,7 @@ def _grid(count: int, width: float, height: float) -> tuple[Figure, list[Axes]]:
 def _curve_panels(metrics: Sequence[str]) -> tuple[Figure, dict[str, Axes]]:
     figure, panels = _grid(len(metrics), *((6.4, 3.8) if len(metrics) == 1 else (4.6, 3.2)))
     for key, axes in zip(metrics, panels, strict=True):
-        axes.set_title(_words.printable(key))
+        axes.set_title(_formats.printable(key))
         axes.set_xlabel("step")
         axes.grid()
         if axes is not panels[0]:
@@ -229,7 +227,7 @@ def _log_scale(axes: Axes) -> None:
 
 def _looks() -> Iterator[dict[str, Any]]:
     dashes = itertools.cycle(["-", "--", "-."])
-    return ({"color": color, "linestyle": dash} for dash in dashes for color in _words.COLORS)
+    return ({"color": color, "linestyle": dash} for dash in dashes for color in _formats.COLORS)
 
 
 def _dots(values: _curves.Floats) -> dict[str, Any]:
@@ -249,4 +247,4 @@ def _legend(figure: Figure, lines: list[tuple[str, Any]], signs: list[tuple[str,
     )
     # Named afterwards, since matplotlib drops a label that starts with an underscore.
     for text, (name, _) in zip(legend.get_texts(), entries, strict=True):
-        text.set_text(_words.printable(name))
+        text.set_text(_formats.printable(name))

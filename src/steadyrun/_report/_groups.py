@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from steadyrun._changes import UNSET
 from steadyrun._format import METRICS
-from steadyrun._report import _select, _words
-from steadyrun._report._select import SEED, differing_settings, settings_of
-from steadyrun._report._summary import DAMAGED, Summary
+from steadyrun._report import _formats, _keys, _select
+from steadyrun._report._select import differing_settings
+from steadyrun._report._summary import DAMAGED, SEED, Summary
 from steadyrun.config import mixed_order
 from steadyrun.errors import FolderError
 from steadyrun.metrics import rows
@@ -94,9 +94,9 @@ def group_axes(runs: Sequence[Summary], over: Sequence[str]) -> list[str]:
     averaged = set()
     for name in over:
         if name in ("seed", SEED):
-            averaged |= {SEED, *_words.matches(name, keys)}
+            averaged |= {SEED, *_keys.matches(name, keys)}
         else:
-            averaged.add(_words.find_key(name, sorted(keys), "setting"))
+            averaged.add(_keys.find_key(name, sorted(keys), "setting"))
     return [key for key in differing if key not in averaged]
 
 
@@ -105,7 +105,7 @@ def group_runs(runs: Sequence[Summary], over: Sequence[str], by: Measure | None)
     keys = group_axes(runs, over)
     groups: dict[tuple[_select.Alike, ...], Group] = {}
     for run in runs:
-        own = settings_of(run) if run.problem is None else {}
+        own = run.settings if run.problem is None else {}
         place = tuple(_select.Alike(own.get(key, UNSET)) for key in keys)
         found = groups.setdefault(place, Group({key: own[key] for key in keys if key in own}))
         found.points.append(_point(run, by))
@@ -128,7 +128,7 @@ def _point(run: Summary, by: Measure | None) -> Point:
         value = _best(run, by)
     if run.problem is not None:
         return Point(run, value, DAMAGED)
-    if not all(abs(v) < _words.LIMIT for v in [*watched, value or 0]):
+    if not all(abs(v) < _formats.LIMIT for v in [*watched, value or 0]):
         return Point(run, value, "diverged")
     if run.status != "finished":
         return Point(run, value, run.status)

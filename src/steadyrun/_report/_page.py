@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from steadyrun._report import _curves, _groups, _select, _words
+from steadyrun._report import _curves, _formats, _groups, _select
 from steadyrun._report._curves import read_curves
+from steadyrun._report._formats import format_number, format_setting
 from steadyrun._report._groups import Group, Measure, group_axes, group_runs, measure_runs
-from steadyrun._report._select import column_headings, differing_settings, settings_of
+from steadyrun._report._select import column_headings, differing_settings
 from steadyrun._report._summary import Summary
-from steadyrun._report._words import format_number, format_setting
 from steadyrun.errors import MissingExtraError
 
 _POINTS = 300_000  # shared among all curves, so that the page stays small enough to mail
@@ -41,7 +41,7 @@ def build_page(
     data = {
         "title": root.resolve().name,
         "made": f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}",
-        "colors": _words.COLORS,
+        "colors": _formats.COLORS,
         "metrics": metrics,
         "views": views,
         "problems": [run.problem for run in runs if run.problem],
@@ -72,7 +72,7 @@ def _runs_view(runs: Sequence[Summary], metrics: list[str], points: int) -> dict
     for run, name in zip(runs, _select.names(runs), strict=True):
         last, curves = run.last_values(), read_curves(run)
         cells = [(name, None), (run.status, None), _number(run.step)]
-        cells += [_setting(settings_of(run), key) for key in keys]
+        cells += [_setting(run.settings, key) for key in keys]
         cells += [_number(run.best and run.best["value"])] * bool(best)
         cells += [_number(last.get(key)) for key in metrics]
         lines = [
@@ -100,7 +100,7 @@ def _groups_view(
             {"metric": key, "std": _values(bands[key].std), **_xy(means[key], stride)}
             for key, stride in _curves.strides(means).items()
         ]
-        name = _words.label(group.settings) or "mean"
+        name = _formats.label(group.settings) or "mean"
         rows.append({"name": name, "cells": cells, "lines": lines, "best": group is best})
     columns = [(key, "setting") for key in keys]
     columns += [(name, "number") for name in (f"mean {by}", "std", "count")]
@@ -141,4 +141,4 @@ def _setting(settings: dict[str, Any], key: str) -> Cell:
 
 
 def _rank(value: Any) -> float | None:
-    return float(value) if type(value) in (int, float) and abs(value) < _words.LIMIT else None
+    return float(value) if type(value) in (int, float) and abs(value) < _formats.LIMIT else None

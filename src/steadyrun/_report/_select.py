@@ -15,17 +15,15 @@ from typing import Any
 
 from steadyrun._changes import UNSET
 from steadyrun._format import STATUSES
-from steadyrun._report import _words
-from steadyrun._report._summary import DAMAGED, Summary, column_names, summarize_all
+from steadyrun._report import _keys
+from steadyrun._report._summary import DAMAGED, SEED, Summary, column_names, summarize_all
 from steadyrun.config import mixed_order, read_word, same
-
-SEED = "run.seed"
 
 _FIELDS: dict[str, Callable[[Summary], Any]] = {
     "dir": lambda run: str(run.dir),
     "status": lambda run: run.status,
     "step": lambda run: run.step,
-    "progress": lambda run: progress_of(run),
+    "progress": lambda run: run.progress,
     "best": lambda run: run.best and run.best["value"],
     "age": lambda run: run.updated and time.time() - run.updated,
 }
@@ -41,7 +39,7 @@ def select_runs(roots: Iterable[Path], conditions: Iterable[str] = ()) -> list[S
     return [run for run in runs if all(test(run) for test in tests)]
 
 
-def require_columns(roots: Sequence[Path], conditions: Sequence[str] = ()) -> list[Summary]:
+def require_runs(roots: Sequence[Path], conditions: Sequence[str] = ()) -> list[Summary]:
     if runs := select_runs(roots, conditions):
         return runs
     which = f" with {' and '.join(conditions)}" if conditions else ""
@@ -62,23 +60,11 @@ def ordered_runs(runs: Sequence[Summary], name: str, *, reverse: bool) -> list[S
     return [run for _, run in sorted(ranked, key=lambda pair: pair[0], reverse=reverse)] + rest
 
 
-def progress_of(run: Summary) -> float | None:
-    if run.status == "finished":
-        return 1.0
-    if run.step is None or not run.total_steps:
-        return None
-    return min(max(run.step, 0), abs(run.total_steps)) / abs(run.total_steps)
-
-
-def settings_of(run: Summary) -> dict[str, Any]:
-    return run.config | {SEED: run.seed}
-
-
 def differing_settings(runs: Sequence[Summary]) -> list[str]:
     """The settings that tell the runs apart, without those that only repeat a folder or a seed."""
     readable = [run for run in runs if run.problem is None]
     keys = dict.fromkeys([*(key for run in readable for key in run.config), SEED])
-    rows = [settings_of(run) for run in readable]
+    rows = [run.settings for run in readable]
     columns = {key: [Alike(row.get(key, UNSET)) for row in rows] for key in keys}
     if any("seed" in key.lower() and columns[key] == columns[SEED] for key in keys if key != SEED):
         del columns[SEED]
@@ -132,7 +118,7 @@ def leading_metrics(runs: Sequence[Summary], keys: Sequence[str]) -> list[str]:
 def check_metrics(runs: Sequence[Summary], keys: Iterable[str]) -> None:
     for key in keys:
         if runs and not any(run.last_values([key]) for run in runs):
-            raise _words.unknown(key, metric_names(runs), "metric")
+            raise _keys.unknown(key, metric_names(runs), "metric")
 
 
 def _is_its_folder(run: Summary, key: str) -> bool:
@@ -147,13 +133,13 @@ def _column(name: str, runs: Sequence[Summary]) -> Callable[[Summary], Any]:
     keys = list(dict.fromkeys(key for run in runs for key in run.config))
     for known in (keys, [SEED]):
         for spelling in (name, name.removeprefix("config.")):
-            if _words.matches(spelling, known):
-                key = _words.find_key(spelling, known, "setting")
-                return lambda run: settings_of(run).get(key, UNSET)
+            if _keys.matches(spelling, known):
+                key = _keys.find_key(spelling, known, "setting")
+                return lambda run: run.settings.get(key, UNSET)
     for metric in (name, name.removeprefix("metrics.")):
         if any(run.last_values([metric]) for run in runs):
             return lambda run: run.last_values([metric]).get(metric, UNSET)
-    raise _words.unknown(name, [*_FIELDS, *keys, *metric_names(runs)], "column, setting or metric")
+    raise _keys.unknown(name, [*_FIELDS, *keys, *metric_names(runs)], "column, setting or metric")
 
 
 def _condition(text: str, runs: Sequence[Summary]) -> Callable[[Summary], bool]:
@@ -165,7 +151,7 @@ def _condition(text: str, runs: Sequence[Summary]) -> Callable[[Summary], bool]:
     name, sign, word = parts.groups()
     value_of, wanted = _column(name, runs), _value(word)
     if name == "status" and not any(_equals(s, word, wanted) for s in (*STATUSES, DAMAGED)):
-        raise _words.unknown(word, (*STATUSES, DAMAGED), "status")
+        raise _keys.unknown(word, (*STATUSES, DAMAGED), "status")
     if sign not in _ORDERS:
         return lambda run: _equals(value_of(run), word, wanted) != (sign == "!=")
     if type(wanted) not in (int, float):

@@ -29,7 +29,8 @@ from steadyrun.errors import ConfigError, FolderError
 from steadyrun.metrics import is_unreadable, last_row, last_values
 
 DAMAGED = "damaged"  # in a listing, the status of a run whose run.json cannot be used
-FIELDS = ("dir", "status", "step", "total_steps", "run.seed")
+SEED = "run.seed"  # the name of the Run's own seed, among the settings
+FIELDS = ("dir", "status", "step", "total_steps", SEED)
 
 
 @dataclass
@@ -46,6 +47,18 @@ class Summary:
     attempts: list[AttemptRecord] = field(default_factory=list)
     config: dict[str, Any] = field(default_factory=dict)  # by dotted key
     problem: str | None = None  # what could not be read
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.config | {SEED: self.seed}
+
+    @property
+    def progress(self) -> float | None:
+        if self.status == "finished":
+            return 1.0
+        if self.step is None or not self.total_steps:
+            return None
+        return min(max(self.step, 0), self.total_steps) / self.total_steps
 
     @property
     def error(self) -> Failure | None:
@@ -138,14 +151,9 @@ def summarize_all(root: str | os.PathLike[str]) -> list[Summary]:
     return runs
 
 
-def run_status(folder: Path) -> str:
-    """One of STATUSES. Raises as `summarize` does."""
-    return _current_record(folder)["status"]
-
-
 def summarize(folder: Path) -> Summary:
     """Raises FileNotFoundError if it is no run, and FolderError if run.json cannot be used."""
-    record = _current_record(folder)
+    record = current_record(folder)
     run = Summary(
         folder,
         record["status"],
@@ -181,7 +189,7 @@ def not_a_run(folder: Path) -> FileNotFoundError:
     return FileNotFoundError(f"{folder} is not a run: {cause}.{repair}")
 
 
-def _current_record(folder: Path) -> Record:
+def current_record(folder: Path) -> Record:
     """run.json, put right if it says "running" of a process that is gone."""
 
     def silence() -> float:

@@ -17,8 +17,8 @@ import msgspec
 
 from steadyrun import paths
 from steadyrun._folder import LOCK, SILENCE, Lock, clean_text, is_alive
-from steadyrun._format import checkpoint_folders, read_record
-from steadyrun._report import DAMAGED, Summary, run_status, summarize
+from steadyrun._format import checkpoint_folders
+from steadyrun._report import DAMAGED, Summary, current_record, summarize
 from steadyrun._secrets import hide, hide_command
 from steadyrun._sweep._command import same_command
 from steadyrun.errors import FolderError
@@ -74,7 +74,8 @@ def look(folder: Path, command: Sequence[str], *, claimed: bool = False) -> Note
 def mark(folder: Path) -> Mark | None:
     """None if the point has no run."""
     try:
-        return run_status(folder), len(read_record(folder)["attempts"])
+        record = current_record(folder)
+        return record["status"], len(record["attempts"])
     except FileNotFoundError:
         return None
     except (FolderError, OSError):

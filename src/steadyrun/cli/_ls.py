@@ -98,7 +98,7 @@ def _print_table(runs: list[Summary], root: Path, metrics: list[str], values: Va
         ("run", [text(name if name.name else root, "bold") for name in names]),
         ("status", [_runs.status_text(run.status) for run in runs]),
         ("step", [text(format_number(run.step)) for run in runs]),
-        ("progress", [_bar(_report.progress_of(run), run.status) for run in runs]),
+        ("progress", [_bar(run.progress, run.status) for run in runs]),
         *_best_column(runs),
         *(
             (heading, [text(format_number(last.get(key))) for last in values])
@@ -108,7 +108,7 @@ def _print_table(runs: list[Summary], root: Path, metrics: list[str], values: Va
     ]
     terminal, numeric = console(), tuple(heading for heading, _ in columns[2:])
     settings = [
-        (heading, [_runs.setting_text(_report.settings_of(run), key) for run in runs])
+        (heading, [_runs.setting_text(run.settings, key) for run in runs])
         for key, heading in keys.items()
     ]
     if sum(map(_width, columns + settings)) > terminal.width:

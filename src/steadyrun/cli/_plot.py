@@ -59,7 +59,7 @@ def plot(
     with _report.styled(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         with wrong_call():
-            found = _report.require_columns(runs, where or ())
+            found = _report.require_runs(runs, where or ())
             if heatmap:
                 figure = _heatmap(found, metric[0] if metric else None, over, at, *heatmap)
             else:

@@ -38,7 +38,7 @@ def report(
     if out.suffix.lower() not in (".html", ".htm"):
         fail(f"Cannot write {out}: its name must end in .html.", WRONG_CALL)
     with wrong_call():
-        runs = _report.require_columns([root], where or ())
+        runs = _report.require_runs([root], where or ())
         page = _report.build_page(root, runs, metric, over or ["seed"], at).encode()
     paths.atomic_write(out.expanduser(), page)
     _runs.warn_of_damage(runs)

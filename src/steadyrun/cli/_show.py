@@ -84,7 +84,7 @@ def _config(run: Summary) -> list[RenderableType]:
     grid = Table.grid(padding=(0, 2))
     grid.add_column(style="dim", overflow="fold")
     grid.add_column(overflow="fold")
-    for key, value in _report.settings_of(run).items():
+    for key, value in run.settings.items():
         grid.add_row(text(key), text(format_setting(value)))
     return [grid]
 

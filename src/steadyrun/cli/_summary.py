@@ -47,7 +47,7 @@ def summary(
     _runs.one_format(as_json, as_csv)
     over = over or ["seed"]
     with wrong_call():
-        runs = _report.require_columns([root], where or ())
+        runs = _report.require_runs([root], where or ())
         by = _report.measure_runs(runs, metric, at)
         keys, groups = _report.group_axes(runs, over), _report.group_runs(runs, over, by)
     if as_json:

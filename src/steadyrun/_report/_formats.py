@@ -1,4 +1,4 @@
-"""How values are written for people and spreadsheets, and how the names they type are found."""
+"""How values are written for people and spreadsheets."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ import csv
 import io
 import json
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from steadyrun._wording import did_you_mean
 from steadyrun.config import read_word
 
 LIMIT = 1e300  # a larger value counts as infinite: a difference or an axis would overflow
@@ -75,22 +74,3 @@ def _cell(value: Any) -> Any:
     if isinstance(value, str) and (value[:1].isspace() or value.startswith(tuple("=+-@"))):
         return f"'{value}"
     return value
-
-
-def matches(name: str, keys: Collection[str]) -> list[str]:
-    """The key `name`, or else those that end in it, so that `lr` finds `optim.lr`."""
-    return [name] if name in keys else [key for key in keys if key.endswith(f".{name}")]
-
-
-def find_key(name: str, keys: Collection[str], kind: str) -> str:
-    found = matches(name, keys)
-    if len(found) > 1:
-        raise ValueError(f"{name!r} could be {' or '.join(found)}. Write it in full.")
-    if not found:
-        raise unknown(name, keys, kind)
-    return found[0]
-
-
-def unknown(name: str, keys: Collection[str], kind: str) -> ValueError:
-    known = f" There is: {', '.join(list(keys)[:20])}." if keys else ""
-    return ValueError(f"There is no {kind} {name!r}.{did_you_mean(name, keys) or known}")
