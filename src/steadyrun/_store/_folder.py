@@ -5,21 +5,18 @@ from __future__ import annotations
 import os
 import shutil
 import stat
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from steadyrun import paths
 from steadyrun._folder import Lock
-from steadyrun._store._store import TRANSIT, Advance, Stat, folders_above
+from steadyrun._store._store import TRANSIT, Advance, Stat, Store, folders_above
 
 _CHUNK = 2**20
 
 
-class FolderStore:
-    keeps_times = True
-
+class FolderStore(Store):
     def __init__(self, address: str) -> None:
         self.address = address
         self.root = Path(paths.absolute(address))
@@ -70,9 +67,6 @@ class FolderStore:
         for folder in {Path(name).parent for name in names} - {Path()}:
             with suppress(OSError):
                 (self.root / folder).rmdir()
-
-    def now(self) -> float:
-        return time.time()
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

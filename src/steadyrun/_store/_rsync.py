@@ -53,7 +53,8 @@ def rsync_copy(
 
     Copying to it makes `remote_dir` if need be.
     """
-    folder, here, there = quote_folder(remote_dir), _local(local_dir), f"{host}:."
+    folder = quote_folder(remote_dir)
+    here, there = os.path.join(os.path.abspath(local_dir), ""), f"{host}:."
     if way == "to":
         prepare, ends = f"mkdir -p {folder}", [here, there]
     else:  # dash's cd would not say why it failed
@@ -89,10 +90,6 @@ def run_there(host: str, remote_dir: str, script: str) -> list[str]:
 def _in_sh(script: str) -> str:
     """The login shell may be tcsh or fish."""
     return shlex.join(["sh", "-c", script, "sh"])
-
-
-def _local(folder: StrPath) -> str:
-    return os.path.join(os.path.abspath(folder), "")
 
 
 @contextmanager

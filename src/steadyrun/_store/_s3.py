@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from steadyrun import paths
-from steadyrun._store._store import Advance, Stat
+from steadyrun._store._store import Advance, Stat, Store
 from steadyrun._threads import in_threads
 from steadyrun.errors import FolderError, MissingExtraError
 
 
-class S3Store:
+class S3Store(Store):
     keeps_times = False
 
     def __init__(self, address: str) -> None:
@@ -77,14 +76,8 @@ class S3Store:
 
         self._each(put_one, names)
 
-    def sync(self, names: Sequence[str]) -> None:
-        pass
-
     def delete(self, names: Sequence[str]) -> None:
         self._each(lambda name: self._s3.rm_file(f"{self._root}/{name}"), names)
-
-    def now(self) -> float:
-        return time.time()
 
     def _each(self, work: Callable[[str], object], names: Sequence[str]) -> None:
         with self._explained():

@@ -13,20 +13,18 @@ from pathlib import Path
 
 from steadyrun._store import _rsync
 from steadyrun._store._rsync import rsync_copy
-from steadyrun._store._store import Advance, Stat, folders_above
+from steadyrun._store._store import Advance, Stat, Store, folders_above
 
 # A live run deletes files at any moment. Modes follow the umask, whatever they are at the source.
 _OPTIONS = ["--ignore-missing-args", "--ignore-times", "--omit-dir-times", "--chmod=ugo=rwX"]
 # With %b in it, rsync prints the line when the file has moved, and not before.
-_REPORT = "--out-format=%i %l %b"
+_OPTIONS += ["--out-format=%i %l %b"]
 _MOVED = re.compile(r"[<>]f\S* +(\d+) ")
 _LISTED = re.compile(r"([^d])\S{9} +(\d+) (\d+/\d+/\d+ \d+:\d+:\d+) (.*)")
 _NAMES_A_COMMAND = 200
 
 
-class SshStore:
-    keeps_times = True
-
+class SshStore(Store):
     def __init__(self, host: str, folder: str) -> None:
         _rsync.check_host(host)
         self.address = f"{host}:{folder}"
@@ -46,13 +44,11 @@ class SshStore:
 
     def get(self, names: Sequence[str], local: Path, advance: Advance) -> None:
         if names:
-            options = [*_OPTIONS, _REPORT]
-            rsync_copy("from", self._host, self._folder, names, local, options, _watcher(advance))
+            rsync_copy("from", self._host, self._folder, names, local, _OPTIONS, _watcher(advance))
 
     def put(self, names: Sequence[str], local: Path, advance: Advance) -> None:
         if names:
-            options = [*_OPTIONS, _REPORT]
-            rsync_copy("to", self._host, self._folder, names, local, options, _watcher(advance))
+            rsync_copy("to", self._host, self._folder, names, local, _OPTIONS, _watcher(advance))
 
     def sync(self, names: Sequence[str]) -> None:
         # rsync's own --fsync is newer than many clusters' rsync, and leaves the folders out.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -30,7 +31,7 @@ class Store(Protocol):
     """One run's folder. Names are relative to it, with forward slashes, and are never patterns."""
 
     address: str
-    keeps_times: bool  # otherwise a file's time is when it was put
+    keeps_times: bool = True  # otherwise a file's time is when it was put
 
     def files(self) -> dict[str, Stat]:
         """Every file at any depth; none if the folder is not there."""
@@ -52,6 +53,7 @@ class Store(Protocol):
 
     def now(self) -> float:
         """The time by the clock that stamps its files."""
+        return time.time()
 
 
 def folders_above(names: Sequence[str]) -> list[str]:

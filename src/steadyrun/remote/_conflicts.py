@@ -51,8 +51,7 @@ def refuse(source: View, record: Record, dest: View, *, locked: bool) -> None:
             f"{dest.address} is in use by a run that is still running. Wait for that to end, stop "
             "it, or copy to another folder."
         )
-    at_dest = dest.record["attempts"] if dest.record else []
-    if cause := _own_checkpoint(source, record, dest) or _own_rows(source, record, dest, at_dest):
+    if cause := _own_checkpoint(source, record, dest) or _own_rows(source, record, dest):
         raise FolderError(
             f"{dest.address} has gone further than {source.address}, or another way: {cause}. "
             "Copy in the other direction, or to another folder."
@@ -76,12 +75,12 @@ def _refuse_strangers(record: Record, dest: View) -> None:
 
 
 def _own_checkpoint(source: View, record: Record, dest: View) -> str | None:
-    reach = max([record["checkpoint"] or 0, *source.manifests, *source.damage])
+    reach = max([record["checkpoint"] or 0, *source.steps])
     at_dest = dest.record["attempts"] if dest.record else []
     is_earlier = _shared(at_dest, record["attempts"]) == len(at_dest)
     came_from_source = _provenance(record, dest.record)
     continued = source.matching_marks(dest.manifests)
-    for step in sorted({*dest.manifests, *dest.damage}, reverse=True):
+    for step in dest.steps:
         if step in dest.manifests and step in source.manifests:
             # Their `meta` may differ: a run can mark a checkpoint as kept after it was copied.
             pair = dest.manifests[step], source.manifests[step]
@@ -127,9 +126,9 @@ def _shared(at_dest: Attempts, at_source: Attempts) -> int:
     return min(len(at_dest), len(at_source))
 
 
-def _own_rows(source: View, record: Record, dest: View, at_dest: Attempts) -> str | None:
+def _own_rows(source: View, record: Record, dest: View) -> str | None:
     """What came after the last checkpoint, such as a test score that is logged after the loop."""
-    at_source = record["attempts"]
+    at_source, at_dest = record["attempts"], dest.record["attempts"] if dest.record else []
     if _shared(at_dest, at_source) == len(at_dest):
         if not at_dest or len(at_source) > len(at_dest) or source.is_live:
             return None  # the source has resumed or is running, so its last rows are the true ones

@@ -107,11 +107,8 @@ def _look(source: Store, dest: Store, scratch: Path, *, locked: bool) -> tuple[V
     # run.json is read a moment after the list is made, and the process is asked for after that.
     for _ in range(_TRIES):
         record = _record_of(at_source)
-        recorded, newest = (
-            record["checkpoint"] or 0,
-            max([0, *at_source.manifests, *at_source.damage]),
-        )
-        lacks_one = recorded > newest
+        recorded = record["checkpoint"] or 0
+        lacks_one = recorded > max(at_source.steps, default=0)
         if not lacks_one and (record["status"] != "running" or at_source.is_live):
             break
         earlier, at_source = at_source, View(source, scratch)
@@ -146,7 +143,7 @@ def _record_of(source: View) -> Record:
 
 def _choose(source: View, record: Record, at: str | None) -> list[int]:
     """The steps to copy, newest first."""
-    steps = sorted({*source.manifests, *source.damage}, reverse=True)
+    steps = source.steps
     if at is None:
         return steps
     if (record["checkpoint"] or 0) > max([0, *steps]):

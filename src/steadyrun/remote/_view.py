@@ -77,6 +77,11 @@ class View:
         self.is_live = self.record is not None and is_live(self.record, self._silence)
         self._sound_steps = self._check_history()
 
+    @property
+    def steps(self) -> list[int]:
+        """Of its checkpoints, sound or damaged, newest first."""
+        return sorted({*self.manifests, *self.damage}, reverse=True)
+
     def placed(self, error: SteadyrunError, local: Path | None = None) -> str:
         """The message about a local copy, with the name by which the user knows the file."""
         return str(error).replace(str(local or self.local), self.address.rstrip("/"))
