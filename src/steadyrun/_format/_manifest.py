@@ -111,6 +111,9 @@ class Manifest:
         for tensors in (self.tensors, *(view.tensors for view in self.ranks.values())):
             yield from tensors.items()
 
+    def pieces(self) -> Iterator[Piece]:
+        return (piece for _, entry in self.entries() for piece in entry.pieces)
+
     def as_trained(self) -> Manifest:
         """The state at the end of the step, with the layers hidden."""
         return self._showing(None)
@@ -153,7 +156,7 @@ class Manifest:
         }
         state, tensors = joined(self.view(0), after.view(0))
         both = replace(after, state=state, tensors=tensors, ranks=ranks)
-        used = {piece.file for _, entry in both.entries() for piece in entry.pieces}
+        used = {piece.file for piece in both.pieces()}
         files = {name: file for name, file in (self.files | after.files).items() if name in used}
         return replace(both, files=files)
 

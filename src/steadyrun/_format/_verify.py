@@ -23,9 +23,7 @@ class Span(NamedTuple):
 
 def verify_checkpoint(manifest: Manifest, *, share: int = 0, shares: int = 1) -> None:
     """Raise DamagedCheckpointError unless every byte is as written. Ranks each take a share."""
-    by_file = file_spans(
-        manifest, (piece for _, entry in manifest.entries() for piece in entry.pieces)
-    )
+    by_file = file_spans(manifest, manifest.pieces())
     _verify_files(manifest, {name: by_file[name] for name in sorted(by_file)[share::shares]})
 
 

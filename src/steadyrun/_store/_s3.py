@@ -76,6 +76,9 @@ class S3Store(Store):
 
         self._each(put_one, names)
 
+    def sync(self, names: Sequence[str]) -> None:
+        pass
+
     def delete(self, names: Sequence[str]) -> None:
         self._each(lambda name: self._s3.rm_file(f"{self._root}/{name}"), names)
 

@@ -58,7 +58,7 @@ class AcceleratedOptimizerAdapter(OptimizerAdapter):
     def core(self) -> Any:
         return self.obj.optimizer
 
-    def notes(self) -> Any:
+    def notes(self) -> dict[str, Any]:
         progress = _progress(self._accelerator, self.obj.scaler)
         return super().notes() | {"accelerate": progress | {"skipped": self.obj._is_overflow}}
 

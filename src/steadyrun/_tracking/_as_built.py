@@ -41,7 +41,9 @@ class AsBuilt:
 
 
 class Compared:
-    def __init__(self, adapter: Adapter, built: AsBuilt, stored: Stored, record: Any) -> None:
+    def __init__(
+        self, adapter: Adapter, built: AsBuilt, stored: Stored, record: dict[str, Any]
+    ) -> None:
         self.adapter, self.built, self.stored = adapter, built, stored
         self.now = built.summaries
         self.then = {place: summary(value) for place, value in record["as_built"].items()}

@@ -18,15 +18,13 @@ from torch.nn import Module
 from steadyrun import console
 from steadyrun._changes import UNSET, Change, differ
 from steadyrun._data import GENERATORS, get_state, set_state
-from steadyrun._tensors import take_snapshot
 from steadyrun._torch_private import hook_count, non_persistent_buffers
 from steadyrun._tracking import _torchmetrics
 from steadyrun._tracking._buffers import submodules
 from steadyrun._tracking._containers import refill
 from steadyrun._tracking._stored import Stored
-from steadyrun._tracking._summaries import SCALARS, content_hash, summary
+from steadyrun._tracking._summaries import SCALARS, can_store, content_hash, summary
 from steadyrun._tracking._trees import children
-from steadyrun.errors import StateError
 
 _TORCHS_OWN = {*vars(Module()), *dir(Module)}  # also the methods, which libraries patch
 _ATOMS = (bytes, complex, range, np.generic, Enum, torch.dtype, torch.device)
@@ -128,7 +126,7 @@ class Attributes:
             mark = _mark(value, opaque)
             if built and was is not UNSET and mark == built.marks[key]:
                 continue
-            if value is was if isinstance(value, GENERATORS) else not opaque and _can_store(value):
+            if value is was if isinstance(value, GENERATORS) else not opaque and can_store(value):
                 changed[key] = value
             elif built:
                 unstorable.append(key)
@@ -180,14 +178,6 @@ def _mark(value: Any, opaque: list[object], depth: int = 0) -> object:
         return [_mark(get_state(value), opaque, 1)]
     opaque.append(value)
     return id(value)
-
-
-def _can_store(value: Any) -> bool:
-    try:
-        take_snapshot({"": value})
-    except StateError:
-        return False
-    return True
 
 
 def _into(live: Any, value: Any) -> Any:

@@ -16,6 +16,9 @@ from steadyrun._tensors import is_lazy, is_sharded
 from steadyrun._tracking._trees import shaped_for
 from steadyrun.checkpoint import cleaner
 
+# For each buffer: its dtype and shape as built, and whether it is still the same object.
+Replaced = dict[str, tuple[str | None, bool]]
+
 
 class _Built(NamedTuple):
     form: str | None
@@ -34,17 +37,15 @@ class Buffers:
         self._tied_to: dict[str, str] = {}
 
     def note_as_built(self, state: dict[str, Any]) -> None:
-        self._find_owners()
+        self._owners = submodules(self._module)
         self._built = {
             key: _Built(_form(buffer), weakref.ref(buffer), weakref.ref(_memory(buffer)))
             for key, buffer in self._present(state).items()
         }
 
-    def replaced(self, state: dict[str, Any]) -> dict[str, tuple[str | None, bool]]:
-        """For each: its dtype and shape as built, and whether it is still the same object."""
+    def replaced(self, state: dict[str, Any]) -> Replaced:
         present = self._present(state)
-        found: dict[str, tuple[str | None, bool]]
-        found = {key: (None, False) for key in present if key not in self._built}
+        found: Replaced = {key: (None, False) for key in present if key not in self._built}
         for key, (form, tensor, memory) in self._built.items():
             if (now := present.get(key)) is None:
                 if self._is_none(key):
@@ -53,8 +54,8 @@ class Buffers:
                 found[key] = form, now is tensor()
         return found
 
-    def prepare(self, outline: dict[str, Any], state: dict[str, Any], replaced: Any) -> None:
-        self._find_owners()  # an earlier object's restore may have added some
+    def prepare(self, outline: dict[str, Any], state: dict[str, Any], replaced: Replaced) -> None:
+        self._owners = submodules(self._module)  # an earlier object's restore may have added some
         present = self._present(state)
         # One that the script now builds in another form is the user's change, and has to fit.
         self._to_replace = {
@@ -100,9 +101,6 @@ class Buffers:
                 getattr(owner, name).data = stored[key]
             else:
                 setattr(owner, name, stored[key])
-
-    def _find_owners(self) -> None:
-        self._owners = submodules(self._module)
 
     def _present(self, state: dict[str, Any]) -> dict[str, torch.Tensor]:
         """Those that are stored as they are: a hook may rename or convert one."""

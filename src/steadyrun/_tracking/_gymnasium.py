@@ -23,10 +23,10 @@ import torch
 
 from steadyrun._data import GENERATORS, get_state, has_state, set_state
 from steadyrun._format import Place
-from steadyrun._tensors import fingerprint, take_snapshot
+from steadyrun._tensors import fingerprint
 from steadyrun._tracking._adapter import Adapter, Settings, Surroundings
 from steadyrun._tracking._stored import Stored
-from steadyrun._tracking._summaries import SCALARS
+from steadyrun._tracking._summaries import SCALARS, can_store
 from steadyrun._tracking._trees import children, find, put
 from steadyrun.errors import StateError
 
@@ -51,7 +51,7 @@ class EnvironmentAdapter(Adapter):
         self._samplers: dict[Place, str] = {}  # the spaces' generators, as built
 
     def capture(self) -> Any:
-        return _Capture(self.name, self._class_name, self._is_idle).visit(self.obj, ())
+        return _Capture(self).visit(self.obj, ())
 
     def settings(self) -> Settings:
         """Not its generators and arrays, which differ after every unseeded reset."""
@@ -81,14 +81,14 @@ class EnvironmentAdapter(Adapter):
                 self._classes[name] = kind
         return self._classes.get(name)
 
-    def _is_idle(self, place: Place, generator: Any) -> bool:
+    def is_idle(self, place: Place, generator: Any) -> bool:
         """A space's generator that is neither seeded nor used would make equal runs differ."""
         now = fingerprint(generator and get_state(generator))
         if not self._modules:
             self._samplers[place] = now
         return self._samplers.get(place) == now
 
-    def _class_name(self, kind: type) -> str | None:
+    def class_name(self, kind: type) -> str | None:
         """None for a class that a resume would not find."""
         if not self._modules:
             self._classes.setdefault(kind.__name__, kind)
@@ -100,13 +100,8 @@ class _Drawing(Exception):
 
 
 class _Capture:
-    def __init__(
-        self,
-        name: str,
-        class_name: Callable[[type], str | None],
-        is_idle: Callable[[Place, Any], bool],
-    ) -> None:
-        self._name, self._class_name, self._is_idle = name, class_name, is_idle
+    def __init__(self, adapter: EnvironmentAdapter) -> None:
+        self._adapter = adapter
         self._seen: dict[int, tuple[Place, Any]] = {}  # with the value, so its id stays its own
 
     def visit(self, value: Any, place: Place) -> Any:
@@ -131,26 +126,25 @@ class _Capture:
             return {_CLASS: _generator_name(value), _STATE: (get_state(value),)}
         if has_state(value):
             return {_CLASS: kind.__name__, _STATE: (value.state_dict(),)}
-        if not (_is_env(value) or _is_pure_python(kind)):
-            try:
-                take_snapshot({"": value})
-            except StateError:
-                raise self._refusal(place, kind) from None
-            return value
-        return self._object(value, place)
+        if _is_env(value) or _is_pure_python(kind):
+            return self._object(value, place)
+        if not can_store(value):
+            raise self._refusal(place, kind)
+        return value
 
     def _object(self, value: Any, place: Place) -> dict[str, Any]:
         if isinstance(value, sys.modules["gymnasium"].vector.AsyncVectorEnv):
             raise StateError(
-                f"run.track({self._name}=...) cannot reach environments in other processes. Use "
-                'SyncVectorEnv, or gymnasium.make_vec(..., vectorization_mode="sync").'
+                f"run.track({self._adapter.name}=...) cannot reach environments in other "
+                "processes. Use SyncVectorEnv, or "
+                'gymnasium.make_vec(..., vectorization_mode="sync").'
             )
         is_space = isinstance(value, sys.modules["gymnasium"].Space)
-        node = {_CLASS: self._class_name(type(value))}
+        node = {_CLASS: self._adapter.class_name(type(value))}
         if node[_CLASS] is None:
             raise self._refusal(place, type(value))
         for key, item in _attributes(value).items():
-            if key == "_np_random" and is_space and self._is_idle(place, item):
+            if key == "_np_random" and is_space and self._adapter.is_idle(place, item):
                 continue
             known = len(self._seen)
             try:
@@ -161,7 +155,7 @@ class _Capture:
 
     def _refusal(self, place: Place, kind: type) -> StateError:
         return StateError(
-            f"{'.'.join(map(str, (self._name, *place)))} is a {kind.__module__}.{kind.__name__}, "
+            f"{self._adapter.name_of(place)} is a {kind.__module__}.{kind.__name__}, "
             "whose state a checkpoint cannot capture. Give the environment that holds it, or a "
             "wrapper around that, state_dict() and load_state_dict(). The layers outside it are "
             "still captured for you."

@@ -58,7 +58,7 @@ class ModuleAdapter(Adapter):
     def counts_on_one_side(self, place: Place) -> bool:
         return len(place) > 1  # within extra state; a new tensor is for `restore` to refuse
 
-    def notes(self) -> Any:
+    def notes(self) -> dict[str, Any]:
         return {
             "flags": self._flags(),
             "as_built": self._built_flags,
@@ -133,7 +133,7 @@ class ModuleAdapter(Adapter):
     def _stored_state(self) -> dict[str, Any]:
         return self._whole_state()
 
-    def _prepare(self, outline: dict[str, Any], notes: Any) -> None:
+    def _prepare(self, outline: dict[str, Any], notes: dict[str, Any]) -> None:
         self._buffers.prepare(outline, self._whole_state(), notes["replaced"])
         live, parameters = self._stored_state(), self.parameters()
         problems = [f"{key} is not in the checkpoint" for key in live if key not in outline]

@@ -20,6 +20,8 @@ from steadyrun._tracking._trees import children, find, mismatch, shaped_for
 from steadyrun.checkpoint import Into
 from steadyrun.errors import ChangeError
 
+Group = list[list[Any]]  # each parameter's name and shape, either of which may be None
+
 # Options whose state torch makes only in a parameter's first step.
 _STATE_OF_OPTIONS = [
     (torch.optim.Adam, "amsgrad", "max_exp_avg_sq"),
@@ -83,7 +85,7 @@ class OptimizerAdapter(Adapter):
         self._built_groups = len(self.optimizer.param_groups)
         self.applied.watch()
 
-    def notes(self) -> Any:
+    def notes(self) -> dict[str, Any]:
         classes = [kind for kind in type(self.optimizer).__mro__ if issubclass(kind, Optimizer)]
         return {
             "classes": [kind.__name__ for kind in classes[:-1] or classes],
@@ -92,7 +94,7 @@ class OptimizerAdapter(Adapter):
             "keeps_gradients": self.applied.are_kept,
         }
 
-    def _groups(self) -> Any:
+    def _groups(self) -> list[Group]:
         names = {id(parameter): name for name, parameter in reversed(self._known().items())}
         return [
             [[names.get(id(p)), None if is_lazy(p) else list(p.shape)] for p in group["params"]]
@@ -126,11 +128,9 @@ class OptimizerAdapter(Adapter):
             "sr.load_weights(old_run, model)."
         )
 
-    def _match_parameters(self, notes: Any) -> None:
+    def _match_parameters(self, notes: list[Group]) -> None:
         known = self._known()
-        for group in notes[
-            len(self.optimizer.param_groups) :
-        ]:  # training added it, as in unfreezing
+        for group in notes[len(self.optimizer.param_groups) :]:  # added by training, to unfreeze
             held = set(map(id, self.parameters()))
             if all(name in known and id(known[name]) not in held for name, _ in group):
                 self._added.append(added := {"params": [known[name] for name, _ in group]})
@@ -192,7 +192,7 @@ class OptimizerAdapter(Adapter):
 
         return into
 
-    def _set(self, stored: Any) -> None:
+    def _set(self, stored: dict[str, Any]) -> None:
         if type(self.optimizer).state_dict is not Optimizer.state_dict:
             self._load(stored)
             return
@@ -212,7 +212,7 @@ class OptimizerAdapter(Adapter):
                 elif isinstance(loaded, torch.Tensor) and loaded.dtype != value.dtype:
                     self.optimizer.state[parameter][key] = value.to(loaded.device)
 
-    def _check_options(self, stored: Any) -> None:
+    def _check_options(self, stored: dict[str, Any]) -> None:
         for kind, option, key in _STATE_OF_OPTIONS:
             groups = [group for group in stored["param_groups"] if group.get(option)]
             states = (stored["state"].get(i) for group in groups for i in group["params"])
@@ -221,7 +221,7 @@ class OptimizerAdapter(Adapter):
             ):
                 raise self._cannot_take_over(f"had {option} off, and now has it on")
 
-    def _load(self, stored: Any) -> None:
+    def _load(self, stored: dict[str, Any]) -> None:
         """torch would replace the groups, though the script may go on to write to the old ones."""
         groups = self.optimizer.param_groups
         self.optimizer.load_state_dict(stored)
@@ -252,7 +252,7 @@ def hyperparameters(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
             yield from hyperparameters(item, (*place, key))
 
 
-def _keys(group: list[Any]) -> Iterator[tuple[str | None, int]]:
+def _keys(group: Group) -> Iterator[tuple[str | None, int]]:
     """Each parameter's name, and how many before it have the same or, like it, none."""
     seen: Counter[str | None] = Counter()
     for name, _ in group:

@@ -12,9 +12,17 @@ import torch
 from steadyrun import _torch_private
 from steadyrun._changes import UNSET
 from steadyrun._format import digest
-from steadyrun._tensors import fingerprint, is_lazy, is_sharded, raw_bytes, wait_for_gpus
+from steadyrun._tensors import (
+    fingerprint,
+    is_lazy,
+    is_sharded,
+    raw_bytes,
+    take_snapshot,
+    wait_for_gpus,
+)
 from steadyrun._threads import in_threads
 from steadyrun._tracking._trees import children
+from steadyrun.errors import StateError
 
 K = TypeVar("K")
 
@@ -48,6 +56,14 @@ def is_plain(value: Any) -> bool:
     if type(value) in (list, tuple, deque) and set(map(type, value)) <= SCALARS:
         return True
     return not isinstance(value, ARRAYS) and all(is_plain(item) for _, item in children(value))
+
+
+def can_store(value: object) -> bool:
+    try:
+        take_snapshot({"": value})
+    except StateError:
+        return False
+    return True
 
 
 def content_hashes(tensors: Mapping[K, torch.Tensor]) -> dict[K, str]:

@@ -47,7 +47,7 @@ class TrainableAdapter(ModuleAdapter):
             self._left_out -= {key for key, mark in marks.items() if mark != self._marks.get(key)}
         return self._stored_state()
 
-    def notes(self) -> Any:
+    def notes(self) -> dict[str, Any]:
         left_out = {key: value for key, value in self._built.items() if key in self._left_out}
         return super().notes() | {"left_out": left_out}
 
@@ -84,7 +84,7 @@ class TrainableAdapter(ModuleAdapter):
         self._left_out &= self._frozen()
         return {k: value for k, value in self._whole_state().items() if k not in self._left_out}
 
-    def _prepare(self, outline: dict[str, Any], notes: Any) -> None:
+    def _prepare(self, outline: dict[str, Any], notes: dict[str, Any]) -> None:
         self._left_out -= outline.keys()
         frozen_then = set(notes["flags"]["frozen"])
         now_training = {k: value for k, value in self._stored_state().items() if k in frozen_then}

@@ -138,12 +138,6 @@ class Checkpoints:
             self._staging.release()
 
     def _commit(self, save: Save) -> None:
-        try:
-            self._commit_and_prune(save)
-        finally:
-            self._is_idle.set()
-
-    def _commit_and_prune(self, save: Save) -> None:
         meta, step = save.meta, save.meta.step
         try:
             for pause in _RETRY_AFTER:
@@ -171,6 +165,8 @@ class Checkpoints:
                 best = as_plain(meta.best)
                 self._folder.update({"to_step": step}, step=step, checkpoint=step, best=best)
                 self._prune(self._keep)
+        finally:
+            self._is_idle.set()
 
     def _try(self, save: Save) -> None:
         target = folder_for(self._run_dir, save.meta.step)

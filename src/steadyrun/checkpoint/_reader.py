@@ -278,12 +278,11 @@ class _Mapper(_Builder):
 
     def __init__(self, manifest: Manifest) -> None:
         super().__init__(Reader(manifest, verified=True, lenient=True))
-        pieces = (piece for _, entry in manifest.entries() for piece in entry.pieces)
-        self._spans = file_spans(manifest, pieces)
+        self._spans = file_spans(manifest, manifest.pieces())
         names = list(self._spans)
         self._maps = dict(zip(names, in_threads(self._map, names), strict=True))
 
-    def _map(self, name: str) -> Any:
+    def _map(self, name: str) -> torch.UntypedStorage:
         path, size = self._manifest.folder / name, self._manifest.files[name].size
         with reading(path.parent, name), open(path, "rb"):  # torch's own error has no errno
             check_size(path, size)

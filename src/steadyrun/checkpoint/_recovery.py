@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,13 +13,12 @@ from steadyrun._format import (
     Manifest,
     Meta,
     checkpoint_folders,
-    damaged,
     folder_for,
     has_manifest,
-    read_manifest,
     verify_checkpoint,
 )
-from steadyrun.checkpoint._series import Standing, remove_checkpoint, set_aside
+from steadyrun.checkpoint._choice import read_step
+from steadyrun.checkpoint._series import Standing, remove_checkpoint
 from steadyrun.dist import Team
 from steadyrun.errors import DamagedCheckpointError
 
@@ -70,10 +70,7 @@ def newest_intact(folders: list[Path], team: Team, first_look: Manifest | None) 
 
 @without_collections()
 def _read(folder: Path) -> Manifest:
-    manifest = read_manifest(folder)
-    if folder != folder_for(folder.parents[1], manifest.run.step):
-        raise damaged(folder, "it is not the checkpoint that its name says")
-    return manifest
+    return read_step(folder.parents[1], int(folder.name.removeprefix("step-")))
 
 
 def _refuse_to_start_over(folders: list[Path], causes: list[str]) -> None:
@@ -112,5 +109,10 @@ def tidy(run_dir: Path, folders: list[Path], meta: Meta | None) -> list[Standing
 
 
 def _set_aside(folder: Path) -> None:
-    target = set_aside(folder)
+    """Move a damaged checkpoint out of the series, where its owner can still salvage it."""
+    suffixes = itertools.chain([""], (f"-{count}" for count in itertools.count(2)))
+    names = (folder.with_name(f"damaged-{folder.name}{suffix}") for suffix in suffixes)
+    target = next(name for name in names if not name.exists())
+    folder.rename(target)
+    paths.sync_dir(folder.parent)
     console.get_logger().warning("Moved the damaged %s to %s.", folder.name, target)

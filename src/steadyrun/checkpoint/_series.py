@@ -5,7 +5,6 @@ This module imports no torch.
 
 from __future__ import annotations
 
-import itertools
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -42,13 +41,3 @@ def remove_checkpoint(folder: Path) -> None:
         (folder / MANIFEST).unlink()
         paths.sync_dir(folder)
     shutil.rmtree(folder)
-
-
-def set_aside(folder: Path) -> Path:
-    """Move a damaged checkpoint out of the series, where its owner can still salvage it."""
-    suffixes = itertools.chain([""], (f"-{count}" for count in itertools.count(2)))
-    names = (folder.with_name(f"damaged-{folder.name}{suffix}") for suffix in suffixes)
-    target = next(name for name in names if not name.exists())
-    folder.rename(target)
-    paths.sync_dir(folder.parent)
-    return target

@@ -115,10 +115,8 @@ def commit(
             differing = {key for own in manifest.ranks.values() for key in own.tensors}
             for leaf in leaves.values():
                 if leaf.key in differing and leaf.is_replica:
-                    _warn_once(
-                        folder.parent,
-                        str(leaf.places[0][0]).removeprefix(AFTER).removeprefix(SCORED),
-                    )
+                    name = str(leaf.places[0][0]).removeprefix(AFTER).removeprefix(SCORED)
+                    _warn_once(folder.parent, name)
 
     try:
         offers = team.collect(attempt(offer))

@@ -21,8 +21,7 @@ class Content(NamedTuple):
 
 def contents(manifest: Manifest) -> dict[str, Content]:
     """By each file's name in the run."""
-    pieces = (piece for _, entry in manifest.entries() for piece in entry.pieces)
-    spans, folder = file_spans(manifest, pieces), folder_of(manifest.run.step)
+    spans, folder = file_spans(manifest, manifest.pieces()), folder_of(manifest.run.step)
     return {
         f"{folder}/{name}": Content(file.size, tuple(spans.get(name, [read_header(file)])))
         for name, file in manifest.files.items()

@@ -7,14 +7,14 @@ import sys
 import zipfile
 import zlib
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
 
 import torch
 
 from steadyrun._tensors import dtype_named
 from steadyrun.checkpoint._foreign._files import Span, damaged, parsing
 from steadyrun.checkpoint._foreign._outline import TENSOR, Stored, outline_of
-from steadyrun.checkpoint._foreign._pickle import Record, unpickle
+from steadyrun.checkpoint._foreign._pickle import Builders, Record, unpickle
 from steadyrun.errors import CheckpointError
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -123,8 +123,8 @@ class _Tensors:
     views: dict[tuple[Any, ...], Stored] = field(default_factory=dict)
     unusual: bool = False
 
-    def unpickle(self, stream: Any) -> Any:
-        builders: dict[str, Any] = {
+    def unpickle(self, stream: IO[bytes]) -> Any:
+        builders: Builders = {
             "torch._utils._rebuild_tensor": self._view,
             "torch._utils._rebuild_tensor_v2": self._view,
             "torch._utils._rebuild_tensor_v3": lambda key, offset, shape, stride, *rest: self._view(
