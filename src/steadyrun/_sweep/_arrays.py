@@ -79,7 +79,7 @@ def sbatch_options(given: Sequence[str]) -> list[str]:
     return words
 
 
-def submit_array(sweep: Sweep, options: Sequence[str], jobs: int | None) -> list[Array]:
+def submit_arrays(sweep: Sweep, options: Sequence[str], jobs: int | None) -> list[Array]:
     """Queue each point that is neither finished, running nor queued already."""
     if shutil.which("sbatch") is None:
         raise CommandError("There is no sbatch here. Use a login node, or leave out --slurm.")

@@ -100,7 +100,7 @@ def change_command(folder: Path, command: list[str]) -> None:
         clean_text(folder / OUTPUT)
 
 
-def sweep_summary(folder: Path) -> Summary | None:
+def summary_or_none(folder: Path) -> Summary | None:
     with suppress(FolderError, OSError):
         return summarize(folder)
     return None

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from steadyrun._secrets import hide
 from steadyrun._sweep import _processes, _state
-from steadyrun._sweep._state import sweep_summary
 from steadyrun.errors import Stopped
 
 _TAIL = 65536  # bytes of output that are searched for the error
@@ -34,7 +33,7 @@ def judge(folder: Path, code: int, before: _state.Mark | None, start: int, asked
     after = _state.mark(folder)
     if code == 0 and (after[0] == "finished" if after else not asked):
         return Verdict("finished")
-    run = sweep_summary(folder) if after != before else None
+    run = _state.summary_or_none(folder) if after != before else None
     if run and run.error:
         return _failure(f"{run.error.get('type')}: {run.error.get('message')}")
     # torchrun exits with 1 after an orderly stop, so the run has a say too.

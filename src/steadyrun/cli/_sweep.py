@@ -60,7 +60,7 @@ def sweep(
           --sbatch '--time=4:00:00 --gpus=1' -- python train.py
     """
     from steadyrun._session import requeue_job
-    from steadyrun._sweep import LocalRunner, Sweep, find_queued, sbatch_options, submit_array
+    from steadyrun._sweep import LocalRunner, Sweep, find_queued, sbatch_options, submit_arrays
     from steadyrun.cli import _sweep_display as display
     from steadyrun.errors import Stopped
 
@@ -78,7 +78,7 @@ def sweep(
                 find_queued(plan)
             return display.listing(plan, as_json)
         if slurm:
-            return display.submission(plan, submit_array(plan, options, jobs), as_json)
+            return display.submission(plan, submit_arrays(plan, options, jobs), as_json)
         plan.require_program()
         plan.take_over()
 

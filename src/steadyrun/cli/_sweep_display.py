@@ -15,7 +15,7 @@ from rich.live import Live
 from rich.text import Text
 
 from steadyrun._format import METRICS
-from steadyrun._sweep import OUTPUT, Array, Entry, LocalRunner, Sweep, sweep_summary
+from steadyrun._sweep import OUTPUT, Array, Entry, LocalRunner, Sweep, summary_or_none
 from steadyrun._wording import counted
 from steadyrun.cli._output import STATUS_STYLES, console, print_json, say, table, text
 from steadyrun.metrics import last_row
@@ -120,7 +120,7 @@ def _live_table(runner: LocalRunner, out: Console, fixed: set[str]) -> Group:
         column.no_wrap, column.overflow = True, "ellipsis"
     running = runner.running
     for entry in [*running, *runner.elsewhere][: max(out.height - 6, 1)]:
-        run = sweep_summary(entry.folder)
+        run = summary_or_none(entry.folder)
         status, step, latest = "starting", "", ""
         if run is not None:
             status = "running" if run.status in ("running", "finished") else status
