@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 import steadyrun as sr
 from steadyrun._folder._lock import SILENCE
-from steadyrun._report._summary import column_names, find_runs, summarize
+from steadyrun._report._listing import column_names, find_runs
+from steadyrun._report._summary import summarize
 from steadyrun.metrics import _history, _tail
 from tests.cli.runs import edit_record, train
 from tests.support import processes

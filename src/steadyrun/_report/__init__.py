@@ -37,6 +37,7 @@ if TYPE_CHECKING:
         winner,
     )
     from steadyrun._report._keys import find_key
+    from steadyrun._report._listing import FIELDS, column_names, read_runs
     from steadyrun._report._page import build_page
     from steadyrun._report._select import (
         check_metrics,
@@ -50,11 +51,8 @@ if TYPE_CHECKING:
     )
     from steadyrun._report._summary import (
         DAMAGED,
-        FIELDS,
         Summary,
-        column_names,
         current_record,
-        read_runs,
         summarize,
     )
 else:

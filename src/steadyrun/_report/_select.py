@@ -16,7 +16,8 @@ from typing import Any
 from steadyrun._changes import UNSET
 from steadyrun._format import STATUSES
 from steadyrun._report import _keys
-from steadyrun._report._summary import DAMAGED, SEED, Summary, column_names, summarize_all
+from steadyrun._report._listing import column_names, summarize_all
+from steadyrun._report._summary import DAMAGED, SEED, Summary
 from steadyrun.config import mixed_order, read_word, same
 
 _FIELDS: dict[str, Callable[[Summary], Any]] = {

@@ -1,17 +1,14 @@
 """Writes that leave the old file or the new one, never a part of either."""
 
 import contextlib
-import dataclasses
-import enum
 import errno
-import json
-import math
 import os
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from typing import Any, cast
 
 from steadyrun.paths._folders import ensure_dir
+from steadyrun.paths._json import strict_json
 from steadyrun.paths._path import Path, StrPath
 
 
@@ -89,6 +86,7 @@ def write_json(data: object, path: StrPath) -> None:
     infinity, so they become the strings `"NaN"`, `"Infinity"` and `"-Infinity"`, which `float`
     reads back. Missing folders are made.
 
+    >>> import json
     >>> write_json({"acc": 0.5, "loss": float("nan")}, "results.json")
     >>> with open("results.json") as file:
     ...     json.load(file)
@@ -116,42 +114,3 @@ def write_lines(path: StrPath, lines: Iterable[object]) -> None:
                 f"line: {text!r}. Strip or split it."
             )
     atomic_write(os.path.expanduser(path), "".join(f"{text}\n" for text in texts))
-
-
-def strict_json(data: object, indent: int | None = None) -> str:
-    """The text that `write_json` writes; on one line unless `indent` is given."""
-    return json.dumps(_json_value(data, "data"), indent=indent, allow_nan=False)
-
-
-def _json_value(value: Any, place: str) -> Any:
-    if isinstance(value, enum.Enum):
-        return _json_value(value.value, place)
-    if isinstance(value, float):
-        return value if math.isfinite(value) else json.dumps(value)
-    if value is None or isinstance(value, str | int):
-        return value
-    if isinstance(value, os.PathLike):
-        return os.fsdecode(value)
-    if hasattr(value, "tolist") and type(plain := value.tolist()) is not type(value):
-        return _json_value(plain, place)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return _json_object(value, place)
-    if isinstance(value, Sequence) and not isinstance(value, bytes):
-        return [_json_value(item, f"{place}[{index}]") for index, item in enumerate(value)]
-    raise TypeError(
-        f"{place} is a {type(value).__name__}, which JSON cannot hold. Convert it to numbers, "
-        "text, paths, arrays, lists or dicts."
-    )
-
-
-def _json_object(mapping: Mapping[Any, Any], place: str) -> dict[str, Any]:
-    converted = {}
-    for key, value in mapping.items():
-        plain = _json_value(key, f"A key of {place}")
-        name = plain if isinstance(plain, str) else json.dumps(plain)
-        if name in converted:
-            raise ValueError(f"Two keys of {place} would both be {name!r} in JSON. Rename one.")
-        converted[name] = _json_value(value, f"{place}[{key!r}]")
-    return converted
