@@ -18,6 +18,9 @@ Calls are below. These are names and habits that torch does not document, by who
   `total_size` as they are then.
 - `_data/_stream`: a loader keeps its persistent workers in `_iterator`.
 - `data/_workers`: a worker that exits with status 0 raises no error in its parent.
+- `_session/_stages`: a stage runs its trial pass in `_prepare_forward_infra`, and every
+  other in `forward_one_chunk`.
+- `_tracking/_zero`: a ZeroRedundancyOptimizer steps its own parameters with `optim`.
 - `dist/_rendezvous`: torchrun sets `TORCHELASTIC_USE_AGENT_STORE` when it serves `MASTER_PORT`.
 """
 
@@ -55,9 +58,18 @@ def pipeline_stage_types() -> tuple[type, ...]:
     return () if stages is None else (stages._PipelineStageBase,)
 
 
-def staged_parameters(stage: Any) -> list[torch.Tensor]:
-    """Those of a pipeline's stage, if the pipeline spans several ranks."""
-    return list(stage.submod.parameters()) if getattr(stage, "group_size", 1) > 1 else []
+def fsdp_groups(module: Any) -> list[Any]:
+    """The groups of parameters that `fully_shard(module)` made, if it was called."""
+    if not hasattr(type(module), "_get_fsdp_state"):
+        return []
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def fsdp_meshes(module: torch.nn.Module) -> dict[torch.Tensor, Any]:
+    """Those groups' parameters, each with the mesh over which its gradient is averaged."""
+    return {p.sharded_param: g.mesh_info.mesh for g in fsdp_groups(module) for p in g.fsdp_params}
 
 
 def sparse_parts(tensor: Any) -> tuple[Any, Any]:

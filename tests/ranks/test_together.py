@@ -278,7 +278,8 @@ def track_a_zero_optimizer(folder):
     from torch.distributed.optim import ZeroRedundancyOptimizer
 
     with sr.Run(folder) as run:
-        opt = ZeroRedundancyOptimizer(torch.nn.Linear(2, 2).parameters(), torch.optim.AdamW)
+        parameters = torch.nn.Linear(2, 2).parameters()
+        opt = ZeroRedundancyOptimizer(parameters, torch.optim.AdamW, overlap_with_ddp=True)
         with pytest.raises(sr.errors.StateError) as caught:
             run.track(opt=opt)
     return str(caught.value)
@@ -286,4 +287,4 @@ def track_a_zero_optimizer(folder):
 
 def test_an_object_that_cannot_give_its_state_is_named(tmp_path):
     for message in run_ranks(2, track_a_zero_optimizer, tmp_path):
-        assert "run.track(opt=...) cannot get the state of this ZeroRedundancyOptimizer" in message
+        assert "run.track(opt=...) got a ZeroRedundancyOptimizer with overlap_with_ddp" in message

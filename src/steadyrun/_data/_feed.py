@@ -15,7 +15,7 @@ from steadyrun._changes import Change, is_allowed
 from steadyrun._data import _libraries
 from steadyrun._data._mapped import Mapped
 from steadyrun._data._parts import Parts
-from steadyrun._data._ranks import Batch, ending_together, refusing_identical
+from steadyrun._data._ranks import Batch, ending_together, refusing_identical, refusing_unlike
 from steadyrun._data._source import Context, Epoch, Position, Source
 from steadyrun._data._stream import Stream
 from steadyrun._data._stream_parts import has_distributed_sampler, iterates_as_torch_does
@@ -190,14 +190,16 @@ class Feed:
         self._at.order_seed, self._at.new_seeds = self._context.seed, []
 
     def _open(self) -> Iterator[Batch]:
-        team, sources = self._context.team, self._sources
+        team, layout, sources = self._context.team, self._context.layout, self._sources
         epochs = [source.epoch(n) for source, n in zip(sources, self._offsets, strict=True)]
         batches = _zipped(epochs) if self._zipped else _alone(epochs[0])
         if self.is_mid_epoch:
             self._replay(epochs)
             self._catch_up()
-        if team.size > 1 and self._is_new and all(s.may_be_identical for s in sources):
-            batches = refusing_identical(batches, team)
+        if layout.is_split:
+            batches = refusing_unlike(batches, team, layout)
+        if layout.count > 1 and self._is_new and all(s.may_be_identical for s in sources):
+            batches = refusing_identical(batches, team, layout)
         if team.size > 1 and any(source.may_be_uneven for source in sources):
             batches = ending_together(batches, team)
         self._loaded, self._is_new = [], False
@@ -284,7 +286,7 @@ def _source(loader: Any, index: int, context: Context, at: Position) -> Source:
     parts = Parts(loader)
     is_prepared = any(map(_libraries.is_prepared, parts.readers()))
     is_shared_out = context.sharded or is_prepared or has_distributed_sampler(parts)
-    if context.team.size > 1 and not is_stream and not is_shared_out:
+    if context.layout.count > 1 and not is_stream and not is_shared_out:
         raise TypeError(
             f"A {name} has its own way to iterate, so its batches cannot be dealt out among the "
             "ranks. Give each rank its own share and pass sharded=True, or use a plain DataLoader."

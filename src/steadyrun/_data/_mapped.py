@@ -28,8 +28,8 @@ _LONGEST_KEPT = 2**22  # indices of an order: 32 MB in each checkpoint
 class Mapped:
     def __init__(self, loader: DataLoader[Any], index: int, context: Context, at: Position) -> None:
         self._loader, self._index, self._context, self._at = loader, index, context, at
-        team = context.team
-        order = self._order = Order(loader, team.rank, team.size, context.sharded)
+        team, layout = context.team, context.layout
+        order = self._order = Order(loader, layout.share, layout.count, context.sharded)
         parts = self._parts = Parts(loader)
         others = parts.around(loader, order.sampler)
         samplers = parts.within(order.sampler, without=others)
@@ -61,7 +61,7 @@ class Mapped:
         unit = "samples" if order.batch_size else f"batches of {self.facts['batch_size']}"
         self.layout = f"{unit} from a {type(order.sampler).__name__}"
         if order.is_private:
-            self.layout += f" on each of {team.size} ranks"
+            self.layout += f" on each of {team.size} ranks{layout.remark}"
 
     def batches_after(self, offset: int) -> int | None:
         return self._order.rounds_after(offset)
@@ -136,8 +136,8 @@ class Mapped:
         epoch = self._at.epoch
 
         def seed_at(offset: int) -> int:
-            seed, rank = self._context.seed, self._context.team.rank
-            return seeding.derive(seed, "fetch", self._index, epoch, offset, rank)
+            seed, share = self._context.seed, self._context.layout.share
+            return seeding.derive(seed, "fetch", self._index, epoch, offset, share)
 
         tasks: Iterator[tuple[Any, int, tuple[int, bool]]] = (
             (indices, seed_at(after), (after, last))

@@ -27,7 +27,8 @@ from steadyrun._data._outline import split_of
 from steadyrun._data._parts import Parts
 from steadyrun._data._source import length_of
 from steadyrun._data._stream_parts import iterates_as_torch_does
-from steadyrun.dist import Team
+from steadyrun._tensors import whole
+from steadyrun.dist import Layout, Team
 from steadyrun.errors import UsageError
 
 
@@ -38,7 +39,7 @@ def predict(fn: Callable[[Any], Any], loader: Iterable[Any]) -> Any:
     each sample, or a tuple or dict of those, and the rows are joined. Shuffling and `drop_last`
     are ignored. All ranks must call, with the same loader; they share the batches. Every call
     draws the same random numbers, and leaves the global generators as they were. Put the model in
-    eval mode yourself.
+    eval mode yourself. In a pipeline, `fn` returns None on all stages but the last.
 
     >>> import torch, steadyrun as sr
     >>> loader = torch.utils.data.DataLoader(range(5), batch_size=2)
@@ -46,19 +47,18 @@ def predict(fn: Callable[[Any], Any], loader: Iterable[Any]) -> Any:
     {'square': tensor([ 0,  1,  4,  9, 16])}
     """
     team = _team(torch.distributed.group.WORLD) if dist.is_initialized() else Team()
-    # The ranks of a tensor-parallel model need the same batch, so each then takes them all.
-    is_split = team.size > 1 and any(team.exchange(bool(dist.split_parameters())))
-    sharers = Team() if is_split else team
+    layout = dist.layout_for_any_model(team)
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     outputs = []
     with seeding.preserved(accelerator), torch.no_grad():
-        for batch, (index, counts) in _batches(loader, team, sharers):
+        for batch, (index, counts) in _batches(loader, team, layout):
             seeding.reseed(seeding.derive("predict", index), accelerator)
             output = fn(batch)
+            output = _map_leaves(_own_copy, output)  # fn may fill one buffer each time
             if counts:
-                outputs.append(_map_leaves(_own_copy, output))  # fn may fill one buffer each time
-    if sharers.size > 1:
-        shares = team.exchange(_map_leaves(_Travelling.of, outputs))
+                outputs.append(output)
+    if team.size > 1:
+        shares = _of_each_share(team.exchange(_map_leaves(_Travelling.of, outputs)), layout)
         in_turn = (share[turn : turn + 1] for turn in range(len(shares[0])) for share in shares)
         outputs = _map_leaves(_Travelling.arrive, list(chain.from_iterable(in_turn)))
     if not outputs:
@@ -71,14 +71,24 @@ def _team(world: object) -> Team:
     return Team.form()
 
 
-def _batches(loader: Any, team: Team, sharers: Team) -> Iterator[tuple[Any, tuple[int, bool]]]:
+def _of_each_share(by_rank: list[list[Any]], layout: Layout) -> list[list[Any]]:
+    """From the ranks that have this one's part of the model, unless they have returned nothing."""
+    place = layout.groups[layout.share].index(layout.rank)
+    shares = []
+    for ranks in layout.groups:
+        each = [by_rank[rank] for rank in (*ranks[place : place + 1], *reversed(ranks))]
+        shares.append(next((one for one in each if one and one[0] is not None), each[0]))
+    return shares
+
+
+def _batches(loader: Any, team: Team, layout: Layout) -> Iterator[tuple[Any, tuple[int, bool]]]:
     """This rank's batches, each with its number and whether it counts."""
     seeding.reseed(seeding.derive("predict"))
     if isinstance(loader, list):
         loader = DataLoader(loader, batch_size=None, collate_fn=lambda batch: batch)  # type: ignore[arg-type]
     loader, place = _libraries.unprepared(loader)
     if not iterates_as_torch_does(loader) or isinstance(loader.dataset, IterableDataset):
-        if team.size > 1:
+        if layout.count > 1:
             raise TypeError(
                 "On several ranks sr.predict needs a plain DataLoader over a map-style dataset, "
                 "to share out its samples. For a stream, loop yourself and use sr.dist.mean."
@@ -89,10 +99,10 @@ def _batches(loader: Any, team: Team, sharers: Team) -> Iterator[tuple[Any, tupl
     if team.size > 1:
         _check_alike((fingerprint_of(batches), length_of(loader.dataset), split_of(parts)), team)
     # Every rank calls fn equally often, since a sharded model's forward pass is a collective.
-    padded = len(batches) + -len(batches) % sharers.size
+    padded = len(batches) + -len(batches) % layout.count
     tasks = [
         (batches[i % len(batches)], seeding.derive("read", i), (i, i < len(batches)))
-        for i in range(sharers.rank, padded, sharers.size)
+        for i in range(layout.share, padded, layout.count)
     ]
     fetcher = Fetcher(loader, salt="")
     fetcher.hold(parts.generators(loader.dataset, loader.collate_fn))
@@ -125,7 +135,7 @@ def _check_alike(view: object, team: Team) -> None:
 
 def _own_copy(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.clone()
+        return whole(value).clone()
     return value.copy() if isinstance(value, np.ndarray) else value
 
 

@@ -9,37 +9,62 @@ from typing import Any
 
 from steadyrun import console
 from steadyrun._data._summary import summary
-from steadyrun.dist import Team
+from steadyrun.dist import Layout, Team
 from steadyrun.errors import UsageError
 
 # Some data, each loader's offset after it, and whether it ends the epoch.
 Batch = tuple[Any, list[int], bool]
 
 _COMPARED = 8  # batches
+_SHARE_BY_MESH = (
+    "Give all ranks the same plain DataLoader. A stream or a DistributedSampler must take its "
+    "share by the data-parallel dimension, as with mesh['dp'].get_local_rank()."
+)
+_BEGUN_BY_RANK = (
+    "The run was begun by a steadyrun that gave every rank its own, so its results are wrong. Use "
+    "a new folder, or go on from them with allow_change=['run.data_mesh']."
+)
 
 
-def refusing_identical(batches: Iterator[Batch], team: Team) -> Iterator[Batch]:
+def refusing_unlike(batches: Iterator[Batch], team: Team, layout: Layout) -> Iterator[Batch]:
+    """Ranks that compute one model together must begin with the same batch."""
+    ahead = list(islice(batches, 1))
+    marks = team.exchange(repr(summary(ahead[0][0])) if ahead else "")
+    for first, *others in layout.groups:
+        if unlike := [rank for rank in others if marks[rank] != marks[first]]:
+            raise UsageError(
+                f"Ranks {first} and {unlike[0]} compute one model together, but get different "
+                f"batches. {_BEGUN_BY_RANK if layout.by_rank else _SHARE_BY_MESH}"
+            )
+    while ahead:
+        yield ahead.pop()
+    yield from batches
+
+
+def refusing_identical(batches: Iterator[Batch], team: Team, layout: Layout) -> Iterator[Batch]:
     """Refuse data that varies, but is the same on two ranks. Constant data is a stand-in.
 
     It reads further ahead only while two ranks have had the same batches.
     """
     ahead: deque[Batch] = deque()
-    seen: list[tuple[str, ...]] = [()] * team.size
+    seen: list[tuple[str, ...]] = [()] * len(layout.groups)
     while len(ahead) < _COMPARED:
         ahead.extend(new := list(islice(batches, 1)))
-        marks = team.exchange(repr(summary(new.pop()[0])) if new else "")
+        marks = layout.one_of_each(team.exchange(repr(summary(new.pop()[0])) if new else ""))
         if not all(marks):
             break
         seen = [(*earlier, mark) for earlier, mark in zip(seen, marks, strict=True)]
-        if len(set(seen)) == team.size:
+        if len(set(seen)) == len(seen):
             break
     for marks_of_one, ranks in Counter(seen).items():
         if ranks > 1 and len(set(marks_of_one)) > 1:
-            first, second = [rank for rank, one in enumerate(seen) if one == marks_of_one][:2]
+            each = zip(layout.groups, seen, strict=True)
+            first, second = [group[0] for group, one in each if one == marks_of_one][:2]
             raise UsageError(
                 f"Ranks {first} and {second} get identical batches, so they would do the same work "
                 "twice. A stream must take its share by sr.dist.get_rank(), or seed its generator "
-                "with it. Where all ranks have the whole dataset, leave out sharded=True."
+                "with it. Where all ranks have the whole dataset, leave out sharded=True. If they "
+                "compute one model together, say so with Run(..., data_mesh=...)."
             )
     while ahead:
         yield ahead.popleft()

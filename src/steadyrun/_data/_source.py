@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from steadyrun._data._attributes import Attributes
-from steadyrun.dist import Team
+from steadyrun.dist import Layout, Team
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Context:
     # Inside `run.epochs`. A resume between two epochs then finds the loader as the code before the
     # inner loop has left it, which may have reseeded its generator or changed its transform.
     nested: bool = False
+    layout: Layout = field(default_factory=Layout)
 
 
 @dataclass

@@ -72,7 +72,7 @@ class Stream:
         self.facts = {"dataset_length": length, "batch_size": getattr(loader, "batch_size", None)}
         self.layout = (
             f"a stream with batch_size={self.facts['batch_size']} and num_workers={workers} "
-            f"on {context.team.size} rank(s)"
+            f"on {context.team.size} rank(s){context.layout.remark}"
         )
 
     def batches_after(self, offset: int) -> int | None:
@@ -164,7 +164,7 @@ class Stream:
         self.replays = not can_skip
         self._asked = offset if can_skip else 0
         self._reads = self._read(self._asked)
-        if self._alike is None and self._context.team.size > 1:
+        if self._alike is None and self._context.layout.count > 1:
             self._reads = self._read_alike_if_shared()
         return ((batch, (n, last)) for (batch, n), last in with_last(self._taken()))
 
@@ -204,7 +204,8 @@ class Stream:
         before, self._alike = self.attributes.snapshot(), True
         reads = self._read(0)
         first = list(islice(reads, 1))
-        marks = [repr(mark) for mark in self._context.team.exchange(self._marks.get(1)) if mark]
+        firsts = self._context.layout.one_of_each(self._context.team.exchange(self._marks.get(1)))
+        marks = [repr(mark) for mark in firsts if mark]
         if len(set(marks)) < len(marks):
             self._alike, self._marks = False, {}
             if not any(self._context.team.exchange(is_live(self._parts.readers()))):
@@ -216,8 +217,8 @@ class Stream:
 
     def _read(self, offset: int) -> Iterator[tuple[Any, int]]:
         """The batches after `offset`, each under its own seed and the state that it once had."""
-        rank, device = 0 if self._alike else self._context.team.rank, self._context.device
-        seed = seeding.derive(self._seed, "stream", self._index, self._epoch, rank)
+        share, device = 0 if self._alike else self._context.layout.share, self._context.device
+        seed = seeding.derive(self._seed, "stream", self._index, self._epoch, share)
         seeding.reseed(seed, device)
         has_workers = any(one.num_workers for one in self._parts.loaders())
         if self._renews_workers or not has_workers:

@@ -69,7 +69,17 @@ class Entry(msgspec.Struct, frozen=True):
             for start, length, whole in zip(piece.offset, piece.shape, self.shape, strict=True)
         )
         volume = sum(math.prod(piece.shape) for piece in self.pieces)
-        return len(set(corners)) == len(corners) and inside and volume == math.prod(self.shape)
+        is_whole = len(set(corners)) == len(corners) and inside and volume == math.prod(self.shape)
+        return is_whole and (len(corners) < 2 or self._is_grid())
+
+    def _is_grid(self) -> bool:
+        """Shards lie on a grid, so stretches of one dimension are the same or do not overlap."""
+        for dim, whole in enumerate(self.shape):
+            stretches = sorted({(p.offset[dim], p.shape[dim]) for p in self.pieces if p.size})
+            starts = [*(start for start, _ in stretches), whole]
+            if starts != [0, *(start + length for start, length in stretches)]:
+                return False
+        return True
 
 
 class File(msgspec.Struct, frozen=True):
@@ -281,4 +291,4 @@ def _check(manifest: Manifest) -> None:
             if piece.start + piece.size > manifest.files[piece.file].size:
                 raise ValueError(f"{key} lies outside {piece.file}")
         if not entry.is_covered:
-            raise ValueError(f"the pieces of {key} do not cover it")
+            raise ValueError(f"the pieces of {key} do not cover it: they overlap, or leave gaps")

@@ -48,6 +48,9 @@ class Phase(msgspec.Struct, frozen=True, kw_only=True):
     loaders: list[tuple[int, int | None]] = []
     seed: Seed  # for its order and its steps
     script_seed: Seed | None = None  # what the script set inside the block, before this loop
+    # Each rank's share of the data, unless that is its own number.
+    shares: list[Count] | None = None
+    by_rank: bool = False  # batches and seeds go by rank all the same, as in format 1
     ended_by: Ending | None = None
     best_step: Count | None = None  # as it ended, once another has begun
     # Settings that were allowed to change after it had ended, and their values as text.

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from datetime import timedelta
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -33,6 +33,9 @@ from steadyrun.errors import UsageError
 from steadyrun.metrics import Best, checked_sinks
 from steadyrun.schedule import FrequencyScheduler
 
+if TYPE_CHECKING:
+    from torch.distributed import DeviceMesh, ProcessGroup
+
 
 class Run:
     """A training loop that can be killed, and ends with the same bits when it is run again.
@@ -50,6 +53,8 @@ class Run:
     - `fork_from`: a checkpoint or run that a new folder starts from.
     - `log_to`: further sinks for metrics: `"tensorboard"`, or functions that take a row.
     - `watchdog`: if no step finishes in this time, show every thread's stack and exit.
+    - `data_mesh`: the `DeviceMesh` or process group along which ranks get different batches. It is
+      needed only for a model that is split in a way that its parameters do not show.
 
     >>> import torch, steadyrun as sr
     >>> with sr.Run("runs/first", {"lr": 0.1}, save_every=2) as run:
@@ -78,6 +83,7 @@ class Run:
         fork_from: str | os.PathLike[str] | None = None,
         log_to: str | Iterable[str | Callable[[dict[str, Any]], object]] = (),
         watchdog: float | str | timedelta | None = None,
+        data_mesh: DeviceMesh | ProcessGroup | None = None,
     ) -> None:
         self._options = Options(
             dir=Path(paths.absolute(dir)),
@@ -91,6 +97,7 @@ class Run:
             fork_from=None if fork_from is None else Path(paths.absolute(fork_from)),
             log_to=checked_sinks(log_to),
             watchdog=None if watchdog is None else duration("watchdog", watchdog),
+            data_mesh=data_mesh,
         )
         self._entered: Session | None = None
         self._cleanup: ExitStack | None = None

@@ -23,7 +23,9 @@ class Health:
 
     def note_start(self, snapshot: Snapshot) -> None:
         keys = self._weights_in(snapshot)
-        found = {leaf.key: _worst(leaf.tensor) for leaf in snapshot.leaves if leaf.key in keys}
+        found: dict[str, int] = {}
+        for leaf in (leaf for leaf in snapshot.leaves if leaf.key in keys):
+            found[leaf.key] = max(_worst(leaf.tensor), found.get(leaf.key, _FINITE))
         # Memory that was never written may hold NaN, but not in every weight.
         self._at_first = {} if set(found.values()) == {_NAN} else found
 
@@ -54,7 +56,7 @@ class Health:
 
 
 def _place(tensor: torch.Tensor) -> object:
-    local = local_part(tensor).tensor
+    local = local_part(tensor)
     return (local.device, local.data_ptr()) if local.layout == torch.strided else None
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from steadyrun._data import Feed, Step
 from steadyrun._format import Ending, Phase
 from steadyrun._tracking import Wrapper
+from steadyrun.dist import Layout
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Loop:
         self.feed: Feed | None = None
         self.settings: dict[str, Any] = {}  # of the data, once there has been any
         self.loaders: list[tuple[int, int | None]] = []  # see `Phase`
+        self.layout = Layout()
         self.wrappers: list[Wrapper] = []
         self.meets = False  # all ranks are likely to wait for each other after this step
         self.is_open = True
@@ -78,6 +80,7 @@ class Loop:
         self._batches: Iterator[Step] | None = None
 
     def as_phase(self) -> Phase:
+        shares = list(self.layout.shares)
         return Phase(
             first_step=self.first_step,
             numbering=self.plan.numbering,
@@ -86,6 +89,8 @@ class Loop:
             loaders=self.loaders,
             seed=self.seed,
             script_seed=self._script_seed,
+            shares=None if shares == list(range(len(shares))) else shares,
+            by_rank=self.layout.by_rank,
             ended_by=self.ended_by,
         )
 

@@ -60,6 +60,7 @@ class Options:
     fork_from: Path | None
     log_to: list[Sink]
     watchdog: float | None
+    data_mesh: object = None
     heeds_slurm: bool = True  # whether the job's time limit stops the run
 
 

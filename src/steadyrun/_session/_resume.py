@@ -25,7 +25,7 @@ from steadyrun._session._options import Options
 from steadyrun._session._positions import Position, loaders_built, may_be_another
 from steadyrun._tracking import DATA, DDP, Registry
 from steadyrun.checkpoint import Checkpoints, Reader
-from steadyrun.dist import Team
+from steadyrun.dist import Layout, Team
 from steadyrun.errors import ChangeError, DamagedCheckpointError
 
 _PAST = "run.phases"  # permits what cannot reach a finished phase
@@ -136,7 +136,7 @@ class Resume:
         if not self.is_past(index) and meta.world_size != self._team.size:
             self.changes.append(Change("run.world_size", meta.world_size, self._team.size))
             now = loop.settings or stored.settings
-            console.warn(_about_ranks(meta.world_size, stored.settings, self._team.size, now))
+            console.warn(_about_ranks(meta.world_size, stored, loop.layout, now))
         if loop.is_nested:
             loop.settings = stored.settings
             self.position = Position(reader.read(DATA), stored.settings)
@@ -286,7 +286,8 @@ def _shape(numbering: tuple[int, int] | None) -> str:
     return f"run.epochs{f' from {start}' * bool(start)}{f' by {stride}' * (stride != 1)}"
 
 
-def _about_ranks(then: int, settings: dict[str, Any], now: int, new: dict[str, Any]) -> str:
+def _about_ranks(then: int, stored: Phase, layout: Layout, new: dict[str, Any]) -> str:
+    settings, now = stored.settings, len(layout.shares)
     text = (
         f"The checkpoint is from {then} process(es), and now there are {now}. "
         "The run goes on with the samples that remain, but it is no longer exact: its bits will "
@@ -294,7 +295,9 @@ def _about_ranks(then: int, settings: dict[str, Any], now: int, new: dict[str, A
     )
     if type(settings.get("batch_size")) is not int or type(new.get("batch_size")) is not int:
         return text
-    before = then * settings["batch_size"] * settings["accumulate"]
-    after = now * new["batch_size"] * new["accumulate"]
+    before = (
+        len(set(stored.shares or range(then))) * settings["batch_size"] * settings["accumulate"]
+    )
+    after = layout.count * new["batch_size"] * new["accumulate"]
     size = f"stays {after}" if before == after else f"goes from {before} to {after}"
     return f"{text} The global batch size {size}."

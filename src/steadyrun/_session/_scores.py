@@ -26,6 +26,7 @@ class Scores:
         self._hinted: set[str] = set()
         self.logged: list[float] = []  # in this step, on this rank
         self._scored: Snapshot | None = None
+        self.needs_all = False  # the ranks hold different parts of the model
 
     def load(self, meta: Meta | None) -> None:
         self._known = [] if meta is None else [*filter(None, [meta.best]), *meta.earlier_bests]
@@ -63,7 +64,7 @@ class Scores:
 
     def to_store(self, scored: Snapshot | None, has_changed: bool) -> Snapshot | None:
         """On every rank, for a new best: the copy, unless the step's checkpoint has the same."""
-        mine = scored is not None, has_changed, scored and scored.sharded
+        mine = scored is not None, has_changed, self.needs_all or (scored and scored.sharded)
         views = self._team.exchange(mine) if self._team.connected else [mine]
         have, changed, sharded = zip(*views, strict=True)
         if not any(changed):

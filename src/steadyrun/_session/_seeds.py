@@ -55,6 +55,7 @@ class Seeds:
         self._team, self._device = team, device
         self._base = chosen.seed  # with what the script has set before each loop so far
         self._seed = chosen.seed  # the present loop's
+        self.share = team.rank  # of the data: ranks that read the same must draw the same
         self._steps: Iterator[int] = iter(())
         seeding.set_seed(chosen.entry)
         self._ours = torch.initial_seed()
@@ -83,8 +84,8 @@ class Seeds:
         return self._seed, own, changes
 
     def count_from(self, step: int) -> None:
-        seed, rank = self._seed, self._team.rank
-        self._steps = in_bursts(seeding.derive(seed, "step", n, rank) for n in count(step))
+        seed, share = self._seed, self.share
+        self._steps = in_bursts(seeding.derive(seed, "step", n, share) for n in count(step))
 
     def next_step(self) -> None:
         seeding.reseed(next(self._steps), self._device)
@@ -94,11 +95,11 @@ class Seeds:
         seeding.reseed(seeding.derive(self._seed, "before epoch", epoch), self._device)
 
     def after_pass(self, step: int) -> None:
-        seed = seeding.derive(self._seed, "after epoch", step, self._team.rank)
+        seed = seeding.derive(self._seed, "after epoch", step, self.share)
         seeding.reseed(seed, self._device)
 
     def after_loop(self, step: int) -> None:
-        seeding.reseed(seeding.derive(self._seed, "after", step, self._team.rank), self._device)
+        seeding.reseed(seeding.derive(self._seed, "after", step, self.share), self._device)
         self._ours = torch.initial_seed()
 
     def close(self) -> None:

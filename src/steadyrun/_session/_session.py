@@ -25,6 +25,7 @@ from steadyrun._session._history import History, uncounted
 from steadyrun._session._loop import Data, Loop, Plan
 from steadyrun._session._observer import Broadcast, Observer
 from steadyrun._session._options import Options
+from steadyrun._session._parallel import Parallel
 from steadyrun._session._resume import Resume
 from steadyrun._session._saver import Capture, Saver
 from steadyrun._session._scores import Scores
@@ -57,6 +58,8 @@ class Session:
         self._seeds = Seeds(attempt.found.seeding, team, attempt.device)
         for close in (self.checkpoints.close, self.registry.close, self._seeds.close, events.close):
             cleanup.callback(close)
+        self._parallel = Parallel(options, team, self.registry)
+        cleanup.callback(self._parallel.close)
         self.saver = Saver(
             options,
             attempt.found.seeding,
@@ -209,6 +212,8 @@ class Session:
             number, resume.stored(number), resume.is_allowed, is_past=resume.is_past(number)
         )
         loop = Loop(plan, number, before.step if before else 0, seed, script_seed)
+        loop.layout = self._parallel.enter_loop(plan, number, resume)
+        self._seeds.share, self.scores.needs_all = loop.layout.share, self.registry.has_parts
         if plan.data is not None:
             self._connect(loop, plan.data)
         if self.team.size > 1:
@@ -238,6 +243,7 @@ class Session:
             self.history.load(meta)
             self.scores.load(meta)
             self._agreement.finishing, self.saver.step = meta.finishing, meta.step
+            self._parallel.refuse_a_wrong_past(loop, resume.stored(loop.number))
         if self.wishes.finish:
             loop.ended_by = loop.ended_by or "finish"
         if not resume.is_past(loop.number):
@@ -250,7 +256,14 @@ class Session:
         resume, device, old = self._begin_resume(), self.attempt.device, loop.data
         holds, replaying = self.registry.holds, self._replaying
         context = Context(
-            loop.seed, self.team, device, data.sharded, holds, replaying, loop.is_nested
+            loop.seed,
+            self.team,
+            device,
+            data.sharded,
+            holds,
+            replaying,
+            loop.is_nested,
+            loop.layout,
         )
 
         def new_feed() -> Feed:

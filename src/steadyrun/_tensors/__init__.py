@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from steadyrun._tensors._fill import Transfer, fill, transfers
     from steadyrun._tensors._fingerprint import HASHED, fingerprint
     from steadyrun._tensors._memory import (
+        blocks,
         dtype_name,
         dtype_named,
         is_lazy,

@@ -66,14 +66,14 @@ class History:
 
 def hash_leaves(leaves: list[Leaf]) -> dict[Content, Leaf]:
     def hash_group(group: list[Leaf]) -> dict[str, str]:
-        return {leaf.key: digest(raw_bytes(leaf.tensor)) for leaf in group}
+        return {leaf.name: digest(raw_bytes(leaf.tensor)) for leaf in group}
 
     def content(leaf: Leaf) -> Content:
         box = tuple(leaf.tensor.shape), tuple(leaf.offset), tuple(leaf.shape)
-        return Content(leaf.key, hashes[leaf.key], leaf.tensor.dtype, *box)
+        return Content(leaf.key, hashes[leaf.name], leaf.tensor.dtype, *box)
 
     hashes = hash_group([leaf for leaf in leaves if leaf.tensor.nbytes < _SMALL_BYTES])
-    for found in in_threads(hash_group, _groups([x for x in leaves if x.key not in hashes])):
+    for found in in_threads(hash_group, _groups([x for x in leaves if x.name not in hashes])):
         hashes |= found
     return {content(leaf): leaf for leaf in leaves}
 
@@ -96,7 +96,7 @@ def write_leaves(
     todo = {content: leaf for content, leaf in leaves.items() if content not in done}
     groups = _groups([leaf for content, leaf in todo.items() if content in unchanged])
     groups += _groups([leaf for content, leaf in todo.items() if content not in unchanged])
-    contents = {content.key: content for content in todo}
+    contents = {leaf.name: content for content, leaf in todo.items()}
     jobs = list(enumerate(groups, len(donors)))
     return linked + in_threads(lambda job: _write_file(path(job[0]), job[1], contents), jobs)
 
@@ -131,7 +131,7 @@ def _write_file(path: Path, leaves: list[Leaf], contents: dict[str, Content]) ->
     index, starts, end = {}, [], 0
     for leaf in leaves:
         tensor = leaf.tensor
-        index[leaf.key] = {
+        index[leaf.name] = {
             "dtype": WRITTEN_AS.get(tensor.dtype, "U8"),
             "shape": (*tensor.shape,) if tensor.dtype in WRITTEN_AS else (tensor.nbytes,),
             "data_offsets": (end, end + tensor.nbytes),
@@ -151,6 +151,6 @@ def _write_file(path: Path, leaves: list[Leaf], contents: dict[str, Content]) ->
 
     spans = {}
     for leaf, start in zip(leaves, starts, strict=True):
-        content = contents[leaf.key]
+        content = contents[leaf.name]
         spans[content] = Span(len(header) + start, leaf.tensor.nbytes, content.hash)
     return Written(path, File(len(header) + end, len(header), digest(header)), spans)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from steadyrun._format import Entry, Piece, damaged, reading
-from steadyrun._tensors._memory import is_raw, local_part, raw_bytes, wait_for_gpus
+from steadyrun._tensors._memory import blocks, is_raw, raw_bytes, wait_for_gpus
 from steadyrun._threads import in_threads
 
 _BUFFER_BYTES = 8 * 2**20  # for each thread, where bytes cannot be read straight into place
@@ -38,9 +39,8 @@ class Transfer(NamedTuple):
 
 
 def transfers(entry: Entry, destination: torch.Tensor) -> list[Transfer]:
-    local, offset = local_part(destination)
     found = []
-    for piece in entry.pieces:
+    for (local, offset), piece in product(blocks(destination), entry.pieces):
         source, target = [], []
         for corner, length, start, size in zip(
             piece.offset, piece.shape, offset, local.shape, strict=True

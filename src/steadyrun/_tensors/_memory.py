@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import math
 import sys
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +16,9 @@ from steadyrun import _torch_private
 from steadyrun._format import Place, unstorable
 
 
-class Shard(NamedTuple):
+class Block(NamedTuple):
+    """A box within a tensor."""
+
     tensor: torch.Tensor
     offset: list[int]
 
@@ -33,35 +37,78 @@ def whole(tensor: Any) -> Any:
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
-def local_part(tensor: Any, place: Place = ("A tensor",)) -> Shard:
+def local_part(tensor: Any) -> torch.Tensor:
+    local: torch.Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+    return local
+
+
+def blocks(tensor: Any, place: Place = ("A tensor",)) -> list[Block]:
+    """Views of this rank's part. There are several for a strided shard, as of a fused QKV."""
+    local = local_part(tensor)
     if not is_sharded(tensor):
-        return Shard(tensor.detach(), [0] * tensor.ndim)
-    if placement := _odd_placement(tensor):
-        raise unstorable(
-            place,
-            f"placed as {placement}",
-            "Each rank must hold one block of a tensor: use only Shard and Replicate, with a "
-            "tensor of its own for each part of a fused weight.",
-        )
-    return Shard(tensor.detach().to_local(), _torch_private.shard_offset(tensor))
+        return [Block(local, [0] * tensor.ndim)]
+    cuts = _cuts(tensor, place)
+    if all(cut.stride == 1 for cut in cuts) or not local.numel():
+        return [Block(local, _torch_private.shard_offset(tensor))]
+    found = [Block(local, [])]
+    for dim, size in enumerate(tensor.shape):
+        runs = _runs(size, tuple(cut for cut in cuts if cut.dim == dim))
+        lengths = [length for _, length in runs]
+        if sum(lengths) != local.shape[dim]:
+            raise _unknown(place, tensor.placements)
+        found = [
+            Block(part, [*offset, start])
+            for box, offset in found
+            for part, (start, _) in zip(box.split(lengths, dim), runs, strict=True)
+        ]
+    return found
 
 
-def _odd_placement(sharded: Any) -> str | None:
-    """A placement of a DTensor under which a rank's part may not be one block of its values."""
+class _Cut(NamedTuple):
+    """A dimension is cut into `stride` parts, and this rank keeps its chunk of each."""
+
+    dim: int
+    stride: int
+    index_of_rank: int
+    ranks: int
+
+
+def _cuts(sharded: Any, place: Place) -> list[_Cut]:
+    """In the order in which they were made."""
     from torch.distributed.tensor import Replicate, Shard
 
-    splits = zip(sharded.placements, sharded.device_mesh.shape, strict=True)
-    later: list[tuple[int, int]] = []  # the tensor's dimension, and the ranks that split it
-    for placement, ranks in reversed(list(splits)):
+    mesh, cuts = sharded.device_mesh, list[_Cut]()
+    each = zip(
+        sharded.placements, mesh.get_coordinate() or mesh.ndim * [0], mesh.shape, strict=True
+    )
+    for placement, index, ranks in reversed(list(each)):
         if type(placement) is Replicate:
             continue
-        if type(placement) is not Shard:
-            stride = _torch_private.split_factor(placement)
-            # FSDP2 over tensor parallelism strides by the later splits, which leaves one block.
-            if not stride or stride != math.prod(n for dim, n in later if dim == placement.dim):
-                return repr(placement)
-        later.append((placement.dim, ranks))
-    return None
+        stride = 1 if type(placement) is Shard else _torch_private.split_factor(placement)
+        if not stride:
+            raise _unknown(place, placement)
+        later = math.prod(cut.ranks for cut in cuts if cut.dim == placement.dim)
+        if stride == later > 1:  # how FSDP2 says that it came after tensor parallelism
+            cuts.append(_Cut(placement.dim, 1, index, ranks))
+        else:
+            cuts.insert(0, _Cut(placement.dim, stride, index, ranks))
+    return cuts
+
+
+@lru_cache(maxsize=256)
+def _runs(size: int, cuts: tuple[_Cut, ...]) -> list[tuple[int, int]]:
+    """The start and length of each stretch of a dimension that this rank keeps."""
+    kept = torch.arange(size, device="cpu")
+    for _, stride, index, ranks in cuts:
+        chunks = (part.chunk(ranks)[index : index + 1] for part in kept.chunk(stride))
+        kept = torch.cat([kept[:0], *itertools.chain(*chunks)])
+    ends = (kept.diff() != 1).nonzero().flatten() + 1
+    return [(int(run[0]), len(run)) for run in kept.tensor_split(ends) if len(run)]
+
+
+def _unknown(place: Place, placement: object) -> Exception:
+    repair = "Bring it to Shard or Replicate first, with redistribute()."
+    return unstorable(place, f"placed as {placement!r}", repair)
 
 
 def is_raw(tensor: torch.Tensor) -> bool:

@@ -44,28 +44,42 @@ def _balanced(leaves: Iterable[Leaf], ranks: int) -> dict[str, int]:
     return chosen
 
 
-def lay_out(offers: list[list[Content]], files: list[Written]) -> tuple[Tensors, list[Tensors]]:
-    """Each tensor as the lowest ranks hold it, and for each rank those that it holds otherwise."""
+def lay_out(
+    offers: list[list[Content]], homes: list[dict[str, int]], files: list[Written]
+) -> tuple[Tensors, list[Tensors]]:
+    """Each tensor as the lowest ranks hold it, and for each rank those that it holds otherwise.
+
+    `homes` has each rank's meshes by their lowest rank, where that is not 0. Two stages of a
+    pipeline may use one key, and the shards of one must not fill the gaps in the other's.
+    """
     pieces = {content: written.piece(content) for written in files for content in written.spans}
     boxes: dict[object, dict[object, Content]] = defaultdict(dict)
-    firsts: dict[str, Content] = {}
-    for offer in offers:
+    firsts: dict[str, object] = {}
+    for offer, home in zip(offers, homes, strict=True):
         for content in offer:
-            firsts.setdefault(content.key, content)
-            boxes[_tensor_of(content)].setdefault(_box_of(content), content)
+            tensor = _tensor_of(content), home.get(content.key, 0)
+            firsts.setdefault(content.key, tensor)
+            boxes[tensor].setdefault(_box_of(content), content)
 
-    def entry(content: Content) -> Entry:
-        parts = boxes[_tensor_of(content)] | {_box_of(content): content}
-        found = Entry(dtype_name(content.dtype), content.whole, [pieces[c] for c in parts.values()])
+    def entry(parts: dict[object, Content]) -> Entry:
+        key, _, dtype, _, _, whole = next(iter(parts.values()))
+        found = Entry(dtype_name(dtype), whole, [pieces[c] for c in parts.values()])
         if not found.is_covered:
-            raise StateError(
-                f"The shards of {content.key} that the ranks hold do not add up to it."
-            )
+            raise StateError(f"The shards of {key} that the ranks hold do not add up to it.")
         return found
 
-    common = {c for first in firsts.values() for c in boxes[_tensor_of(first)].values()}
-    own = [{c.key: entry(c) for c in offer if c not in common} for offer in offers]
-    return {key: entry(first) for key, first in firsts.items()}, own
+    usual = {key: boxes[tensor] for key, tensor in firsts.items()}
+    unusual = {t for t, parts in boxes.items() if parts != usual[next(iter(parts.values())).key]}
+
+    def own(offer: list[Content], home: dict[str, int]) -> Tensors:
+        found: dict[str, dict[object, Content]] = {}
+        for content in offer:
+            tensor, box = (_tensor_of(content), home.get(content.key, 0)), _box_of(content)
+            if tensor in unusual or boxes[tensor][box] != content:
+                found[content.key] = found.get(content.key, boxes[tensor]) | {box: content}
+        return {key: entry(parts) for key, parts in found.items()}
+
+    return {key: entry(parts) for key, parts in usual.items()}, list(map(own, offers, homes))
 
 
 def _tensor_of(content: Content) -> object:

@@ -21,12 +21,19 @@ _INLINE_BYTES = 256  # a replay buffer's many small arrays go into the tree itse
 class Leaf:
     key: str
     places: list[Place]  # where the state holds it, from its top-level name on; several if tied
-    tensor: torch.Tensor  # this rank's part
+    tensor: torch.Tensor  # this rank's part, or one block of it
     shape: list[int]  # of the whole
     offset: list[int]
     own: bool  # it is expected to differ between ranks
     frozen: bool
     learns: bool = False  # the state holds it with requires_grad
+    suffix: str = ""  # tells the further blocks of one tensor apart
+    home: int = 0  # the lowest rank of its mesh
+
+    @property
+    def name(self) -> str:
+        """In its file."""
+        return self.key + self.suffix
 
     @property
     def is_replica(self) -> bool:
@@ -65,6 +72,7 @@ class _TensorEncoder(Encoder):
         self.sharded = False
         self._own, self._frozen = own, frozen
         self._keys = {"__metadata__"}  # safetensors reserves it
+        self._homes: dict[int, int] = {}
         self._tied: dict[object, tuple[Leaf, Json]] = {}
 
     def encode_other(self, value: Any, place: Place) -> Json:
@@ -138,7 +146,8 @@ class _TensorEncoder(Encoder):
     def _leaf(self, node: Json, tensor: torch.Tensor, place: Place) -> Json:
         """Returns `node`, with the key under which `tensor` is stored."""
         sharded = _memory.is_sharded(tensor)
-        local, offset = _memory.local_part(tensor, place)
+        blocks = _memory.blocks(tensor, place)
+        local = blocks[0].tensor
         # An empty shard has no address, so ranks could not agree on which shards are tied.
         identity = None if sharded or not local.numel() else _identity(local)
         if identity in self._tied:
@@ -156,11 +165,23 @@ class _TensorEncoder(Encoder):
         if sharded and tensor.device_mesh.get_coordinate() is None:  # type: ignore[attr-defined]
             return node  # this rank holds no part of it
         own, frozen = place[:1] in self._own or place[:2] in self._own, place[:2] in self._frozen
-        self.leaves[key] = Leaf(key, [place], local, list(tensor.shape), offset, own, frozen)
-        self.leaves[key].learns = tensor.requires_grad and tensor.is_leaf
+        learns, home = tensor.requires_grad and tensor.is_leaf, self._home(tensor) if sharded else 0
+        for index, (block, offset) in enumerate(blocks):
+            leaf = Leaf(key, [place], block, list(tensor.shape), offset, own, frozen, learns)
+            leaf.home = home
+            while index and leaf.name in self._keys:
+                leaf.suffix += f"#{index}"
+            self._keys.add(leaf.name)
+            self.leaves[leaf.name] = leaf
         if identity is not None:
             self._tied[identity] = self.leaves[key], node
         return node
+
+    def _home(self, sharded: Any) -> int:
+        mesh = sharded.device_mesh
+        if id(mesh) not in self._homes:
+            self._homes[id(mesh)] = int(mesh.mesh.min())
+        return self._homes[id(mesh)]
 
 
 def _identity(t: torch.Tensor) -> object:

@@ -6,6 +6,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from steadyrun._tracking._ddp import Wrapper, wrappers_of
     from steadyrun._tracking._markers import per_rank, state, trainable
+    from steadyrun._tracking._parallel import Spread
     from steadyrun._tracking._registry import Registry
     from steadyrun._tracking._stored import DATA, DDP
 else:

@@ -66,6 +66,7 @@ class ModuleAdapter(Adapter):
             "metrics": _torchmetrics.state(self.obj),
             "attributes": self._attributes.capture(),
             "peft": self._peft_adapter(),
+            "not_parameters": sorted(self._stored_state().keys() - self.parameters().keys()),
         }
 
     def _peft_adapter(self) -> PeftAdapter | None:

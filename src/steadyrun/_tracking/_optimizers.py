@@ -110,8 +110,11 @@ class OptimizerAdapter(Adapter):
         pairs = zip(self._stored_order, notes["strides"], strict=True)
         self._in_new_layout = {id(p) for p, old in pairs if old != self._built_strides.get(id(p))}
         stored.read_extras(self._parameter_at)
-        self._set(stored.read(self._destinations()))
+        self._take_state(stored)
         self.applied.start_over(are_kept=notes["keeps_gradients"])
+
+    def _take_state(self, stored: Stored) -> None:
+        self._set(stored.read(self._destinations()))
 
     def _parameter_at(self, place: Place, stored: torch.Tensor) -> torch.Tensor:
         parameter: Any = self._stored_order[cast("int", place[2])]

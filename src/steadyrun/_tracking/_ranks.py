@@ -23,7 +23,8 @@ def check_same_names(team: Team, adapters: Iterable[Adapter]) -> None:
         if names := sorted({name for name, *_ in set(theirs) ^ set(tracked[0])}):
             raise UsageError(
                 f"Ranks 0 and {rank} do not track {', '.join(names)} alike. Track the same names "
-                "and kinds on every rank, with sr.per_rank(...) around what is each rank's own."
+                "and kinds on every rank, with sr.per_rank(...) around what is each rank's own. "
+                "The stages of a pipeline go under one name."
             )
 
 

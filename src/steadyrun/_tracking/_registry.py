@@ -21,13 +21,14 @@ from steadyrun._tracking._gymnasium import EnvironmentAdapter
 from steadyrun._tracking._markers import PerRank
 from steadyrun._tracking._modules import ModuleAdapter
 from steadyrun._tracking._optimizers import OptimizerAdapter
-from steadyrun._tracking._parallel import refuse_split_models
+from steadyrun._tracking._parallel import Spread
 from steadyrun._tracking._restore import Restore
 from steadyrun._tracking._schedulers import SchedulerAdapter
 from steadyrun._tracking._secrets import hidden_in
 from steadyrun._tracking._small_kinds import EMAAdapter, GeneratorAdapter, ScalerAdapter
 from steadyrun._tracking._stored import EXTRAS, GRADIENTS, NOTES
 from steadyrun._tracking._trainable import TrainableAdapter
+from steadyrun._tracking._zero import ZeroAdapter
 from steadyrun.checkpoint import Reader
 from steadyrun.dist import Team
 from steadyrun.errors import StateError, UsageError
@@ -40,6 +41,7 @@ _ADAPTERS: list[type[Adapter]] = [
     EnvironmentAdapter,
     TrainableAdapter,
     ModuleAdapter,
+    ZeroAdapter,
     OptimizerAdapter,
     SchedulerAdapter,
     ScalerAdapter,
@@ -57,6 +59,7 @@ class Registry:
         self._objects: dict[str, Adapter] = {}
         self._as_built: dict[str, AsBuilt] = {}
         self._warned: set[str] = set()
+        self.has_parts = False  # no rank's state stands for that of the others
 
     @without_collections()
     def add(self, name: str, obj: Any) -> None:
@@ -127,19 +130,25 @@ class Registry:
     @without_collections()
     def note_as_built(self) -> None:
         """On all ranks, as a loop is entered. An object is noted when it is first seen here."""
-        for adapter in list(self._objects.values()):
-            for key, part in adapter.parts().items():
-                if not self._covers(part):
-                    self.add(f"{adapter.name}.{key}", part)
-        _ranks.check_same_names(self._team, self._objects.values())
-        if self._objects.keys() != self._as_built.keys():
-            refuse_split_models(self._team, self._objects.values())
+        self._complete()
         for name, adapter in self._objects.items():
             if name not in self._as_built:
                 _check_storable(adapter)  # the script may have added to it since
                 adapter.note_as_built()
                 self._as_built[name] = AsBuilt(adapter)
             adapter.enter_loop()
+
+    def spread(self) -> Spread:
+        """On all ranks: how the tracked models are spread over them."""
+        self._complete()
+        return Spread(self._team, self._objects.values())
+
+    def _complete(self) -> None:
+        for adapter in list(self._objects.values()):
+            for key, part in adapter.parts().items():
+                if not self._covers(part):
+                    self.add(f"{adapter.name}.{key}", part)
+        _ranks.check_same_names(self._team, self._objects.values())
 
     def _covers(self, part: Any) -> bool:
         """Whether it is tracked already, perhaps with or without a wrapper."""
@@ -185,6 +194,7 @@ class Registry:
             applied = (adapter.applied for adapter in self._optimizers())
             state[GRADIENTS] = _gradients.capture(self.trained_parameters(), applied)
             per_rank = [name for name, adapter in objects.items() if adapter.scope == "rank"]
+            per_rank = list(objects) if self.has_parts else per_rank
             own: set[Place] = {(prefix + name,) for name in (*per_rank, *ours, NOTES, GRADIENTS)}
             own |= {(prefix + EXTRAS, name) for name in per_rank}
             own |= {(prefix + name, key) for name, a in objects.items() for key in a.own_keys()}
@@ -194,6 +204,9 @@ class Registry:
                     hidden.enter_context(hidden_in(state[name], built.secrets))
                 state = {prefix + name: value for name, value in state.items()}
                 snapshot = take_snapshot(state, own=own, frozen=frozen)
+            snapshot.sharded |= self.has_parts or any(
+                type(a) is ZeroAdapter for a in objects.values()
+            )
             yield snapshot
 
     @without_collections()

@@ -12,6 +12,7 @@ import torch
 
 from steadyrun._format import (
     Decoder,
+    Entry,
     Json,
     Manifest,
     Place,
@@ -62,6 +63,13 @@ class Reader:
         node = self._node(place)
         with interpreting(self.manifest.folder):
             return _Outliner(self).decode(node, place)
+
+    def entries(self, *place: Hashable) -> dict[Any, Entry]:
+        """Where the tensors of the dict at `place` are stored. Equal entries have equal values."""
+        nodes = self._children(self._node(place)).items()
+        with interpreting(self.manifest.folder):
+            tensors = ((k, n) for k, n in nodes if type(n) is dict and n.get("$") == "tensor")
+            return {key: self.tensors[node["key"]] for key, node in tensors}
 
     def bind(self, shared: Shared, name: str, live: Mapping[Place, object]) -> bool:
         """Say which objects are restored in place, by their places within `name`.

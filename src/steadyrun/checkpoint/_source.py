@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from steadyrun import dist
 from steadyrun._format import MANIFEST, Manifest, interpreting, is_our_checkpoint, read_manifest
 from steadyrun.checkpoint import _find
-from steadyrun.checkpoint._choice import use_checkpoint
+from steadyrun.checkpoint._choice import saving, use_checkpoint
 from steadyrun.checkpoint._foreign._averages import averages_within, holders, without_holder
 from steadyrun.checkpoint._foreign._choose import Nameless, choose
 from steadyrun.checkpoint._foreign._layout import SHARD, is_ema
@@ -19,6 +20,7 @@ from steadyrun.checkpoint._foreign._nameless import Hints, name_averages
 from steadyrun.checkpoint._foreign._open import model_file, open_foreign
 from steadyrun.checkpoint._foreign._outline import outline_of, under
 from steadyrun.checkpoint._names import is_checkpoint
+from steadyrun.checkpoint._parts import joined, weights_at
 from steadyrun.checkpoint._peft import PeftAdapter, adapter_beside
 from steadyrun.checkpoint._reader import Reader
 from steadyrun.checkpoint._strip import clean_keys
@@ -87,17 +89,24 @@ def checked_prefix(prefix: object) -> str:
 
 
 def use_source(
-    source: str | os.PathLike[str], at: str | int, name: str | None, use: Callable[[Source], T]
+    source: str | os.PathLike[str],
+    at: str | int,
+    name: str | None,
+    use: Callable[[Source], T],
+    keys: Collection[str] = (),
 ) -> T:
-    """Call `use` on the model meant; again, if a live run prunes it meanwhile."""
+    """Call `use` on the model meant; again, if a live run prunes it meanwhile.
+
+    `keys` are those of the model that is to take the weights, if there is one.
+    """
     at = _find.checked_choice(at)
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name is text, such as 'ema', or None; not {name!r}")
     path = _resolve(Path(source).expanduser(), at)
     if not _find.is_series(path, at):
-        return use(_open(path, name))
+        return use(_open(path, name, keys))
     layer = Manifest.as_scored if at == "best" else Manifest.as_final
-    return use_checkpoint(path, at, lambda manifest: use(_ours(layer(manifest), name)))
+    return use_checkpoint(path, at, lambda manifest: use(_ours(layer(manifest), name, keys)))
 
 
 def _resolve(path: Path, at: str | int) -> Path:
@@ -122,9 +131,9 @@ def _refuse_loose_shards(folder: Path) -> None:
             )
 
 
-def _open(path: Path, name: str | None) -> Source:
+def _open(path: Path, name: str | None, keys: Collection[str]) -> Source:
     if is_our_checkpoint(path):
-        return _ours(read_manifest(path).as_final(), name)
+        return _ours(read_manifest(path).as_final(), name, keys)
     file, inner_name = model_file(path, name)
     try:
         weights, averages = choose(open_foreign(file), inner_name, path)
@@ -136,14 +145,16 @@ def _open(path: Path, name: str | None) -> Source:
     return Source(path, weights, averages, adapter=adapter, is_adapter=adapter is not None)
 
 
-def _ours(manifest: Manifest, name: str | None) -> Source:
-    reader, path = Reader(manifest), manifest.folder
+def _ours(manifest: Manifest, name: str | None, keys: Collection[str]) -> Source:
+    name, rank = _rank_in(name, manifest)
+    reader, path = Reader(manifest, rank or 0), manifest.folder
     kinds = manifest.meta.kinds if manifest.meta else {}
-    states = {
-        key: _state(reader, key, "weights") if kind == "ema" else _state(reader, key)
+    places = {
+        key: (key, "weights") if kind == "ema" else (key,)
         for key, kind in kinds.items()
         if kind in ("module", "trainable", "ema")
     }
+    states = {key: weights_at(reader, *place) for key, place in places.items()}
     averaged = [key for key, state in states.items() if kinds[key] == "ema" or "" in holders(state)]
     live = [key for key in states if key not in averaged]
     live = [key for key in live if states[key]] or live  # a loss is a module too
@@ -164,20 +175,43 @@ def _ours(manifest: Manifest, name: str | None) -> Source:
         raise ChoiceError(f"{path} {problem}. Pass name= one of {', '.join(map(repr, states))}.")
 
     [(key, state)] = found
+    # An average has the keys of the model, and so its adapter.
+    model = live[0] if key not in live and len(live) == 1 else key
+    if rank is None and manifest.ranks:
+        if (rank := _own_rank(manifest, places[key], keys)) is None:
+            whole = joined(manifest, places[key], model)
+        else:
+            whole = weights_at(Reader(manifest, rank), *places[key])
+        state = whole if matches else next(iter(averages_within(whole).values()))
     is_average = is_ema(name) and kinds[key] != "ema"
     weights, averages = ({}, state) if is_average else (state, None)
-    # An average has the keys of the model, and so its adapter.
-    adapter = _adapter(reader, live[0] if key not in live and len(live) == 1 else key)
+    adapter = _adapter(reader, model)
     partial = kinds[key] == "trainable"
     return Source(path, weights, averages, is_clean=True, is_partial=partial, adapter=adapter)
 
 
-def _state(reader: Reader, *place: str) -> dict[str, Any]:
-    with interpreting(reader.manifest.folder):
-        outline = outline_of(reader.outline(*place), lambda *rest: reader.read(*place, *rest))
-        if not all(type(key) is str for key in outline):
-            raise ValueError(f"the keys of {place[0]} are not names")
-        return dict(outline.items())
+def _rank_in(name: str | None, manifest: Manifest) -> tuple[str | None, int | None]:
+    """`"model@2"` is the model as rank 2 held it."""
+    start, at, rank = (name or "").rpartition("@")
+    if not (at and rank.isdecimal() and manifest.meta) or name in manifest.meta.kinds:
+        return name, None
+    if int(rank) >= (ranks := manifest.meta.world_size):
+        raise ChoiceError(f"{manifest.folder} has no rank {rank}. Its ranks are 0 to {ranks - 1}.")
+    return start or None, int(rank)
+
+
+def _own_rank(manifest: Manifest, place: tuple[str, ...], keys: Collection[str]) -> int | None:
+    """This process's, if it loads into a model that is its own part of the stored one."""
+    if not keys or manifest.run.world_size != dist.get_world_size() or not manifest.ranks:
+        return None
+    own = Reader(manifest, dist.get_rank())
+    if own.outline(*place).keys() != set(keys):
+        return None
+    if manifest.folder.resolve().parents[1] in saving:  # the run that is open here
+        return dist.get_rank()
+    others = (r for r in (0, *manifest.ranks) if not r or place[0] in manifest.ranks[r].state)
+    differs = any(Reader(manifest, r).outline(*place).keys() != set(keys) for r in others)
+    return dist.get_rank() if differs else None
 
 
 def _adapter(reader: Reader, name: str) -> PeftAdapter | None:

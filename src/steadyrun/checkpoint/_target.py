@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from steadyrun._tensors import is_sharded
+from steadyrun._tensors import blocks, is_sharded
 from steadyrun._wording import abridged
 from steadyrun.checkpoint._foreign._nameless import Hints
 from steadyrun.checkpoint._foreign._outline import Stored
@@ -148,9 +148,12 @@ def _placed(tensor: Any, live: Any) -> Any:
     """This rank's share of `tensor`, if the model's is sharded. The ranks exchange nothing."""
     if not is_sharded(live):
         return tensor
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(tensor, live.device_mesh, live.placements, src_data_rank=None)
+    share = torch.empty_like(live, dtype=tensor.dtype, device=live.device_mesh.device_type)
+    for block, offset in blocks(share):
+        box = (slice(start, start + n) for start, n in zip(offset, block.shape, strict=True))
+        if block.numel():
+            block.copy_(tensor[tuple(box)])
+    return share
 
 
 def _best_prefix(keys: list[str], known: dict[str, Any], to_beat: int) -> str | None:

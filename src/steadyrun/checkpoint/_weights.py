@@ -26,6 +26,7 @@ def load_weights(
     runs, and its optimizer state is not read. `at` picks among checkpoints, as in
     `checkpoint.find`, and `name` among the models in one, such as `"ema"`. `prefix` takes only the
     keys under it, and removes it. `optimizer` gives the order of EMA tensors that have no names.
+    The parts that a run's ranks held are joined; `name="model@2"` takes rank 2's alone.
 
     Weights that do not fit raise `CheckpointError` and leave the model as it was. `strict=False`
     allows missing and unexpected keys, as long as some key matches; never a wrong shape.
@@ -50,7 +51,7 @@ def load_weights(
         outline = found.outline(prefix, target.values, target.hints(optimizer, prefix))
         return read_all(target.fit(outline, found, strict=strict, prefix=prefix), found.path)
 
-    weights = use_source(source, at, name, read)
+    weights = use_source(source, at, name, read, () if target is None else target.values)
     if target is not None:
         target.load(weights, strict=strict)
     return weights

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from steadyrun import console, paths
 from steadyrun._format import (
@@ -42,6 +42,12 @@ from steadyrun.errors import CheckpointError, SaveError, StateError
 
 # A save that replaces another uses the next generation, so that it overwrites no file.
 _OUR_FILE = re.compile(r"gen(\d+)-rank\d+-\d+\.safetensors|\.manifest\.json\.\w+\.tmp")
+
+
+class _Report(NamedTuple):
+    tree: Json
+    homes: dict[str, int]
+    written: list[Written]
 
 
 def save(dir: str | os.PathLike[str], state: Mapping[Any, Any]) -> None:
@@ -101,12 +107,13 @@ def commit(
         leaves.update(hash_leaves(snapshot.leaves))
         return list(leaves)
 
-    def write() -> tuple[Json, list[Written]]:
+    def write() -> _Report:
         mine = {c: leaves[c] for c, chosen in zip(leaves, duties[team.rank], strict=True) if chosen}
         folder.mkdir(parents=True, exist_ok=True)  # this host may not see the leader's yet
         written.extend(write_leaves(folder, f"gen{generation}-rank{team.rank}", mine, history))
         paths.sync_dir(folder)
-        return snapshot.tree, written
+        homes = {leaf.key: leaf.home for leaf in snapshot.leaves if leaf.home}
+        return _Report(snapshot.tree, homes, written)
 
     def publish() -> None:
         manifest = _merge(folder, meta, unwrap(offers), unwrap(reports))
@@ -165,14 +172,14 @@ def _merge(
     folder: Path,
     meta: Meta | None,
     offers: list[list[Content]],
-    reports: list[tuple[Json, list[Written]]],
+    reports: list[_Report],
 ) -> Manifest:
-    files = [file for _, written in reports for file in written]
-    tensors, own = lay_out(offers, files)
-    state, ranks = reports[0][0], {}
+    files = [file for report in reports for file in report.written]
+    tensors, own = lay_out(offers, [report.homes for report in reports], files)
+    state, ranks = reports[0].tree, {}
     # As text, since == would pass over a dict's order, and take 1 for 1.0 and 0.0 for -0.0.
     texts = {name: json.dumps(node) for name, node in state.items() if reports[1:]}
-    for rank, (tree, _) in enumerate(reports[1:], 1):
+    for rank, (tree, *_) in enumerate(reports[1:], 1):
         differing = {n: node for n, node in tree.items() if json.dumps(node) != texts.get(n)}
         if differing or own[rank]:
             ranks[rank] = View(differing, own[rank])

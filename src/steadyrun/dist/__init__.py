@@ -16,9 +16,10 @@ if TYPE_CHECKING:
     from steadyrun.dist._gradients import average_gradients
     from steadyrun.dist._group import cleanup, init
     from steadyrun.dist._launcher import in_srun_terminal, srun_tasks
+    from steadyrun.dist._layout import Layout, declare
     from steadyrun.dist._mean import mean
     from steadyrun.dist._ranks import has_peers
-    from steadyrun.dist._split_models import split_parameters
+    from steadyrun.dist._split_models import ddp_groups, find_splits, layout_for_any_model
     from steadyrun.dist._team import Team, attempt, unwrap
 else:
     __getattr__, __dir__ = lazy_names(__name__)
