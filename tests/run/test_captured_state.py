@@ -252,3 +252,66 @@ def test_a_dataclass_is_restored_in_place(tmp_path):
                 losses.append(step)
                 progress.count += 1
     assert progress == Progress([1, 2, 3, 4], 4)
+
+
+class Normalizer:
+    def __init__(self):
+        self.mean = torch.zeros(3)
+
+
+def test_the_objects_that_a_module_holds(tmp_path):
+    def build():
+        model = nn.Linear(3, 3)
+        model.normalizer, model.teachers = Normalizer(), [nn.Linear(3, 3).requires_grad_(False)]
+        model.opt = torch.optim.Adam(model.parameters(), lr=0.1)
+        model.schedule = torch.optim.lr_scheduler.ExponentialLR(model.opt, 0.5)
+        model.calls = 0
+
+        def step(run):
+            x, teacher = torch.randn(4, 3), model.teachers[0]
+            model.normalizer.mean = model.normalizer.mean.lerp(x.mean(0), 0.5)
+            model.calls += 1
+            model.last_output = torch.distributions.Normal(x, 1.0)
+            loss = descend(model, model.opt, teacher(x - model.normalizer.mean) / model.calls)
+            teacher.weight.data = teacher.weight.lerp(model.weight.data, 0.5)
+            model.schedule.step()
+            return loss
+
+        return {"model": model}, step
+
+    assert_exact(tmp_path, build)
+    assert list(sr.load_weights(tmp_path / "b")) == ["weight", "bias"]
+
+
+class Wrapping(torch.optim.Optimizer):
+    """As SAM and Lookahead: its `state_dict` has either its own state or the inner optimizer's."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+        self.inner, self.count = torch.optim.Adam(self.param_groups), 0
+
+    def step(self, closure):
+        loss = self.inner.step(closure)
+        self.count += 1
+        for p in self.param_groups[0]["params"]:
+            slow = self.state[p].setdefault("slow", p.detach().clone())
+            p.data.copy_(slow.lerp_(p.data, 1 / self.count))
+        return loss
+
+
+class Delegating(Wrapping):
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+@pytest.mark.parametrize("kind", [Wrapping, Delegating])
+def test_an_optimizer_around_another(tmp_path, kind):
+    def build():
+        model = nn.Linear(3, 3)
+        opt = kind(model.parameters())
+        return {"model": model, "opt": opt}, lambda run: descend(model, opt, torch.randn(4, 3))
+
+    assert_exact(tmp_path, build)

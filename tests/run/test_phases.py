@@ -161,3 +161,21 @@ def test_between_phases_the_best_is_that_of_the_time(tmp_path):
         return seen
 
     assert job() == job() == [2, 3]
+
+
+def test_a_rate_that_is_set_between_two_phases_is_a_setting(tmp_path):
+    def rates(rate, steps, **options):
+        with sr.Run(tmp_path, **options) as run:
+            opt = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1.0)
+            run.track(opt=opt)
+            list(run.steps(steps=1))
+            opt.param_groups[0]["lr"], seen = rate, []
+            for _ in run.steps(steps=steps):
+                seen.append(opt.param_groups[0]["lr"])
+                opt.param_groups[0]["lr"] /= 2
+        return seen
+
+    assert rates(0.5, 1) + rates(0.5, 2) == [0.5, 0.25]
+    with pytest.raises(sr.errors.ChangeError, match=r"opt\.lr: 0\.5 -> 4\.0"):
+        rates(4.0, 3)
+    assert rates(4.0, 3, allow_change=["opt.lr"]) + rates(4.0, 4) == [1.0, 0.5]

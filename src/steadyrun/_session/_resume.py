@@ -74,7 +74,7 @@ class Resume:
 
     def objects(self, index: int, *, again: bool = False) -> Meta | None:
         """Restore the tracked objects for this phase, if it has a checkpoint and they are not."""
-        self._registry.note_as_built()
+        self._registry.begin_phase()
         if (reader := self.reader(index)) is None:
             return None
         meta, waived = reader.manifest.run, self.phases[index].waived
@@ -119,7 +119,7 @@ class Resume:
         if self.position is not None:
             self._unclaimed, self.position = [*self._unclaimed, self.position], None
         if (stored := self.stored(index)) is None:
-            self._registry.note_as_built()
+            self._registry.begin_phase()
             loop.loaders = loaders_built() if loop.is_nested else []
             self._newest = self._opened = None  # a manifest can be large
             return None

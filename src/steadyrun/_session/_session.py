@@ -496,6 +496,7 @@ class Session:
                 self._save(loop)
             self.checkpoints.wait(last=True)
         self._seeds.after_loop(loop.step)  # the same numbers, however the run got here
+        self.registry.end_phase()
         loop.close()
         self.events.loop_left()
 
@@ -509,6 +510,7 @@ class Session:
             return
         self._pause()
         self.events.left_early()
+        self.registry.end_phase()
         if self.signals.was_repeated:
             self.fail(KeyboardInterrupt())
             return

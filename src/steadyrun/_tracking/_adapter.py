@@ -33,6 +33,7 @@ class Surroundings(NamedTuple):
 
     module_parameters: Callable[[], dict[str, torch.Tensor]]  # those of tracked modules, by name
     current_step: Callable[[], int]
+    is_tracked: Callable[[object], bool]
 
 
 class Adapter:

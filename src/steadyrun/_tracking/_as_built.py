@@ -32,6 +32,24 @@ class AsBuilt:
         self.plain = {place for place, value in values.items() if is_plain(value)}
         self.in_force = self.summaries  # what checkpoints note: for state, the first start's
         self.values: Settings | None = None
+        self.has_trained = False  # in a phase that has ended
+        self.set_by_hand: Settings = {}  # between two phases
+        self._after_phase: Settings | None = None
+
+    def end_phase(self) -> None:
+        self.has_trained = True
+        if self._adapter.role == "optimizer":
+            self._after_phase = self._adapter.settings()
+
+    def begin_phase(self) -> None:
+        """A rate that the script has set since the last phase is a setting of this one."""
+        before, self._after_phase = self._after_phase, None
+        if before is not None:
+            values = self._adapter.settings().items()
+            new = {p: value for p, value in values if p in before and differ(before[p], value)}
+            new = {place: value for place, value in new.items() if place in self.summaries}
+            self.summaries, self.in_force = self.summaries | new, self.in_force | new
+            self.set_by_hand |= new
 
     def keep_values(self, is_wanted: Callable[[Place], bool]) -> None:
         """Before the first restore overwrites them, copy those that may have to take effect."""
@@ -86,7 +104,7 @@ class Compared:
         return differ(self.reached(place), self.changed[place].old)
 
     def new_value(self, place: Place) -> Any:
-        return (self.built.values or {}).get(place, UNSET)
+        return self.built.set_by_hand.get(place, (self.built.values or {}).get(place, UNSET))
 
     @cached_property
     def _outline(self) -> Any:

@@ -1,7 +1,8 @@
-"""What training changes in a module beyond its `state_dict()`.
+"""What training changes in a module or an optimizer beyond its `state_dict()`.
 
-That is non-persistent buffers, and plain attributes such as a counter or LoRA's `merged`. Those
-that are still as built are not stored, so they follow the script.
+That is non-persistent buffers, and plain attributes such as a counter or LoRA's `merged`, also
+those of the objects that it holds. Those that are still as built are not stored, so they follow
+the script.
 """
 
 from __future__ import annotations
@@ -13,47 +14,64 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.distributions import Distribution
 from torch.nn import Module
+from torch.optim import Optimizer
 
 from steadyrun import console
 from steadyrun._changes import UNSET, Change, differ
 from steadyrun._data import GENERATORS, get_state, set_state
 from steadyrun._torch_private import hook_count, non_persistent_buffers
 from steadyrun._tracking import _torchmetrics
+from steadyrun._tracking._adapter import Surroundings
 from steadyrun._tracking._buffers import submodules
 from steadyrun._tracking._containers import refill
+from steadyrun._tracking._helpers import Declared, helpers, is_the_scripts
 from steadyrun._tracking._stored import Stored
 from steadyrun._tracking._summaries import SCALARS, can_store, content_hash, summary
 from steadyrun._tracking._trees import children
 
 _TORCHS_OWN = {*vars(Module()), *dir(Module)}  # also the methods, which libraries patch
+_OPTIMIZERS_OWN = {"defaults", "state", "param_groups", *dir(Optimizer)}
 _ATOMS = (bytes, complex, range, np.generic, Enum, torch.dtype, torch.device)
 
 
 class _Built(NamedTuple):
-    module: Module  # keeps its id from being used again
+    module: object  # keeps its id from being used again
     values: dict[str, Any]
     marks: dict[str, object]
     hooks: int
 
 
 class Attributes:
-    def __init__(self, name: str, root: Module) -> None:
-        self._name, self._root = name, root
+    def __init__(self, name: str, root: Module | Optimizer, around: Surroundings) -> None:
+        self._name, self._root, self._around = name, root, around
+        self._helpers: dict[str, Any] = {}
         self._built: dict[int, _Built] = {}
         self._warned: set[str] = set()
         self._first_starts: dict[str, Any] = {}  # by name, of those that are built differently now
 
     def note_as_built(self) -> None:
-        for module in submodules(self._root).values():
+        self._helpers = helpers(self._holders(), _values, self._around)
+        for module in self._holders().values():
             values = _values(module)
             marks = {key: _mark(value, []) for key, value in values.items()}
-            self._built[id(module)] = _Built(module, values, marks, hook_count(module))
+            hooks = hook_count(module) if isinstance(module, Module) else 0
+            self._built[id(module)] = _Built(module, values, marks, hooks)
+
+    def _holders(self) -> dict[str, Any]:
+        if isinstance(self._root, Module):
+            return self._helpers | submodules(self._root)
+        return (
+            {}
+            if type(self._root).__module__.startswith("torch.")
+            else self._helpers | {"": self._root}
+        )
 
     def capture(self) -> dict[str, dict[str, Any]]:
         """For each module's changed attributes: how to put it back, its value, and its start."""
         state: dict[str, dict[str, Any]] = {}
-        for path, module in submodules(self._root).items():
+        for path, module in self._holders().items():
             if changed := self._changed(path, module):
                 state[path] = {}
                 for key, value in changed.items():
@@ -65,7 +83,7 @@ class Attributes:
 
     def check(self, stored: Stored) -> list[Change]:
         """Those that training has changed are state: a new start counts only if it is named."""
-        modules, named = submodules(self._root), []
+        modules, named = self._holders(), []
         for path, entries in stored.notes["attributes"].items():
             for key, (*_, then) in list(entries.items()) if path in modules else ():
                 change = Change(self._name_of(path, key), then, self._start(modules[path], key))
@@ -82,15 +100,19 @@ class Attributes:
     def _name_of(self, *parts: str) -> str:
         return ".".join(filter(None, (self._name, *parts)))
 
-    def _start(self, module: Module, key: str) -> Any:
+    def _start(self, module: Any, key: str) -> Any:
         """A summary of a number or a tensor as built."""
         built = self._built.get(id(module))
         mark = built.marks.get(key) if built else None
         return summary(mark[-1]) if isinstance(mark, tuple) else None
 
     def restore(self, source: Stored) -> None:
-        for path, module in submodules(self._root).items():
+        for path, module in self._holders().items():
             built, stored = self._built.get(id(module)), source.notes["attributes"].get(path, {})
+            if isinstance(module, Declared):
+                if stored:
+                    module.load({key: value for key, (_, value, _) in stored.items()})
+                continue
             as_built = built.values if built else {}
             for key in self._changed(path, module).keys() - stored.keys() if built else ():
                 if key in as_built:  # it has changed since an earlier restore
@@ -107,7 +129,7 @@ class Attributes:
                 else:
                     _set(module, key, _into(live, value) if how == "in place" else value)
 
-    def _entry(self, module: Module, key: str, value: Any) -> tuple[str, Any]:
+    def _entry(self, module: Any, key: str, value: Any) -> tuple[str, Any]:
         if isinstance(value, GENERATORS):
             return "generator", get_state(value)
         built = self._built.get(id(module))
@@ -115,12 +137,14 @@ class Attributes:
             return "in place", value
         return "attribute" if key in vars(module) else "buffer", value
 
-    def _changed(self, path: str, module: Module) -> dict[str, Any]:
+    def _changed(self, path: str, module: Any) -> dict[str, Any]:
         built = self._built.get(id(module))  # None for a module that was added since
         changed, unstorable = {}, []
         for key, value in _values(module).items():
             was = built.values.get(key, UNSET) if built else UNSET
             if value is was and type(value) in SCALARS:
+                continue
+            if isinstance(value, Distribution):  # as a policy keeps its last output
                 continue
             opaque: list[object] = []
             mark = _mark(value, opaque)
@@ -134,9 +158,10 @@ class Attributes:
             return changed
         # A flag may only say that something else was built, which a resume has to build again.
         plain = [key for key in changed if key in vars(module)]
+        layers = module.modules() if isinstance(module, Module) else ()
         if unstorable and plain:
             self._warn(path, unstorable, plain)
-        elif plain and any(self._has_new_hooks(child) for child in module.modules()):
+        elif plain and any(map(self._has_new_hooks, layers)):
             plain = [key for key in plain if changed[key] is True]
         else:
             plain = []
@@ -155,7 +180,17 @@ class Attributes:
             )
 
 
-def _values(module: Module) -> dict[str, Any]:
+def _values(module: Any) -> dict[str, Any]:
+    if isinstance(module, Declared):
+        return module.values()
+    if isinstance(module, Optimizer):
+        # A library's flag, or torch's own, says that something was set up in this process.
+        has_flags = is_the_scripts(type(module).__module__)
+        own = ((k, v) for k, v in vars(module).items() if k not in _OPTIMIZERS_OWN)
+        own = ((k, v) for k, v in own if not k.startswith(("_optimizer_", "_opt_called")))
+        return {k: v for k, v in own if has_flags or type(v) is not bool}
+    if not isinstance(module, Module):
+        return dict(vars(module))
     if isinstance(module, torch.jit.ScriptModule):  # its attributes are not Python's
         return {}
     theirs = _torchmetrics.own_attributes(module)
@@ -190,8 +225,8 @@ def _into(live: Any, value: Any) -> Any:
     return live
 
 
-def _set(module: Module, key: str, value: Any) -> None:
-    if key in non_persistent_buffers(module):
+def _set(module: Any, key: str, value: Any) -> None:
+    if isinstance(module, Module) and key in non_persistent_buffers(module):
         setattr(module, key, value)
     else:
         vars(module)[key] = value

@@ -40,7 +40,7 @@ class ModuleAdapter(Adapter):
         super().__init__(name, obj, around)
         self._built_flags: dict[str, list[str]] = {}
         self._peft: tuple[frozenset[str], PeftAdapter | None] | None = None
-        self._buffers, self._attributes = Buffers(obj), Attributes(name, obj)
+        self._buffers, self._attributes = Buffers(obj), Attributes(name, obj, around)
         self._held: list[_Contents] | None = None
 
     def note_as_built(self) -> None:

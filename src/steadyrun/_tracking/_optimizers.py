@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
+from steadyrun._changes import Change
 from steadyrun._format import Place
 from steadyrun._tensors import is_lazy
 from steadyrun._tracking._adapter import Adapter, Settings, Surroundings
+from steadyrun._tracking._attributes import Attributes
 from steadyrun._tracking._gradients import AppliedGradients
 from steadyrun._tracking._stored import Stored
 from steadyrun._tracking._summaries import SCALARS
@@ -43,6 +45,7 @@ class OptimizerAdapter(Adapter):
         super().__init__(name, obj, around)
         self._known = around.module_parameters
         self.applied = AppliedGradients(self.optimizer, around.current_step)
+        self._attributes = Attributes(name, self.optimizer, around)
         self._added: list[dict[str, Any]] = []  # groups that a restore has added
         self._stored_order: list[torch.Tensor] = []
         self._built_strides: dict[int, list[int] | None] = {}
@@ -84,6 +87,7 @@ class OptimizerAdapter(Adapter):
         self._built_strides = {id(p): _strides(p) for p in parameters}
         self._built_groups = len(self.optimizer.param_groups)
         self.applied.watch()
+        self._attributes.note_as_built()
 
     def notes(self) -> dict[str, Any]:
         classes = [kind for kind in type(self.optimizer).__mro__ if issubclass(kind, Optimizer)]
@@ -92,7 +96,11 @@ class OptimizerAdapter(Adapter):
             "groups": self._groups(),
             "strides": [self._built_strides.get(id(p)) for p in self.parameters()],
             "keeps_gradients": self.applied.are_kept,
+            "attributes": self._attributes.capture(),
         }
+
+    def check(self, stored: Stored) -> list[Change]:
+        return self._attributes.check(stored)
 
     def _groups(self) -> list[Group]:
         names = {id(parameter): name for name, parameter in reversed(self._known().items())}
@@ -111,6 +119,7 @@ class OptimizerAdapter(Adapter):
         self._in_new_layout = {id(p) for p, old in pairs if old != self._built_strides.get(id(p))}
         stored.read_extras(self._parameter_at)
         self._take_state(stored)
+        self._attributes.restore(stored)
         self.applied.start_over(are_kept=notes["keeps_gradients"])
 
     def _take_state(self, stored: Stored) -> None:

@@ -55,7 +55,7 @@ _ADAPTERS: list[type[Adapter]] = [
 class Registry:
     def __init__(self, team: Team, device: torch.device, current_step: Callable[[], int]) -> None:
         self._team, self._device = team, device
-        self._around = Surroundings(self._module_parameters, current_step)
+        self._around = Surroundings(self._module_parameters, current_step, self._is_tracked)
         self._objects: dict[str, Adapter] = {}
         self._as_built: dict[str, AsBuilt] = {}
         self._warned: set[str] = set()
@@ -93,6 +93,15 @@ class Registry:
 
     def holds(self, obj: object) -> bool:
         return any(adapter.obj is obj for adapter in self._objects.values())
+
+    def _is_tracked(self, obj: object) -> bool:
+        """Also within a library's wrapper."""
+        state = getattr(obj, "state", None) if isinstance(obj, torch.optim.Optimizer) else None
+        cores = [adapter.core for adapter in self._objects.values()]
+        is_wrapper = state is not None and any(
+            state is getattr(a.core, "state", None) for a in self._optimizers()
+        )
+        return is_wrapper or self.holds(obj) or any(core is obj for core in cores)
 
     def objects(self) -> dict[str, Any]:
         return {name: adapter.obj for name, adapter in self._objects.items()}
@@ -149,6 +158,15 @@ class Registry:
                 if not self._covers(part):
                     self.add(f"{adapter.name}.{key}", part)
         _ranks.check_same_names(self._team, self._objects.values())
+
+    def end_phase(self) -> None:
+        for built in self._as_built.values():
+            built.end_phase()
+
+    def begin_phase(self) -> None:
+        for built in self._as_built.values():
+            built.begin_phase()
+        self.note_as_built()
 
     def _covers(self, part: Any) -> bool:
         """Whether it is tracked already, perhaps with or without a wrapper."""

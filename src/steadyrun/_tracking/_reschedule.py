@@ -35,6 +35,10 @@ def edit(compared: list[Compared]) -> None:
 def _edit(optimizer: Compared, schedulers: list[Compared]) -> None:
     stepped = [s for s in schedulers if not isinstance(s.adapter.core, ReduceLROnPlateau)]
     changed = any(one.changed for one in (optimizer, *schedulers))
+    by_hand = optimizer.built.set_by_hand.keys() & optimizer.changed.keys()
+    for one in stepped:
+        if one.built.has_trained and any(place[2] in _RATES for place in by_hand):
+            raise _refusal(one, "the script also sets the rate by hand, between two phases")
     if len(schedulers) == len(stepped) == 1:
         # A lambda's constants are in no state, so only its values can show a change.
         if changed or (has_lambdas(stepped[0]) and optimizer.stored.causes):

@@ -15,7 +15,7 @@ def complete_notes(document: Json) -> None:
             elif kinds[name] == "value":
                 record["notes"] = {"as_built": notes, "at_entry": []}
             elif kinds[name] == "optimizer":
-                notes["keeps_gradients"] = False
+                notes |= {"keeps_gradients": False, "attributes": {}}
                 if notes["classes"] == ["AcceleratedOptimizer"]:
                     notes["classes"] = []  # the class within the wrapper
             elif kinds[name] == "scheduler":
