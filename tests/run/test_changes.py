@@ -363,3 +363,11 @@ def test_going_on_with_another_thread_count_is_pointed_out(tmp_path, capsys, mon
     monkeypatch.undo()
     train(tmp_path)  # no step remains
     assert "another setting" not in capsys.readouterr().err
+
+
+def test_a_tracked_config_follows_an_allowed_change(tmp_path):
+    for steps, weight in ((1, 1.0), (2, 3.0)):
+        cfg = sr.config.load({"loss": {"weight": weight}})
+        with sr.Run(tmp_path, cfg, allow_change=["loss.weight"]) as run:
+            run.track(cfg=cfg)
+            assert [cfg.loss.weight for _ in run.steps(steps=steps)] == [weight]

@@ -266,13 +266,19 @@ def test_torchmetrics(tmp_path, call, persistent):
         assert list(sr.load_weights(tmp_path / "b", name="model")) == ["weight", "bias"]
 
 
-def test_a_metric_that_is_built_differently_starts_afresh(tmp_path):
+def test_a_metric_that_is_built_differently_starts_afresh_once_allowed(tmp_path):
     tm = pytest.importorskip("torchmetrics")
-    for classes in (2, 3):
-        with sr.Run(tmp_path) as run:
+
+    def count(classes, **options):
+        with sr.Run(tmp_path, **options) as run:
             run.track(matrix=(matrix := tm.ConfusionMatrix("multiclass", num_classes=classes)))
             for _ in run.steps(steps=classes):
                 matrix.update(torch.tensor([1]), torch.tensor([1]))
                 run.log(count=matrix.compute().sum())
+
+    count(2)
+    with pytest.raises(sr.errors.ChangeError, match=r"matrix: .*\[2, 2\].* -> .*\[3, 3\]"):
+        count(3)
+    count(3, allow_change=["matrix"])
     assert column(tmp_path, "count") == [1, 2, 1]
     assert "The metric matrix is not built as it was" in (tmp_path / "log.txt").read_text()

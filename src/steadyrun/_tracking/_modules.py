@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from steadyrun._changes import Change
+from steadyrun._changes import Change, refuse_unless_allowed
 from steadyrun._format import Place
 from steadyrun._tensors import is_lazy
 from steadyrun._tracking import _torchmetrics
@@ -98,7 +98,10 @@ class ModuleAdapter(Adapter):
         return self._contents().parameters if self._held is not None else _parameters(self.obj)
 
     def check(self, stored: Stored) -> list[Change]:
-        return self._attributes.check(stored)
+        metrics = _torchmetrics.changes(self.name, self.obj, stored.notes["metrics"])
+        if not stored.has_new_config:
+            refuse_unless_allowed(metrics, stored.allowed, stored.reader.manifest.folder.parents[1])
+        return metrics + self._attributes.check(stored)
 
     def restore(self, stored: Stored) -> None:
         notes = stored.notes

@@ -11,6 +11,7 @@ from functools import partial
 from steadyrun._changes import UNSET, Change, refusal, unexplained
 from steadyrun._format import Place
 from steadyrun._tracking._as_built import Compared
+from steadyrun.config import Config
 
 SCHEDULED = ("optimizer", "scheduler")
 _REPEAT_THE_RATE = {"initial_lr", "_last_lr", "base_lrs"}
@@ -52,7 +53,8 @@ class Plan:
                 (self.changes if _is_permitted(one, change) else self._refused).append(change)
             return
         if not (_is_plain(one, place) and adapter.is_setting(change.new, has_moved)):
-            takes_effect = is_spelled_out or (one.stored.is_named(change.name) and not has_moved())
+            is_named = one.stored.is_named(change.name) or _is_the_configs(one, place)
+            takes_effect = is_spelled_out or (is_named and not has_moved())
         elif self._is_new_rank:  # it is compared with rank 0, and may well hold its own number
             takes_effect = is_spelled_out or not has_moved()
         else:
@@ -85,7 +87,15 @@ def _is_plain(one: Compared, place: Place) -> bool:
 def _may_take_effect(one: Compared, place: Place) -> bool:
     is_value = one.adapter.kind == "value"
     is_named = one.stored.is_named(one.adapter.name_of(place)) if one.stored.allowed else False
-    return is_named or (place in one.built.plain and not is_value)
+    return is_named or _is_the_configs(one, place) or (place in one.built.plain and not is_value)
+
+
+def _is_the_configs(one: Compared, place: Place) -> bool:
+    """Whether the script tracks its config, and this is one of the changes accepted for that."""
+    if not isinstance(one.adapter.obj, Config):
+        return False
+    key = ".".join(map(str, place))
+    return any(f"{key}.".startswith(f"{cause.name}.") for cause in one.stored.causes)
 
 
 def _is_permitted(one: Compared, change: Change) -> bool:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from steadyrun import console
+from steadyrun._changes import Change
 from steadyrun._tracking._buffers import submodules
 from steadyrun.checkpoint import cleaner
 
@@ -51,6 +52,16 @@ def own_attributes(module: torch.nn.Module) -> set[str]:
 @cache
 def _machinery(plain_metric: type) -> list[str]:
     return list(vars(plain_metric()))
+
+
+def changes(name: str, module: torch.nn.Module, stored: dict[str, Any]) -> list[Change]:
+    """The metrics that are now of another class or shape, and so cannot take their state."""
+    metrics, found = _metrics(module), []
+    for path, then in stored.items():
+        if (metric := metrics.get(path)) is not None and _make(metric)[:2] != then["make"][:2]:
+            old, new = (f"{kind} {shapes}" for kind, shapes, _ in (then["make"], _make(metric)))
+            found.append(Change(f"{name}.{path}" if path else name, old, new))
+    return found
 
 
 def load(name: str, module: torch.nn.Module, stored: dict[str, Any], has_changes: bool) -> None:
