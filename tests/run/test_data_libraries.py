@@ -109,3 +109,61 @@ def test_a_tracked_hugging_face_stream_loses_nothing_from_its_buffer(tmp_path, s
 
     loop = {"epochs": 2}
     assert stumble(job, tmp_path / "b", build, loop=loop) == job(tmp_path / "a", build, loop=loop)
+
+
+def in_one_go_and_in_two(folder, build):
+    """`build` returns a loader of two batches, and what to make of each."""
+
+    def seen(name, steps):
+        with sr.Run(folder / name) as run:
+            loader, look = build(run)
+            return [look(batch) for batch in run.steps(loader, steps=steps)]
+
+    return seen("whole", 5), seen("cut", 3) + seen("cut", 5)
+
+
+def test_accelerates_stateful_loader_resumes_in_a_later_epoch(tmp_path):
+    pytest.importorskip("torchdata")
+    prepare = pytest.importorskip("accelerate.data_loader").prepare_data_loader
+
+    def build(run):
+        loader = DataLoader(range(12), 6, shuffle=True)
+        options = {"num_processes": 1, "process_index": 0, "dispatch_batches": False}
+        return prepare(loader, use_stateful_dataloader=True, **options), torch.Tensor.tolist
+
+    whole, resumed = in_one_go_and_in_two(tmp_path, build)
+    assert resumed == whole
+
+
+def test_an_evaluation_that_draws_from_the_datasets_generator(tmp_path):
+    class Data(torch.utils.data.Dataset):
+        def __init__(self):
+            self.generator = torch.Generator().manual_seed(1)
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return index + torch.rand((), generator=self.generator).item()
+
+    def build(run):
+        data = Data()
+        return DataLoader(data, 2), lambda batch: (batch.tolist(), data[0])
+
+    whole, resumed = in_one_go_and_in_two(tmp_path, build)
+    assert resumed == whole
+
+
+def test_an_environment_that_is_first_reset_within_the_loop(tmp_path):
+    gym = pytest.importorskip("gymnasium")
+
+    def build(run):
+        run.track(env=(env := gym.make("CartPole-v1")))
+
+        def look(batch):
+            return (env.reset(seed=0) if run.step == 1 else env.step(run.step % 2))[0].tolist()
+
+        return DataLoader(range(2)), look
+
+    whole, resumed = in_one_go_and_in_two(tmp_path, build)
+    assert resumed == whole

@@ -52,6 +52,14 @@ def set_stages_epoch(parts: Iterable[Any], epoch: int) -> None:
             part.epoch = max(part.epoch, epoch - 1)
 
 
+def drop_first_pass(parts: Iterable[Any]) -> None:
+    """Accelerate has a `StatefulDataLoader` begin its first epoch as soon as it is prepared."""
+    kinds = _types("torchdata.stateful_dataloader", "StatefulDataLoader")
+    for part in parts:
+        if issubclass(type(part), kinds) and vars(part).get("_initial_iter_for_state_dict"):
+            part.load_state_dict({})
+
+
 def is_hugging_face_stream(part: object) -> bool:
     return issubclass(type(part), _types("datasets", "IterableDataset"))
 

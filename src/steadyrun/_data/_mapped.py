@@ -13,7 +13,7 @@ from steadyrun import console, seeding
 from steadyrun._data._attributes import Attributes, Copies, has_state
 from steadyrun._data._copies import Copy
 from steadyrun._data._fetch import Fetcher
-from steadyrun._data._generators import get_state
+from steadyrun._data._generators import get_state, set_state
 from steadyrun._data._order import Order, fingerprint_of, in_bursts, reordered, with_last
 from steadyrun._data._outline import Outline
 from steadyrun._data._parts import Parts
@@ -71,6 +71,7 @@ class Mapped:
 
     def state(self, offset: int) -> Any:
         state: dict[str, Any] = {"attributes": self.attributes.state(), "salt": self._salt}
+        state["held"] = {key: get_state(generator) for key, generator in self._held().items()}
         known = self._known and self._known.state() | {"length": self.facts["dataset_length"]}
         state |= {"order": self._order_hash, "known": known, "own_order": None}
         if offset and self._samplers_outline and self._own_order and self._own_order.packed:
@@ -81,6 +82,10 @@ class Mapped:
     def load(self, state: Any, offset: int) -> str | None:
         after_users_code = self._context.nested and not offset
         is_rebuilt = self.attributes.load(state["attributes"], after_users_code)
+        is_seeded_anew = after_users_code and state["salt"] != self._salt
+        for key, generator in self._held().items():
+            if key in (state["held"] or ()) and not is_seeded_anew:
+                set_state(generator, state["held"][key])
         if state["salt"] != self._salt:
             self._salt = state["salt"]
             self._fetcher = self._new_fetcher()
@@ -155,6 +160,11 @@ class Mapped:
         fetcher = Fetcher(loader, self._salt, persistent=persistent, device=self._context.device)
         fetcher.hold(self._generators, self._running_on())
         return fetcher
+
+    def _held(self) -> dict[str, Any]:
+        """The dataset's untracked generators. Our reads leave them be, but an evaluation draws."""
+        held = ((i, g) for i, g in enumerate(self._generators) if not self._context.holds(g))
+        return {f"{i} {type(getattr(g, 'bit_generator', g)).__name__}": g for i, g in held}
 
     def _running_on(self) -> list[Any]:
         """A tracked generator needs no seeding, unless batches are read ahead."""

@@ -223,6 +223,8 @@ class Stream:
         has_workers = any(one.num_workers for one in self._parts.loaders())
         if self._renews_workers or not has_workers:
             _libraries.set_stages_epoch(self._all, self._epoch)
+        if self._epoch and self._tracked is None:
+            _libraries.drop_first_pass(self._all)
         for set_epoch in self._setters:
             set_epoch(self._epoch)
         batches, succeeded = self._start(seed, offset + 1), self._redo

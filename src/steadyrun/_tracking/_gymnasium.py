@@ -193,6 +193,9 @@ class _Restore:
                 raise self._misfit(place, f"a {name}", live)
             live = made
         self._made[place] = self._filled[id(live)] = live
+        if isinstance(live, sys.modules["gymnasium"].wrappers.PassiveEnvChecker):
+            # It would compare the first step with a reset that a resume need not make.
+            vars(live).update(checked_step=True, checked_data_reuse=True)
         if _STATE not in node:
             for key, item in node.items():
                 new = self.visit(_attributes(live).get(key), item, (*place, key))

@@ -6,7 +6,7 @@ from steadyrun._format._decoder import Decoder
 from steadyrun._format._values import Json
 
 _MOMENTS = {"first": "first", "start": "epoch_start", "now": "now"}
-_UNKNOWN = ("salt", "order", "known", "own_order")
+_UNKNOWN = ("salt", "held", "order", "known", "own_order")
 _items: Callable[[Json], dict[Json, Json]] = Decoder().children
 
 
