@@ -5,6 +5,7 @@ import shutil
 import sys
 
 import pytest
+import torch
 
 import steadyrun as sr
 from steadyrun import cli
@@ -142,9 +143,14 @@ def test_a_tracked_secret_is_not_stored_and_follows_the_script(tmp_path):
         cfg, client = settings(token) | {"session_token": None}, Client(token)
         with sr.Run(tmp_path, cfg, save_every=1) as run:
             cfg["session_token"] = f"own-id-{steps}"  # of no config or command, so it is state
-            run.track(cfg=cfg, client=client)
+            model, urls = torch.nn.Linear(1, 1), [f"https://host/{token}"]
+            model.hparams = {"logins": ({"token": token},), "calls": 0}
+            run.track(cfg=cfg, client=client, model=model, urls=urls, hparams=model.hparams)
             for _ in run.steps(steps=steps):
                 client.state["calls"] += 1
+                model.hparams["calls"] += 1
+        assert model.hparams == {"logins": ({"token": token},), "calls": steps}
+        assert urls == [f"https://host/{token}"]
         assert cfg == settings(token) | {"session_token": "own-id-2"}
         assert client.state == Client(token).state | {"calls": steps}
         assert leaks(tmp_path, "dummy") == []

@@ -189,6 +189,8 @@ def _map_text(tree: T, change: Callable[[str], str]) -> T:
         changed = {_map_text(k, change): _map_text(v, change) for k, v in tree.items()}
     elif isinstance(tree, list):
         changed = [_map_text(item, change) for item in tree]
+    elif type(tree) in (tuple, set, frozenset):
+        changed = type(changed)(_map_text(item, change) for item in changed)
     elif isinstance(tree, str) and len(tree) >= _SHORTEST:
         changed = change(tree)
     result: T = changed

@@ -13,6 +13,7 @@ Span = tuple[int, int]
 _LOGIN = r"""(?x)
     (?:(?<=http)|(?<=https))://([^\s/?#"':@]+)@(?![^\s/"']*@)
   | ://([^\s/?#"':\[]*:(?!\d*/)[^\s"@]*(?:@[^\s/?"'@]*)*)@"""
+_CURL_LOGIN = r"""\bcurl\b[^|;\n]*? (?:-u ?|--user[ =])["']?[^\s:"']*:([^\s"']+)"""
 _BEARER = r"Bearer ((?![A-Za-z]{,11}\b)[\w.~+/=-]{8,})"
 
 _QUERY = r"""\?[^\s"'#<>?]*=[^\s"'#<>]*"""
@@ -31,7 +32,7 @@ _WORD = r"([^\W\d_]{,15}|[\d.]{,11})\W*"
 
 def secret_spans(text: str) -> Iterator[Span]:
     """In no order, and perhaps overlapping."""
-    for sign, pattern in (("@", _LOGIN), ("Bearer ", _BEARER)):
+    for sign, pattern in (("@", _LOGIN), ("Bearer ", _BEARER), ("curl", _CURL_LOGIN)):
         if sign in text:
             yield from (match.span(match.lastindex or 0) for match in re.finditer(pattern, text))
     for query in re.finditer(_QUERY, text) if "?" in text else ():

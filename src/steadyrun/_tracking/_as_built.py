@@ -66,7 +66,7 @@ class Compared:
         self.now = built.summaries
         self.then = {place: summary(value) for place, value in record["as_built"].items()}
         both = self.then.keys() & self.now.keys()
-        self._take_secrets(both)
+        self._take_secrets()
         places = [
             place
             for place in self.then | self.now
@@ -79,12 +79,11 @@ class Compared:
             if differ(old, new)
         }
 
-    def _take_secrets(self, places: set[Place]) -> None:
+    def _take_secrets(self) -> None:
         """From the script, unless training has put something else in their place."""
-        for place in places & self.built.secrets.keys():
-            if not differ(self.reached(place), self.then[place]):
-                self.stored.edits[place] = self.built.secrets[place]
-            self.then[place] = hide_known(self.then[place])  # format 1 has it as it was
+        for place, secret in self.built.secrets.items():
+            if not differ(self.reached(place), self.then.get(place, self.now[place])):
+                self.stored.edits[place] = secret
 
     @cached_property
     def state(self) -> Any:

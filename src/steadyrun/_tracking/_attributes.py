@@ -21,12 +21,14 @@ from torch.optim import Optimizer
 from steadyrun import console
 from steadyrun._changes import UNSET, Change, differ
 from steadyrun._data import GENERATORS, get_state, set_state
+from steadyrun._secrets import hide_known
 from steadyrun._torch_private import hook_count, non_persistent_buffers
 from steadyrun._tracking import _torchmetrics
-from steadyrun._tracking._adapter import Surroundings
+from steadyrun._tracking._adapter import Surroundings, named_values
 from steadyrun._tracking._buffers import submodules
 from steadyrun._tracking._containers import refill
 from steadyrun._tracking._helpers import Declared, helpers, is_the_scripts
+from steadyrun._tracking._secrets import replaced, secrets_among
 from steadyrun._tracking._stored import Stored
 from steadyrun._tracking._summaries import SCALARS, can_store, content_hash, summary
 from steadyrun._tracking._trees import children
@@ -48,6 +50,7 @@ class Attributes:
         self._name, self._root, self._around = name, root, around
         self._helpers: dict[str, Any] = {}
         self._built: dict[int, _Built] = {}
+        self._secrets: dict[tuple[Any, ...], Any] = {}  # by holder's id, key, and place within
         self._warned: set[str] = set()
         self._first_starts: dict[str, Any] = {}  # by name, of those that are built differently now
 
@@ -58,6 +61,19 @@ class Attributes:
             marks = {key: _mark(value, []) for key, value in values.items()}
             hooks = hook_count(module) if isinstance(module, Module) else 0
             self._built[id(module)] = _Built(module, values, marks, hooks)
+        dicts = {
+            holder: {key: value for key, value in built.values.items() if isinstance(value, dict)}
+            for holder, built in self._built.items()
+        }
+        self._secrets = secrets_among(dict(named_values(dicts)))
+
+    def _swap_secrets(self, module: Any, key: str, value: Any, *, hide: bool) -> Any:
+        """Training may have changed another entry of a dict that has one, as of `hparams`."""
+        for place, secret in self._secrets.items():
+            if place[:2] == (id(module), key):
+                pair = secret, hide_known(secret)
+                value = replaced(value, place[2:], *(pair if hide else pair[::-1]))
+        return value
 
     def _holders(self) -> dict[str, Any]:
         if isinstance(self._root, Module):
@@ -78,7 +94,8 @@ class Attributes:
                     start = self._first_starts.get(
                         self._name_of(path, key), self._start(module, key)
                     )
-                    state[path][key] = *self._entry(module, key, value), start
+                    how, value = self._entry(module, key, value)
+                    state[path][key] = how, self._swap_secrets(module, key, value, hide=True), start
         return state
 
     def check(self, stored: Stored) -> list[Change]:
@@ -120,7 +137,7 @@ class Attributes:
                 else:
                     delattr(module, key)
             for key, (how, value, _) in stored.items():
-                live = as_built.get(key)
+                live, value = as_built.get(key), self._swap_secrets(module, key, value, hide=False)
                 if how == "generator":
                     if isinstance(live, GENERATORS):
                         set_state(live, value)
