@@ -122,6 +122,7 @@ def in_one_go_and_in_two(folder, build):
     return seen("whole", 5), seen("cut", 3) + seen("cut", 5)
 
 
+@pytest.mark.filterwarnings("ignore:.set_vital")
 def test_accelerates_stateful_loader_resumes_in_a_later_epoch(tmp_path):
     pytest.importorskip("torchdata")
     prepare = pytest.importorskip("accelerate.data_loader").prepare_data_loader
