@@ -56,9 +56,9 @@ def test_a_short_script_is_checked_whole_and_its_real_run_is_left_alone(folder, 
 @slow
 def test_break_does_not_reach_the_code_after_the_loop(forked, folder):
     report = forked("break", "new-folder")
-    assert (report["verdict"], report["covered"]["last_step"]) == ("exact", 7)
-    assert "Each start asks for a new folder" in report["warnings"][0]
-    assert "run.finish()" in report["warnings"][1]
+    assert (report["verdict"], report["covered"]["last_step"]) == ("exact", 8)
+    (warning,) = report["warnings"]
+    assert "Each start asks for a new folder" in warning
     assert made(folder) == []
 
 
@@ -125,7 +125,7 @@ def test_under_slurm_the_jobs_time_limit_stops_nothing_and_nothing_is_requeued(
         """
     report = forked(source=source)
     assert report["summary"] == "The script exited with status 75 in step 6."
-    assert set((folder / "asked").read_text().split()) == {"show"}
+    assert not (folder / "asked").exists()
 
 
 @slow
