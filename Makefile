@@ -1,5 +1,5 @@
 PYTHON ?= python3
-PYTEST = .venv/bin/python -m pytest -q -n 2 --dist worksteal
+PYTEST = .venv/bin/python -m pytest -q --dist worksteal
 
 # The tests start many interpreters, and each would otherwise compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -11,14 +11,15 @@ export PIP_USE_PEP517 = 1
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/demo.py
 
+# More workers than CI has cores, since tests wait for the disk, for signals and for daemons.
 test: .venv/.installed
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -n 3 -m "not slow"
 
 test-slow: .venv/.installed
-	$(PYTEST) -m slow
+	$(PYTEST) -n 4 -m slow
 
 test-gpu: .venv/.installed
-	$(PYTEST) -m gpu
+	$(PYTEST) -n 2 -m gpu
 
 soak: .venv/.installed
 	.venv/bin/python -m tests.faults.soak
@@ -35,8 +36,10 @@ bench: .venv-bench/.installed
 .venv-demo/.installed: EXTRA = examples
 .venv-bench/.installed: EXTRA = bench
 
+# pip would compile on one core, and the packages' own tests too. Some files are for newer Pythons.
 %/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $*
-	$*/bin/python -m pip install --quiet -c constraints.txt torch
-	$*/bin/python -m pip install --quiet -c constraints.txt -e ".[$(EXTRA)]"
+	$*/bin/python -m pip install --quiet --no-compile -c constraints.txt torch
+	$*/bin/python -m pip install --quiet --no-compile -c constraints.txt -e ".[$(EXTRA)]"
+	$*/bin/python -W ignore -m compileall -qq -j 0 -x /tests/ $*/lib || true
 	touch $@
