@@ -42,6 +42,11 @@ def kill_after(folder, step):
     print(sr.console.color(f"SIGKILL, some time after step {last_step(folder)}", "red"), flush=True)
 
 
+def check(*words):
+    if status := subprocess.call([sys.executable, "-m", "steadyrun", "check", *words]):
+        sys.exit(status)
+
+
 def last_step(folder):
     rows = sr.read_metrics(folder) if (folder / "metrics.jsonl").exists() else []
     return rows[-1]["step"] if rows else 0
@@ -80,7 +85,10 @@ def main():
         sys.exit("The killed run differs from the one that was left alone.")
 
     say("4. One command tests the same on your own script: steadyrun check -- python train.py")
-    sys.exit(subprocess.call([sys.executable, "-m", "steadyrun", "check", "--", *SCRIPT]))
+    check("--", *SCRIPT)
+
+    say("5. With microbatches=, the process count does not matter either: check --ranks 1,3")
+    check("--ranks", "1,3", "--", sys.executable, str(Path(__file__).with_name("any_count.py")))
 
 
 if __name__ == "__main__":

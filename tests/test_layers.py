@@ -12,7 +12,7 @@ LAYERS = [
     "_collector _lazy _numbers _secrets _threads _torch_private _wording config console "
     "device dist errors paths schedule seeding sequences shell timing",
     "_folder _format _store _tensors",
-    "_changes _data _tracking checkpoint metrics optim remote viz",
+    "_changes _data _microbatches _tracking checkpoint metrics optim remote viz",
     "_session",
     "_run",
     "__main__ _check _report _sweep cli",

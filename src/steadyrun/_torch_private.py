@@ -21,6 +21,8 @@ Calls are below. These are names and habits that torch does not document, by who
 - `_session/_stages`: a stage runs its trial pass in `_prepare_forward_infra`, and every
   other in `forward_one_chunk`.
 - `_tracking/_zero`: a ZeroRedundancyOptimizer steps its own parameters with `optim`.
+- `_microbatches/`: FSDP2's groups have `reduce_grads`, and their `fsdp_params` a `device` and an
+  `fsdp_placement`.
 - `dist/_rendezvous`: torchrun sets `TORCHELASTIC_USE_AGENT_STORE` when it serves `MASTER_PORT`.
 """
 
@@ -70,6 +72,31 @@ def fsdp_groups(module: Any) -> list[Any]:
 def fsdp_meshes(module: torch.nn.Module) -> dict[torch.Tensor, Any]:
     """Those groups' parameters, each with the mesh over which its gradient is averaged."""
     return {p.sharded_param: g.mesh_info.mesh for g in fsdp_groups(module) for p in g.fsdp_params}
+
+
+def gathered_parameter(record: Any) -> torch.Tensor | None:
+    """What a module computes with, for one of a group's `fsdp_params`."""
+    return getattr(record, "_unsharded_param", None)
+
+
+def take_gathered_gradient(record: Any) -> torch.Tensor | None:
+    """Its gradient, which FSDP2 leaves unreduced while the group's `reduce_grads` is off."""
+    gradient: torch.Tensor | None = record.unsharded_accumulated_grad  # if it has another dtype
+    record.unsharded_accumulated_grad = None
+    if (parameter := gathered_parameter(record)) is not None and parameter.grad is not None:
+        gradient = parameter.grad if gradient is None else gradient + parameter.grad
+        parameter.grad = None
+    return gradient
+
+
+def has_comm_hook(ddp: Any) -> bool:
+    return bool(ddp._comm_hooks or ddp._get_ddp_logging_data().get("comm_hook"))
+
+
+def collectives_begun() -> int:
+    """On the default process group, by this rank."""
+    group: Any = torch.distributed.group.WORLD
+    return int(group._get_sequence_number_for_group())
 
 
 def sparse_parts(tensor: Any) -> tuple[Any, Any]:

@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from glob import escape
+from itertools import cycle
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -28,6 +29,17 @@ _MEASURES_MEMORY = re.compile(
     r"(?<![a-z])(mem|memory|vram)([\W_]*(alloc|allocated|reserved|used|peak|max|[kmg]i?b|bytes))*\W*$"
 )
 
+_CAUSES_BY_COUNT = {
+    "not asked": "Each rank takes a batch of its own. Pass microbatches= to run.steps.",
+    "batch": "The loader depends on the process count. Build the same one on any count.",
+    "metric": "Log what comes from the batches inside the loop over sr.accumulate. If it is logged "
+    "there, the model may be built otherwise on another count.",
+    "tracked": "Something depends on the rank or the process count: a rate or schedule, state that "
+    "the loop over sr.accumulate adds to, or under FSDP2 a sum over shards, as in torch's own "
+    "clip_grad_norm_. Use sr.optim.clip_grad_norm_.",
+    "end": "The loop's length depends on the process count.",
+}
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -37,6 +49,7 @@ class Settings:
     scratch: Path | None
     loop: int
     ignore: Sequence[str]
+    ranks: Sequence[int] = ()  # process counts that must all give the same bits
 
 
 class Display(Protocol):
@@ -50,6 +63,7 @@ def check_script(command: Sequence[str], settings: Settings, display: Display) -
 
     def start(stage: str, story: str, **limits: Any) -> Trace:
         display.working(stage, None)
+        limits.setdefault("ranks", next(iter(settings.ranks), None))
         trace = script.start(
             story, lambda trace: display.working(stage, max(trace.steps, default=None)), **limits
         )
@@ -95,11 +109,16 @@ class _Experiment:
         self._add_fresh(self._start("Killed", "killed", **limits[0]))
         if result := self._by_chance():
             return result
+        counts = self._settings.ranks
+        for ranks in counts[1:]:
+            if result := self._by_count(ranks):
+                return result
+        turns = cycle([*counts[1:], *counts[:1]] or [None])
         for kill, limit in zip(kills, limits[1:], strict=True):
             self._covered.kills.append(kill)
             stage = "Resumed, killed" if "save_at" in limit else "Resumed"
             try:
-                trace = self._start(stage, "killed", **limit)
+                trace = self._start(stage, "killed", ranks=next(turns), **limit)
             except ScriptError as error:
                 summary, causes = _advice.for_failure(error, self._settings.loop, resumed=True)
                 return self._result("failed", summary, causes=causes, output=error.output)
@@ -127,6 +146,17 @@ class _Experiment:
         causes = _advice.for_chance(self._reference, trace, differences, self._ignore)
         summary = "This script differs from itself even when left alone."
         return self._result("nondeterministic", summary, differences, causes=causes)
+
+    def _by_count(self, ranks: int) -> Result | None:
+        stage, counts = f"On {ranks} rank{'s' * (ranks > 1)}", (self._settings.ranks[0], ranks)
+        trace = self._start(stage, "count", ranks=ranks, halt_at=self._end)
+        self._excuse(trace, _MEASURES_THE_MACHINE, _MEASURES_MEMORY)
+        if not (differences := _compare.first(self._reference, trace, self._ignore)):
+            return None
+        is_asked = all(moment[0]["microbatches"] for moment in self._reference.steps.values())
+        cause = _CAUSES_BY_COUNT[differences[0].kind if is_asked else "not asked"]
+        summary = "This script gives other bits on {} and on {} processes.".format(*counts)
+        return self._result("inexact", summary, differences, causes=[cause])
 
     def _by_resuming(self, trace: Trace) -> Result | None:
         reference = self._reference
@@ -162,6 +192,11 @@ class _Experiment:
             return self._result("inexact", summary, differences, causes=_advice.for_losses(vital))
 
         result = self._result("exact", "Killed and resumed, this script gives the same bits.")
+        if counts := self._settings.ranks:
+            *others, last = map(str, counts)
+            on = f"On {', '.join(others)} and {last} processes, and across resumes between them"
+            result.summary = f"{on}, this script gives the same bits."
+            result.not_covered.append("variables that are not tracked (check without --ranks)")
         if losses:
             names = _advice.listing(loss.name for loss in losses)
             result.warnings.append(

@@ -25,6 +25,7 @@ class Orders:
     scratch: str  # where runs go; a bare name means beside the script's own folder
     story: str  # starts with the same story share their run folders
     loop: int  # the Run to record, from 1, among those that loop
+    joined: bool = False  # record what all ranks do together, and not each one's part
     finish_at: Sequence[int] = ()  # end a phase early at each of these steps
     save_at: int | None = None
     halt_at: int | None = None  # wait to be killed after this step; or else after

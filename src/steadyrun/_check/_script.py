@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import signal
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -22,6 +23,8 @@ _POLL, _LOOK = 0.02, 0.5  # seconds between reading the events, and between list
 _TAIL_LINES, _TAIL_BYTES = 25, 64 * 1024
 # When a rank fails, torchrun adds a page about itself.
 _LAUNCHERS_REPORT = re.compile(r"^[EW]\d{4} .*torch/distributed/elastic/multiprocessing", re.M)
+_TORCHRUN = ["-m", "torch.distributed.run", "--no-python", "--local-addr=127.0.0.1"]
+_TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 _QUIET = {"STEADYRUN_NO_REQUEUE": "1", "WANDB_MODE": "disabled", "PYTHONUNBUFFERED": "1"}
 
 
@@ -45,7 +48,13 @@ class Script:
         self._scratch = self._home if scratch else Path(self._home.name)
         self.starts = 0
 
-    def start(self, story: str, on_step: Callable[[Trace], None], **limits: Any) -> Trace:
+    def start(
+        self, story: str, on_step: Callable[[Trace], None], ranks: int | None = None, **limits: Any
+    ) -> Trace:
+        """With `ranks`, torchrun starts that many of the command."""
+        command, limits["joined"] = self._command, ranks is not None
+        if ranks is not None:
+            command = [sys.executable, *_TORCHRUN, f"--nproc-per-node={ranks}", *command]
         self.starts += 1
         mailbox = self._home / f"start-{self.starts}"
         mailbox.mkdir()
@@ -56,7 +65,7 @@ class Script:
         env = {**os.environ, **_QUIET, **orders.as_environment()}
         try:
             with open(log, "ab") as output:
-                family = Family(self._command, env, output)
+                family = Family(command, env, output)
             try:
                 status = self._follow(family, trace, on_step)
             finally:

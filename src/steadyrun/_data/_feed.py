@@ -29,6 +29,7 @@ class Step:
     epoch_start: bool
     epoch_end: bool
     offsets: Sequence[int] = ()  # the position after it
+    size: int = 1  # with `microbatches`, its batches over all ranks
 
 
 class Feed:
@@ -48,7 +49,7 @@ class Feed:
         self._at = Position(epoch, epoch, context.seed)
         self._sources = [_source(one, index, context, self._at) for index, one in enumerate(each)]
         self._streams = {i: one for i, one in enumerate(self._sources) if isinstance(one, Stream)}
-        self._accumulate, self._context = accumulate, context
+        self._accumulate, self._context = context.microbatches or accumulate, context
         self._offsets: Sequence[int] = [0] * len(self._sources)
         self._running: Iterator[Batch] | None = None
         self._loaded: list[Any] = []  # the sources' stored states, until they have taken them on
@@ -147,8 +148,12 @@ class Feed:
         epoch, first = self.epoch, not self.is_mid_epoch
         self._running = self._running or self._open()
         while self._at.epoch == epoch and self._running and (batch := next(self._running, None)):
-            yield Step(batch[0], epoch, first, batch[2], batch[1])
-            del batch  # or it would stay in memory while the next is read
+            step = Step(batch[0], epoch, first, batch[2], batch[1])
+            if self._context.microbatches is not None:
+                team = self._context.team
+                step.size, step.payload = len(step.payload), step.payload[team.rank :: team.size]
+            yield step
+            del batch, step  # or it would stay in memory while the next is read
             first = False
         for stream in self._streams.values():
             stream.leave()
@@ -192,15 +197,17 @@ class Feed:
     def _open(self) -> Iterator[Batch]:
         team, layout, sources = self._context.team, self._context.layout, self._sources
         epochs = [source.epoch(n) for source, n in zip(sources, self._offsets, strict=True)]
-        batches = _zipped(epochs) if self._zipped else _alone(epochs[0])
         if self.is_mid_epoch:
             self._replay(epochs)
             self._catch_up()
+        is_picked = self._context.microbatches is not None
         if layout.is_split:
-            batches = refusing_unlike(batches, team, layout)
+            for index in self._streams if is_picked else range(len(sources)):
+                epochs[index] = refusing_unlike(epochs[index], self._context)
+        batches = _zipped(epochs) if self._zipped else _alone(epochs[0])
         if layout.count > 1 and self._is_new and all(s.may_be_identical for s in sources):
             batches = refusing_identical(batches, team, layout)
-        if team.size > 1 and any(source.may_be_uneven for source in sources):
+        if team.size > 1 and not is_picked and any(source.may_be_uneven for source in sources):
             batches = ending_together(batches, team)
         self._loaded, self._is_new = [], False
         return _grouped(batches, self._accumulate) if self._accumulate else batches

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, cycle, tee
 from typing import Any
 
 import numpy as np
@@ -28,8 +28,13 @@ _LONGEST_KEPT = 2**22  # indices of an order: 32 MB in each checkpoint
 class Mapped:
     def __init__(self, loader: DataLoader[Any], index: int, context: Context, at: Position) -> None:
         self._loader, self._index, self._context, self._at = loader, index, context, at
-        team, layout = context.team, context.layout
+        layout = context.layout
         order = self._order = Order(loader, layout.share, layout.count, context.sharded)
+        if context.microbatches is not None and order.is_shared_out:
+            raise UsageError(
+                "With microbatches=, the run shares out the batches, so the order must not depend "
+                "on the process count. Leave out the DistributedSampler, and pass shuffle=True."
+            )
         parts = self._parts = Parts(loader)
         others = parts.around(loader, order.sampler)
         samplers = parts.within(order.sampler, without=others)
@@ -61,7 +66,7 @@ class Mapped:
         unit = "samples" if order.batch_size else f"batches of {self.facts['batch_size']}"
         self.layout = f"{unit} from a {type(order.sampler).__name__}"
         if order.is_private:
-            self.layout += f" on each of {team.size} ranks{layout.remark}"
+            self.layout += f" on each of {context.ranks} ranks"
 
     def batches_after(self, offset: int) -> int | None:
         return self._order.rounds_after(offset)
@@ -131,7 +136,7 @@ class Mapped:
             head, rest = self._draw(self._at.epoch, self._at.order_seed, self._setters)
             self._note_order(head)
             items = chain(head, rest)
-        if self._order.is_dealt:
+        if self._order.is_dealt or self._context.microbatches:
             self._check_ranks_agree()
         if self._generators:  # the script, or set_epoch, may have put new ones in their place
             roots = self._loader.dataset, self._loader.collate_fn
@@ -150,7 +155,17 @@ class Mapped:
         )
         if self._order.is_drawn_whole:  # so working ahead runs none of the user's code
             tasks = in_bursts(tasks)
-        return self._fetcher.fetch(tasks, seed_at(0))
+        if self._context.microbatches is None:
+            return self._fetcher.fetch(tasks, seed_at(0))
+        return self._only_mine(tasks, seed_at(0), self._context.microbatches)
+
+    def _only_mine(self, tasks: Iterator[Any], workers_seed: int, microbatches: int) -> Epoch:
+        """All ranks' batches, with None for those that another reads."""
+        team = self._context.team
+        turns = cycle(number % team.size == team.rank for number in range(microbatches))
+        wanted, every = tee(zip(turns, tasks, strict=False))
+        mine = self._fetcher.fetch((task for is_mine, task in wanted if is_mine), workers_seed)
+        return (next(mine) if is_mine else (None, task[2]) for is_mine, task in every)
 
     def _new_fetcher(self) -> Fetcher:
         loader = self._loader
@@ -167,9 +182,13 @@ class Mapped:
         return {f"{i} {type(getattr(g, 'bit_generator', g)).__name__}": g for i, g in held}
 
     def _running_on(self) -> list[Any]:
-        """A tracked generator needs no seeding, unless batches are read ahead."""
+        """A tracked generator needs no seeding, unless batches are read ahead or skipped."""
         is_read_ahead = self._loader.num_workers or self._order.is_private
-        return [] if is_read_ahead else list(filter(self._context.holds, self._generators))
+        return (
+            []
+            if is_read_ahead or self._context.microbatches
+            else list(filter(self._context.holds, self._generators))
+        )
 
     def _datasets_setters(self) -> list[Any]:
         return [setter for setter in self._setters if setter not in self._sampler_setters]

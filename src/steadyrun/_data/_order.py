@@ -86,7 +86,7 @@ class Order:
         self._interleaved = type(self.sampler) is DistributedSampler
         inner = (self.sampler, getattr(self.sampler, "sampler", None))
         by_user = sharded or any(isinstance(part, DistributedSampler) for part in inner)
-        self.is_dealt = ranks > 1 and not by_user
+        self.is_shared_out, self.is_dealt = by_user, ranks > 1 and not by_user
         self.is_private = by_user and not self._interleaved  # each rank has its own sequence
         if self._interleaved:
             self._rank, self._ranks = self.sampler.rank, self.sampler.num_replicas

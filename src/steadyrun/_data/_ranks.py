@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from steadyrun import console
+from steadyrun._data._source import Context, Epoch
 from steadyrun._data._summary import summary
 from steadyrun.dist import Layout, Team
 from steadyrun.errors import UsageError
@@ -26,12 +27,17 @@ _BEGUN_BY_RANK = (
 )
 
 
-def refusing_unlike(batches: Iterator[Batch], team: Team, layout: Layout) -> Iterator[Batch]:
+def refusing_unlike(batches: Epoch, context: Context) -> Epoch:
     """Ranks that compute one model together must begin with the same batch."""
-    ahead = list(islice(batches, 1))
+    team, layout, ahead = context.team, context.layout, list(islice(batches, 1))
     marks = team.exchange(repr(summary(ahead[0][0])) if ahead else "")
     for first, *others in layout.groups:
         if unlike := [rank for rank in others if marks[rank] != marks[first]]:
+            if context.microbatches is not None:
+                raise UsageError(
+                    f"The stream gives ranks {first} and {unlike[0]} different batches. With "
+                    "microbatches=, the run shares them out: let every rank read the whole stream."
+                )
             raise UsageError(
                 f"Ranks {first} and {unlike[0]} compute one model together, but get different "
                 f"batches. {_BEGUN_BY_RANK if layout.by_rank else _SHARE_BY_MESH}"

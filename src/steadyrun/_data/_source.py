@@ -25,6 +25,15 @@ class Context:
     # inner loop has left it, which may have reseeded its generator or changed its transform.
     nested: bool = False
     layout: Layout = field(default_factory=Layout)
+    microbatches: int | None = None  # in a step, over all ranks
+
+    @property
+    def ranks(self) -> str:
+        """As far as they decide what a position in a rank's own data means."""
+        if self.microbatches is not None:
+            return "any number of"
+        shares = self.layout.count
+        return f"{self.team.size}" + f" ({shares} shares)" * (shares < self.team.size)
 
 
 @dataclass

@@ -72,7 +72,7 @@ class Stream:
         self.facts = {"dataset_length": length, "batch_size": getattr(loader, "batch_size", None)}
         self.layout = (
             f"a stream with batch_size={self.facts['batch_size']} and num_workers={workers} "
-            f"on {context.team.size} rank(s){context.layout.remark}"
+            f"on {context.ranks} rank(s)"
         )
 
     def batches_after(self, offset: int) -> int | None:

@@ -51,6 +51,7 @@ class Phase(msgspec.Struct, frozen=True, kw_only=True):
     # Each rank's share of the data, unless that is its own number.
     shares: list[Count] | None = None
     by_rank: bool = False  # batches and seeds go by rank all the same, as in format 1
+    threads: Count | None = None  # torch's, if it has `microbatches`
     ended_by: Ending | None = None
     best_step: Count | None = None  # as it ended, once another has begun
     # Settings that were allowed to change after it had ended, and their values as text.

@@ -202,6 +202,7 @@ class Run:
         steps: int | None = None,
         accumulate: int | None = None,
         sharded: bool = False,
+        microbatches: int | None = None,
     ) -> Steps:
         """Restore the newest intact checkpoint, if any, and yield the batches that remain.
 
@@ -210,10 +211,13 @@ class Run:
         pass, or without a loader goes on until `finish()`. With `accumulate=n`, each step is a
         list of up to n batches. `sharded=True` says that each rank's loader has its own share.
 
+        With `microbatches=n`, a step is n batches over all ranks, and this rank's come as a list
+        for `sr.accumulate`. The bits are then the same on any process count up to n.
+
         Inside `run.epochs` it makes one pass, of at most `steps`. After another loop has ended it
         begins a new phase. Its `len()` is that of the whole loop, also after a resume.
         """
-        return self._steps(loader, epochs, steps, accumulate, sharded, None)
+        return self._steps(loader, epochs, steps, accumulate, sharded, microbatches, None)
 
     def enumerate(
         self,
@@ -224,9 +228,12 @@ class Run:
         steps: int | None = None,
         accumulate: int | None = None,
         sharded: bool = False,
+        microbatches: int | None = None,
     ) -> Steps:
         """As `run.steps`, but each batch comes with its index in the epoch, also after a resume."""
-        return self._steps(loader, epochs, steps, accumulate, sharded, operator.index(start))
+        return self._steps(
+            loader, epochs, steps, accumulate, sharded, microbatches, operator.index(start)
+        )
 
     def _steps(
         self,
@@ -235,13 +242,21 @@ class Run:
         steps: int | None,
         accumulate: int | None,
         sharded: bool,
+        microbatches: int | None,
         start: int | None,
     ) -> Steps:
         session = self._open()
         if loader is None and (epochs, accumulate) != (None, None):
             raise ValueError("epochs= and accumulate= need a loader. Without one, use steps=N.")
+        if microbatches is not None and (loader is None or accumulate is not None or sharded):
+            raise ValueError(
+                "microbatches= needs a loader, and groups and shares out its batches itself. "
+                "Leave out accumulate= and sharded=."
+            )
         epochs, steps = count("epochs", epochs, 0), count("steps", steps, 0)
-        data, loop = Data(loader, count("accumulate", accumulate, 1), sharded), session.loop
+        accumulate = count("accumulate", accumulate, 1)
+        data = Data(loader, accumulate, sharded, count("microbatches", microbatches, 1))
+        loop = session.loop
         if loop is not None and session.is_in_epoch:
             if epochs not in (None, 1):
                 raise UsageError("Inside run.epochs, run.steps makes one pass: leave out epochs=.")

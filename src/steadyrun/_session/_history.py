@@ -22,6 +22,7 @@ class History:
         self._team, self._events, self._is_taken_over = team, events, is_taken_over
         self.pending = Pending()
         self.is_open = False
+        self.is_exact = False  # a mean must not depend on how its values were spread over ranks
         self.keys: set[str] = set()  # that this attempt has written
         self._journal: Journal | None = None  # on the leader
         self._means: Means | None = Means(0)
@@ -81,7 +82,7 @@ class History:
     def _rows(self, pending: Pending, *, wait: bool = True) -> list[Row]:
         values = pending.take(wait=wait)
         by_rank = self._team.collect(values) if self._team.connected else [values]
-        return averaged(by_rank) if by_rank else []
+        return averaged(by_rank, exact=self.is_exact) if by_rank else []
 
     def begin_epoch(self, after_step: int) -> None:
         self._means = Means(after_step)

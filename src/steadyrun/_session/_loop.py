@@ -20,6 +20,7 @@ class Data:
     loader: Any
     accumulate: int | None = None
     sharded: bool = False
+    microbatches: int | None = None
     length: int | None = field(init=False)  # of its dataset, which a script may change by epoch
 
     def __post_init__(self) -> None:
@@ -69,6 +70,7 @@ class Loop:
         self.settings: dict[str, Any] = {}  # of the data, once there has been any
         self.loaders: list[tuple[int, int | None]] = []  # see `Phase`
         self.layout = Layout()
+        self.threads: int | None = None
         self.wrappers: list[Wrapper] = []
         self.meets = False  # all ranks are likely to wait for each other after this step
         self.is_open = True
@@ -91,8 +93,13 @@ class Loop:
             script_seed=self._script_seed,
             shares=None if shares == list(range(len(shares))) else shares,
             by_rank=self.layout.by_rank,
+            threads=self.threads,
             ended_by=self.ended_by,
         )
+
+    @property
+    def microbatches(self) -> int | None:
+        return self.settings.get("microbatches")
 
     @property
     def visible_step(self) -> int:
@@ -169,6 +176,8 @@ class Loop:
         self.data, self.feed, self._cap, self.has_pass = data, feed, cap, self.is_nested
         facts = feed.facts if feed else {"dataset_length": None, "batch_size": None}
         self.settings = {"accumulate": data.accumulate or 1, **facts}
+        if data.microbatches is not None:
+            self.settings["microbatches"] = data.microbatches
 
     def advance(self) -> Step | None:
         """Take the next step of the loop, or in a nested one, of this epoch."""

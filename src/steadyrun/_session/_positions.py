@@ -59,7 +59,7 @@ def may_be_another(phase: Phase, settings: dict[str, Any]) -> bool:
 def is_same(one: Data, other: Data) -> bool:
     def identity(data: Data) -> object:
         loaders = data.loader if type(data.loader) is tuple else (data.loader,)
-        return [*map(id, loaders)], data.accumulate, data.sharded, data.length
+        return [*map(id, loaders)], data.accumulate, data.sharded, data.microbatches, data.length
 
     return identity(one) == identity(other)
 

@@ -136,7 +136,8 @@ class Resume:
         if not self.is_past(index) and meta.world_size != self._team.size:
             self.changes.append(Change("run.world_size", meta.world_size, self._team.size))
             now = loop.settings or stored.settings
-            console.warn(_about_ranks(meta.world_size, stored, loop.layout, now))
+            if "microbatches" not in now:
+                console.warn(_about_ranks(meta.world_size, stored, loop.layout, now))
         if loop.is_nested:
             loop.settings = stored.settings
             self.position = Position(reader.read(DATA), stored.settings)

@@ -23,6 +23,7 @@ from steadyrun._session._agreement import Agreement, Wishes
 from steadyrun._session._attempt import Attempt
 from steadyrun._session._history import History, uncounted
 from steadyrun._session._loop import Data, Loop, Plan
+from steadyrun._session._microbatches import Microbatches
 from steadyrun._session._observer import Broadcast, Observer
 from steadyrun._session._options import Options
 from steadyrun._session._parallel import Parallel
@@ -35,7 +36,7 @@ from steadyrun._session._timetable import Timetable
 from steadyrun._tracking import DATA, DDP, Registry, wrappers_of
 from steadyrun.checkpoint import Checkpoints, saving
 from steadyrun.errors import ChangeError, SteadyrunError, Stopped, UsageError
-from steadyrun.metrics import Pending
+from steadyrun.metrics import Pending, mean
 
 
 class Session:
@@ -60,6 +61,8 @@ class Session:
             cleanup.callback(close)
         self._parallel = Parallel(options, team, self.registry)
         cleanup.callback(self._parallel.close)
+        self._micro = Microbatches(self.registry, team, attempt.device, self.fail)
+        cleanup.callback(self._micro.close)
         self.saver = Saver(
             options,
             attempt.found.seeding,
@@ -152,6 +155,8 @@ class Session:
             if self.team.size == 1 and self.history.is_open:
                 self.history.flush()
             return
+        if self._micro.step is not None and not self._micro.counts(values):
+            return
         step = loop.step + (loop.current is None)  # before the inner loop, its first step
         pending.add(step, values, replace=False)
         if (best := self.scores.best) is not None and best.key in values:
@@ -212,8 +217,9 @@ class Session:
             number, resume.stored(number), resume.is_allowed, is_past=resume.is_past(number)
         )
         loop = Loop(plan, number, before.step if before else 0, seed, script_seed)
+        self._micro.close()
         loop.layout = self._parallel.enter_loop(plan, number, resume)
-        self._seeds.share, self.scores.needs_all = loop.layout.share, self.registry.has_parts
+        self.scores.needs_all = self.registry.has_parts
         if plan.data is not None:
             self._connect(loop, plan.data)
         if self.team.size > 1:
@@ -244,6 +250,7 @@ class Session:
             self.scores.load(meta)
             self._agreement.finishing, self.saver.step = meta.finishing, meta.step
             self._parallel.refuse_a_wrong_past(loop, resume.stored(loop.number))
+        self._share_out(loop, resume)
         if self.wishes.finish:
             loop.ended_by = loop.ended_by or "finish"
         if not resume.is_past(loop.number):
@@ -251,10 +258,24 @@ class Session:
             if not loop.is_nested:
                 self._settle(loop, resume)
 
+    def _share_out(self, loop: Loop, resume: Resume) -> None:
+        """After the restore, and again when a nested loop has learned what it reads."""
+        is_exact = self.history.is_exact = loop.microbatches is not None
+        self._seeds.share = 0 if is_exact else loop.layout.share
+        if is_exact:
+            self._micro.set_threads(loop, resume.stored(loop.number), self.options.allow_change)
+            if loop.feed is not None:
+                self._micro.check(loop)
+        else:
+            self._micro.close()
+
     def _connect(self, loop: Loop, data: Data, cap: int | None = None) -> None:
         """Give `loop` the feed that reads `data`."""
         resume, device, old = self._begin_resume(), self.attempt.device, loop.data
         holds, replaying = self.registry.holds, self._replaying
+        layout = loop.layout
+        if data.microbatches is not None:  # all ranks go through the same batches, and pick theirs
+            layout = dist.Layout(self.team.rank, (0,) * self.team.size)
         context = Context(
             loop.seed,
             self.team,
@@ -263,7 +284,8 @@ class Session:
             holds,
             replaying,
             loop.is_nested,
-            loop.layout,
+            layout,
+            data.microbatches,
         )
 
         def new_feed() -> Feed:
@@ -292,6 +314,8 @@ class Session:
         if (folder := self.attempt.folder) is not None and not loop.is_announced:
             if (total := loop.total()) is not None:
                 folder.update(total_steps=total)
+            if loop.threads is not None:
+                folder.update({"threads": loop.threads})
             if resume.meta is not None and not loop.is_over and not self.has_trained:
                 folder.write_config(self.options.config)
                 _provenance.warn_of_drift(folder.record["attempts"])
@@ -334,6 +358,8 @@ class Session:
             self.history.begin_epoch(loop.step - 1)
         self._means = None
         self._seeds.next_step()
+        if self.history.is_exact:
+            self._micro.begin_step(loop, step)
         self.events.step_began()
         return step
 
@@ -351,6 +377,7 @@ class Session:
 
     def _agree(self, loop: Loop, *, meets: bool, left: bool = False) -> Wishes:
         wishes, checkpoints, scores = self.wishes, self.checkpoints, self.scores
+        self._micro.end_step()
         for wrapper in loop.wrappers:
             wrapper.after_step()
         at_limit = loop.is_at_limit
@@ -365,7 +392,11 @@ class Session:
         if self._timetable is not None:
             wishes.save |= checkpoints.is_taken_over()
             self._timetable.add_to(wishes, loop.step, at_limit=at_limit)
-        return self._agreement.decide(wishes.take(), wait=wait)
+        agreed = self._agreement.decide(wishes.take(), wait=wait)
+        if agreed.best_count and self.history.is_exact and self.team.connected:
+            logged = [value for each in self.team.exchange(scores.logged) for value in each]
+            agreed.best_total, agreed.best_count = mean(logged, exact=True), 1
+        return agreed
 
     def _act(self, loop: Loop, agreed: Wishes) -> None:
         """Close the step: report, save and stop, as all ranks have agreed."""
@@ -444,6 +475,8 @@ class Session:
             self.wishes = Wishes()
         try:
             self._connect(loop, data, cap)
+            self._share_out(loop, resume)
+            self._seeds.count_from(loop.step + 1)
         except SteadyrunError as error:
             self.fail(error)
             raise
@@ -451,6 +484,7 @@ class Session:
 
     def leave_pass(self, loop: Loop, *, together: bool) -> None:
         """The inner loop has ended; `together` if all ranks are known to be here."""
+        self._micro.pause()
         self._seeds.after_pass(loop.step)
         if loop.current is not None:
             loop.current.payload = None
@@ -586,4 +620,5 @@ class Session:
 
     def _pause(self) -> None:
         self.signals.in_loop = False
+        self._micro.pause()
         self.events.paused()

@@ -43,7 +43,7 @@ def wrappers_of(modules: list[torch.nn.Module], trained: Iterable[torch.Tensor])
 
 class Wrapper:
     def __init__(self, ddp: DistributedDataParallel) -> None:
-        self._ddp = ddp
+        self.ddp = ddp
         self._parameters = list(ddp.parameters())
         self._training = [i for i, p in enumerate(self._parameters) if p.requires_grad]
         self._passes: list[dict[int, bool]] = []
@@ -54,7 +54,7 @@ class Wrapper:
         ]
 
     def _ready(self, index: int, parameter: torch.Tensor) -> None:
-        if not self._ddp.require_backward_grad_sync or parameter.grad is None:
+        if not self.ddp.require_backward_grad_sync or parameter.grad is None:
             return
         if not self._passes or index in self._passes[-1]:
             self._passes.append({})
@@ -72,24 +72,24 @@ class Wrapper:
         return {
             "passes": [list(order.items()) for order in self._passes[:_PASSES]],
             "training": self._training,
-            "syncs_buffers": self._ddp.require_forward_param_sync,
+            "syncs_buffers": self.ddp.require_forward_param_sync,
         }
 
     def load(self, state: dict[str, Any]) -> None:
         if state["training"] == self._training:
-            module, gradients = self._ddp.module, [p.grad for p in self._parameters]
+            module, gradients = self.ddp.module, [p.grad for p in self._parameters]
             try:
                 for order in state["passes"]:
                     self._set_gradients([None] * len(gradients))
-                    self._ddp.module = _StandIn(partial(_zero_loss, self._parameters, order))
-                    self._ddp.require_forward_param_sync = False
+                    self.ddp.module = _StandIn(partial(_zero_loss, self._parameters, order))
+                    self.ddp.require_forward_param_sync = False
                     with torch.enable_grad():
-                        self._ddp(torch.zeros(())).backward()
+                        self.ddp(torch.zeros(())).backward()
             finally:
-                self._ddp.module = module
+                self.ddp.module = module
                 self._set_gradients(gradients)
         # False after a forward pass under no_grad: the next one then keeps each rank's buffers.
-        self._ddp.require_forward_param_sync = state["syncs_buffers"]
+        self.ddp.require_forward_param_sync = state["syncs_buffers"]
 
     def _set_gradients(self, gradients: list[Any]) -> None:
         for parameter, gradient in zip(self._parameters, gradients, strict=True):

@@ -30,7 +30,8 @@ class Spread:
                 self._names |= dict.fromkeys(adapter.parameters(), f"A parameter of {adapter.name}")
         for adapter in modules:
             self._names |= {p: f"{adapter.name}.{key}" for key, p in adapter.parameters().items()}
-        shared = (adapter for adapter in modules if adapter.scope != "rank")
+        own = {adapter.name for adapter in adapters if adapter.scope == "rank"}
+        shared = (adapter for adapter in modules if adapter.name not in own)
         layers = {f"{adapter.name}.{key}" for adapter in shared for key in adapter.parameters()}
 
         splits = find_splits(self._modules)

@@ -125,6 +125,12 @@ class Registry:
         modules = (a for a in self._objects.values() if isinstance(a, ModuleAdapter))
         return {f"{a.name}.{key}": p for a in modules for key, p in a.parameters().items()}
 
+    def per_rank(self) -> list[str]:
+        return [name for name, adapter in self._objects.items() if adapter.scope == "rank"]
+
+    def optimized(self) -> list[torch.Tensor]:
+        return [parameter for adapter in self._optimizers() for parameter in adapter.parameters()]
+
     def trained_parameters(self) -> dict[str, torch.Tensor]:
         """Those of the optimizers, by name; or with a hand-written update, the modules'."""
         known = {id(p): (name, p) for name, p in reversed(self._module_parameters().items())}
@@ -211,8 +217,7 @@ class Registry:
             }
             applied = (adapter.applied for adapter in self._optimizers())
             state[GRADIENTS] = _gradients.capture(self.trained_parameters(), applied)
-            per_rank = [name for name, adapter in objects.items() if adapter.scope == "rank"]
-            per_rank = list(objects) if self.has_parts else per_rank
+            per_rank = list(objects) if self.has_parts else self.per_rank()
             own: set[Place] = {(prefix + name,) for name in (*per_rank, *ours, NOTES, GRADIENTS)}
             own |= {(prefix + EXTRAS, name) for name in per_rank}
             own |= {(prefix + name, key) for name, a in objects.items() for key in a.own_keys()}

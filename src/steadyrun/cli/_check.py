@@ -17,6 +17,7 @@ import typer
 from steadyrun.cli._output import FAILURE, WRONG_CALL, Json, fail, print_json
 
 _DEFAULT_SECONDS = 20.0
+_LAUNCHERS = {"torchrun", "torch.distributed.run", "torch.distributed.launch", "srun", "accelerate"}
 
 
 def check(
@@ -48,6 +49,14 @@ def check(
             "after them.",
         ),
     ] = 1,
+    ranks: Annotated[
+        str | None,
+        typer.Option(
+            metavar="COUNTS",
+            help="Also prove that these process counts, such as 1,3, give the same bits. The "
+            "check starts torchrun itself.",
+        ),
+    ] = None,
     scratch: Annotated[
         Path | None,
         typer.Option(
@@ -73,6 +82,7 @@ def check(
     Examples:
       steadyrun check -- python train.py optim.lr=3e-4
       steadyrun check -- torchrun --nproc-per-node 2 train.py
+      steadyrun check --ranks 1,3 -- python train.py
       steadyrun check --steps 500 --ignore 'perf/*' -- python train.py
     """
     from steadyrun._check import Settings, check_script
@@ -85,7 +95,9 @@ def check(
         fail(f"{command[0]!r} is not a program. {_repair(command)}", WRONG_CALL)
     seconds = _seconds("--time", time) if time else None if steps else _DEFAULT_SECONDS
     patience = _seconds("--timeout", timeout)
-    settings = Settings(steps, seconds, patience, scratch, loop, ignore or [])
+    settings = Settings(
+        steps, seconds, patience, scratch, loop, ignore or [], _counts(ranks, command)
+    )
 
     with _unwinding_on_signals(), Progress(quiet=as_json) as progress:
         result = check_script(command, settings, progress)
@@ -105,6 +117,18 @@ def _repair(command: list[str]) -> str:
         return f"Leave out the quotes: steadyrun check -- {command[0]}"
     meant = command if command[0].endswith(".py") else ["train.py"]
     return f"Try: steadyrun check -- python {shlex.join(meant)}"
+
+
+def _counts(ranks: str | None, command: list[str]) -> list[int]:
+    if ranks is None:
+        return []
+    parts = [part.strip() for part in ranks.split(",")]
+    counts = list(dict.fromkeys(int(part) if part.isdecimal() else 0 for part in parts))
+    if len(counts) < 2 or 0 in counts:
+        fail(f"--ranks needs two or more process counts, such as 1,3, not {ranks!r}.", WRONG_CALL)
+    if _LAUNCHERS & {Path(word).name for word in command[:3]}:
+        fail("--ranks starts the processes itself. Give it one: -- python train.py", WRONG_CALL)
+    return counts
 
 
 def _seconds(flag: str, value: str) -> float:

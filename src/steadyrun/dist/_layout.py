@@ -95,11 +95,6 @@ class Layout:
         return len(self.shares if self.by_rank else self.groups)
 
     @property
-    def remark(self) -> str:
-        """To follow a number of ranks."""
-        return f" in {self.count} share(s)" if self.count < len(self.shares) else ""
-
-    @property
     def lowest_partner(self) -> int:
         return self.groups[self.shares[self.rank]][0]
 

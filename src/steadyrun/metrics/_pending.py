@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -106,18 +107,21 @@ def _checked(key: object, value: Any) -> Any:
     )
 
 
-def averaged(by_rank: Sequence[Values]) -> list[Row]:
+def averaged(by_rank: Sequence[Values], *, exact: bool = False) -> list[Row]:
     merged, *others = by_rank
     for values in others:
         for step, row in values.items():
             for key, logged in row.items():
                 merged.setdefault(step, {}).setdefault(key, []).extend(logged)
     return [
-        {"step": step, **{key: _mean(logged) for key, logged in merged[step].items()}}
+        {"step": step, **{key: mean(logged, exact=exact) for key, logged in merged[step].items()}}
         for step in sorted(merged)
     ]
 
 
-def _mean(values: list[float]) -> float:
+def mean(values: list[float], *, exact: bool) -> float:
+    """An `exact` one is the same in any order, and with all values repeated."""
     # A rate that every rank logs alike must not pick up a rounding error.
-    return values[0] if values.count(values[0]) == len(values) else sum(values) / len(values)
+    if values.count(values[0]) == len(values):
+        return values[0]
+    return float(statistics.mean(values)) if exact else sum(values) / len(values)

@@ -5,6 +5,7 @@ from steadyrun._lazy import lazy_names
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from steadyrun.optim._accumulate import accumulate
+    from steadyrun.optim._clip import clip_grad_norm_
     from steadyrun.optim._ema import EMA
     from steadyrun.optim._groups import build_param_groups, describe_parameters
     from steadyrun.optim._rates import get_lr, set_lr
@@ -20,6 +21,7 @@ else:
 __all__ = [
     "EMA",
     "build_param_groups",
+    "clip_grad_norm_",
     "cosine_lr",
     "describe_parameters",
     "exponential_lr",

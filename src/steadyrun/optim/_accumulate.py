@@ -8,6 +8,7 @@ from typing import Any, SupportsFloat, TypeVar
 import torch
 from torch import nn
 
+from steadyrun._microbatches import under_way
 from steadyrun._numbers import real_number
 from steadyrun.dist import has_peers, is_initialized
 
@@ -26,6 +27,10 @@ def accumulate(
 
     `models` may be plain, DDP, FSDP2, or compiled. While sync is held back, FSDP2 keeps whole
     gradients on every rank; leave the model out to reduce them after each batch instead.
+
+    In a loop with `microbatches=`, the scales add up to 1 over all ranks, and the gradients are
+    there, summed in a fixed order, once this loop has ended. A rank that is short of batches may
+    get a filler with the scale 0, of which neither gradients nor logged values count.
 
     >>> model = nn.Linear(2, 1)
     >>> batches = [torch.ones(3, 2), torch.ones(1, 2)]
@@ -46,13 +51,13 @@ def accumulate(
                 "Weights go by keyword: accumulate(batches, model, weights=...)."
             )
     group = list(batches)
+    sizes = None if weights is None else _checked(weights, len(group))
+    if (step := under_way()) is not None:
+        return step.accumulate(group, models, sizes)
     if not group:
         raise ValueError("batches is empty. A step needs at least one batch.")
     syncing = list(_syncing_modules(models)) if is_initialized() else []
-    if weights is None:
-        scales = [1 / len(group)] * len(group)
-    else:
-        scales = _weighted_scales(weights, len(group), syncing)
+    scales = [1 / len(group)] * len(group) if sizes is None else _weighted_scales(sizes, syncing)
     return _hold_back_sync(list(zip(group, scales, strict=True)), syncing)
 
 
@@ -66,14 +71,16 @@ def _syncing_modules(modules: Iterable[nn.Module]) -> Iterator[Any]:
             yield from _syncing_modules(module.children())
 
 
-def _weighted_scales(
-    weights: Iterable[SupportsFloat], count: int, syncing: list[Any]
-) -> list[float]:
+def _checked(weights: Iterable[SupportsFloat], count: int) -> list[float]:
     if not isinstance(weights, Iterable):
         raise TypeError(f"weights must hold one number for each batch, but is {weights!r}.")
     sizes = [real_number(f"weights[{i}]", weight, 0) for i, weight in enumerate(weights)]
     if len(sizes) != count:
         raise ValueError(f"There are {count} batches but {len(sizes)} weights. Give one for each.")
+    return sizes
+
+
+def _weighted_scales(sizes: list[float], syncing: list[Any]) -> list[float]:
     totals = [math.fsum(sizes)]
     if has_peers("accumulate() with weights"):
         ranks = getattr(syncing[0], "process_group", None) if syncing else None

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from steadyrun import _torch_private
 from steadyrun._check._orders import Digests, Orders
-from steadyrun._check._probe import _variables
+from steadyrun._check._probe import _joined, _variables
 from steadyrun._check._probe._digests import by_key
 from steadyrun._check._probe._lookahead import Lookahead
 from steadyrun._folder import is_alive
@@ -83,7 +83,12 @@ class Probe(Observer):
     def step_began(self) -> None:
         if self._loop is not None and self._loop.current is not None:
             self._has_loader |= self._loop.feed is not None
-            self._batch = by_key(self._loop.current.payload)  # the script may change it in place
+            payload = self._loop.current.payload  # now, since the script may change it in place
+            if self._orders.joined:
+                are = self._loop.microbatches is not None
+                self._batch = _joined.batches(payload, self.session.team, are_microbatches=are)
+            else:
+                self._batch = by_key(payload)
 
     def step_ending(self) -> None:
         session, loop = self.session, self._loop
@@ -108,14 +113,19 @@ class Probe(Observer):
     def _record(self, loop: Loop) -> None:
         session = self.session
         logged = session.history.pending.values.get(session.step, {})
+        if self._orders.joined:
+            metric = _joined.metrics(logged, session.team)
+        else:
+            metric = {key: by_key(got[0] if len(got) == 1 else got) for key, got in logged.items()}
         epoch_end = self._has_loader and loop.current is not None and loop.current.epoch_end
         self._tell(
             "step",
             phase=loop.number,
             cut=self._is_cut,
+            microbatches=loop.microbatches,
             epoch_end=epoch_end,
             batch={"batch": self._batch},
-            metric={key: by_key(got[0] if len(got) == 1 else got) for key, got in logged.items()},
+            metric=metric,
             rebound=_variables.rebound(self._names, session.registry.objects()),
             **self._state(),
         )
@@ -131,8 +141,12 @@ class Probe(Observer):
             n for n, obj in objects.items() if not isinstance(obj, (IterableDataset, DataLoader))
         ]
         with registry.captured(names) as states:
-            tracked = {name: by_key(state) for name, state in states.items()}
-        found = _variables.untracked(list(objects.values()))
+            if self._orders.joined:
+                tracked = _joined.tracked(states, self.session.team)
+            else:
+                tracked = {name: by_key(state) for name, state in states.items()}
+        # A rank's variables hold its own batches, which depend on the process count.
+        found = {} if self._orders.joined else _variables.untracked(list(objects.values()))
         return {
             "tracked": tracked,
             "untracked": {name: variable.digests for name, variable in found.items()},
