@@ -98,6 +98,14 @@ def test_a_value_is_hidden_wherever_it_turns_up(monkeypatch):
     assert hide_settings(plain) == {"password": "***", "user": "postgres", "call": "psql -W ***"}
 
 
+def test_a_listed_variable_and_curls_login():
+    def given(one, other):
+        env = [{"name": "HF_TOKEN", "value": one}, {"name": "LANG", "value": "C"}]
+        return {"env": env, "shards": f"pipe:curl -s -u me:{other} https://host/0.tar"}
+
+    assert hide_settings(given(OLD, NEW)) == given("***", "***")
+
+
 def settings(token, lr=0.1):
     return {"lr": lr, "hub": {"token": token}, "fetch": f"get {token} now"}
 

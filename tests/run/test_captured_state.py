@@ -283,6 +283,23 @@ def test_the_objects_that_a_module_holds(tmp_path):
     assert list(sr.load_weights(tmp_path / "b")) == ["weight", "bias"]
 
 
+def test_a_held_object_that_registers_its_hook_once_does_so_again(tmp_path):
+    def build():
+        model = nn.Linear(3, 3)
+        model.doubler = doubler = Normalizer()
+        doubler.is_attached = False
+
+        def step(run):
+            if not doubler.is_attached:
+                doubler.is_attached = True
+                model.register_forward_hook(lambda layer, inputs, output: 2 * output)
+            return model(torch.ones(3)).sum()
+
+        return {"model": model}, step
+
+    assert_exact(tmp_path, build)
+
+
 class Wrapping(torch.optim.Optimizer):
     """As SAM and Lookahead: its `state_dict` has either its own state or the inner optimizer's."""
 

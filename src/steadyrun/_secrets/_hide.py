@@ -89,6 +89,8 @@ class _Hook:
 def _by_name(value: Any, name: str, found: set[str], *, within: bool = False) -> Any:
     if isinstance(value, dict):
         within = within or holds_secrets(name)
+        if value.keys() == {"name", "value"}:  # a variable or a header, as Kubernetes lists them
+            value = value | {"value": _by_name(value["value"], str(value["name"]), found)}
         return {k: _by_name(v, f"{name}.{k}", found, within=within) for k, v in value.items()}
     if isinstance(value, list):
         if all(isinstance(item, str) for item in value) and not (within or holds_secrets(name)):

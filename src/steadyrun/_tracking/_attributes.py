@@ -39,7 +39,7 @@ _ATOMS = (bytes, complex, range, np.generic, Enum, torch.dtype, torch.device)
 
 
 class _Built(NamedTuple):
-    module: object  # keeps its id from being used again
+    holder: object  # keeps its id from being used again
     values: dict[str, Any]
     marks: dict[str, object]
     hooks: int
@@ -56,21 +56,21 @@ class Attributes:
 
     def note_as_built(self) -> None:
         self._helpers = helpers(self._holders(), _values, self._around)
-        for module in self._holders().values():
-            values = _values(module)
+        for holder in self._holders().values():
+            values = _values(holder)
             marks = {key: _mark(value, []) for key, value in values.items()}
-            hooks = hook_count(module) if isinstance(module, Module) else 0
-            self._built[id(module)] = _Built(module, values, marks, hooks)
+            hooks = hook_count(holder) if isinstance(holder, Module) else 0
+            self._built[id(holder)] = _Built(holder, values, marks, hooks)
         dicts = {
             holder: {key: value for key, value in built.values.items() if isinstance(value, dict)}
             for holder, built in self._built.items()
         }
         self._secrets = secrets_among(dict(named_values(dicts)))
 
-    def _swap_secrets(self, module: Any, key: str, value: Any, *, hide: bool) -> Any:
+    def _swap_secrets(self, holder: Any, key: str, value: Any, *, hide: bool) -> Any:
         """Training may have changed another entry of a dict that has one, as of `hparams`."""
         for place, secret in self._secrets.items():
-            if place[:2] == (id(module), key):
+            if place[:2] == (id(holder), key):
                 pair = secret, hide_known(secret)
                 value = replaced(value, place[2:], *(pair if hide else pair[::-1]))
         return value
@@ -78,32 +78,29 @@ class Attributes:
     def _holders(self) -> dict[str, Any]:
         if isinstance(self._root, Module):
             return self._helpers | submodules(self._root)
-        return (
-            {}
-            if type(self._root).__module__.startswith("torch.")
-            else self._helpers | {"": self._root}
-        )
+        is_torchs = type(self._root).__module__.startswith("torch.")
+        return {} if is_torchs else self._helpers | {"": self._root}
 
     def capture(self) -> dict[str, dict[str, Any]]:
-        """For each module's changed attributes: how to put it back, its value, and its start."""
+        """For each holder's changed attributes: how to put it back, its value, and its start."""
         state: dict[str, dict[str, Any]] = {}
-        for path, module in self._holders().items():
-            if changed := self._changed(path, module):
+        for path, holder in self._holders().items():
+            if changed := self._changed(path, holder):
                 state[path] = {}
                 for key, value in changed.items():
                     start = self._first_starts.get(
-                        self._name_of(path, key), self._start(module, key)
+                        self._name_of(path, key), self._start(holder, key)
                     )
-                    how, value = self._entry(module, key, value)
-                    state[path][key] = how, self._swap_secrets(module, key, value, hide=True), start
+                    how, value = self._entry(holder, key, value)
+                    state[path][key] = how, self._swap_secrets(holder, key, value, hide=True), start
         return state
 
     def check(self, stored: Stored) -> list[Change]:
         """Those that training has changed are state: a new start counts only if it is named."""
-        modules, named = self._holders(), []
+        holders, named = self._holders(), []
         for path, entries in stored.notes["attributes"].items():
-            for key, (*_, then) in list(entries.items()) if path in modules else ():
-                change = Change(self._name_of(path, key), then, self._start(modules[path], key))
+            for key, (*_, then) in list(entries.items()) if path in holders else ():
+                change = Change(self._name_of(path, key), then, self._start(holders[path], key))
                 if not differ(change.old, change.new):
                     continue
                 if change.name in stored.allowed:
@@ -117,47 +114,47 @@ class Attributes:
     def _name_of(self, *parts: str) -> str:
         return ".".join(filter(None, (self._name, *parts)))
 
-    def _start(self, module: Any, key: str) -> Any:
+    def _start(self, holder: Any, key: str) -> Any:
         """A summary of a number or a tensor as built."""
-        built = self._built.get(id(module))
+        built = self._built.get(id(holder))
         mark = built.marks.get(key) if built else None
         return summary(mark[-1]) if isinstance(mark, tuple) else None
 
     def restore(self, source: Stored) -> None:
-        for path, module in self._holders().items():
-            built, stored = self._built.get(id(module)), source.notes["attributes"].get(path, {})
-            if isinstance(module, Declared):
+        for path, holder in self._holders().items():
+            built, stored = self._built.get(id(holder)), source.notes["attributes"].get(path, {})
+            if isinstance(holder, Declared):
                 if stored:
-                    module.load({key: value for key, (_, value, _) in stored.items()})
+                    holder.load({key: value for key, (_, value, _) in stored.items()})
                 continue
             as_built = built.values if built else {}
-            for key in self._changed(path, module).keys() - stored.keys() if built else ():
+            for key in self._changed(path, holder).keys() - stored.keys() if built else ():
                 if key in as_built:  # it has changed since an earlier restore
-                    _set(module, key, as_built[key])
+                    _set(holder, key, as_built[key])
                 else:
-                    delattr(module, key)
+                    delattr(holder, key)
             for key, (how, value, _) in stored.items():
-                live, value = as_built.get(key), self._swap_secrets(module, key, value, hide=False)
+                live, value = as_built.get(key), self._swap_secrets(holder, key, value, hide=False)
                 if how == "generator":
                     if isinstance(live, GENERATORS):
                         set_state(live, value)
-                elif how == "buffer" and not hasattr(module, key):
-                    module.register_buffer(key, value, persistent=False)
+                elif how == "buffer" and not hasattr(holder, key):
+                    holder.register_buffer(key, value, persistent=False)
                 else:
-                    _set(module, key, _into(live, value) if how == "in place" else value)
+                    _set(holder, key, _into(live, value) if how == "in place" else value)
 
-    def _entry(self, module: Any, key: str, value: Any) -> tuple[str, Any]:
+    def _entry(self, holder: Any, key: str, value: Any) -> tuple[str, Any]:
         if isinstance(value, GENERATORS):
             return "generator", get_state(value)
-        built = self._built.get(id(module))
+        built = self._built.get(id(holder))
         if built and value is built.values.get(key):
             return "in place", value
-        return "attribute" if key in vars(module) else "buffer", value
+        return "attribute" if key in vars(holder) else "buffer", value
 
-    def _changed(self, path: str, module: Any) -> dict[str, Any]:
-        built = self._built.get(id(module))  # None for a module that was added since
+    def _changed(self, path: str, holder: Any) -> dict[str, Any]:
+        built = self._built.get(id(holder))  # None for a module that was added since
         changed, unstorable = {}, []
-        for key, value in _values(module).items():
+        for key, value in _values(holder).items():
             was = built.values.get(key, UNSET) if built else UNSET
             if value is was and type(value) in SCALARS:
                 continue
@@ -174,8 +171,9 @@ class Attributes:
         if not changed:
             return changed
         # A flag may only say that something else was built, which a resume has to build again.
-        plain = [key for key in changed if key in vars(module)]
-        layers = module.modules() if isinstance(module, Module) else ()
+        plain = [key for key in changed if key in vars(holder)]
+        hooked = holder if isinstance(holder, Module) else self._root
+        layers = hooked.modules() if isinstance(hooked, Module) else ()
         if unstorable and plain:
             self._warn(path, unstorable, plain)
         elif plain and any(map(self._has_new_hooks, layers)):
@@ -197,22 +195,22 @@ class Attributes:
             )
 
 
-def _values(module: Any) -> dict[str, Any]:
-    if isinstance(module, Declared):
-        return module.values()
-    if isinstance(module, Optimizer):
-        # A library's flag, or torch's own, says that something was set up in this process.
-        has_flags = is_the_scripts(type(module).__module__)
-        own = ((k, v) for k, v in vars(module).items() if k not in _OPTIMIZERS_OWN)
-        own = ((k, v) for k, v in own if not k.startswith(("_optimizer_", "_opt_called")))
+def _values(holder: Any) -> dict[str, Any]:
+    if isinstance(holder, Declared):
+        return holder.values()
+    if isinstance(holder, Optimizer):
+        # A library's flag says that something was set up in this process.
+        has_flags = is_the_scripts(type(holder).__module__)
+        own = ((k, v) for k, v in vars(holder).items() if k not in _OPTIMIZERS_OWN)
+        own = ((k, v) for k, v in own if not k.startswith("_optimizer_"))  # its hooks
         return {k: v for k, v in own if has_flags or type(v) is not bool}
-    if not isinstance(module, Module):
-        return dict(vars(module))
-    if isinstance(module, torch.jit.ScriptModule):  # its attributes are not Python's
+    if not isinstance(holder, Module):
+        return dict(vars(holder))
+    if isinstance(holder, torch.jit.ScriptModule):  # its attributes are not Python's
         return {}
-    theirs = _torchmetrics.own_attributes(module)
-    values = {k: v for k, v in vars(module).items() if k not in _TORCHS_OWN and k not in theirs}
-    return values | non_persistent_buffers(module)
+    theirs = _torchmetrics.own_attributes(holder)
+    values = {k: v for k, v in vars(holder).items() if k not in _TORCHS_OWN and k not in theirs}
+    return values | non_persistent_buffers(holder)
 
 
 def _mark(value: Any, opaque: list[object], depth: int = 0) -> object:
@@ -242,8 +240,8 @@ def _into(live: Any, value: Any) -> Any:
     return live
 
 
-def _set(module: Any, key: str, value: Any) -> None:
-    if isinstance(module, Module) and key in non_persistent_buffers(module):
-        setattr(module, key, value)
+def _set(holder: Any, key: str, value: Any) -> None:
+    if isinstance(holder, Module) and key in non_persistent_buffers(holder):
+        setattr(holder, key, value)
     else:
-        vars(module)[key] = value
+        vars(holder)[key] = value

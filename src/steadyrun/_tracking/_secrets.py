@@ -36,7 +36,8 @@ def hidden_in(state: Any, secrets: Settings) -> Iterator[None]:
         for place, value in secrets.items():
             if not _holds(state, place, value):
                 continue
-            holder, key = (find(state, place[:-1]), place[-1]) if place else (state, slice(None))
+            holder = find(state, place[:-1])
+            key: Any = place[-1] if place else slice(None)  # a list that is tracked by itself
             if not isinstance(holder, (tuple, set, frozenset, str)):
                 undo.callback(put, holder, key, find(state, place) if place else value)
                 put(holder, key, hide_known(value))
