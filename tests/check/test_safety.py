@@ -57,8 +57,9 @@ def test_a_short_script_is_checked_whole_and_its_real_run_is_left_alone(folder, 
 def test_break_does_not_reach_the_code_after_the_loop(forked, folder):
     report = forked("break", "new-folder")
     assert (report["verdict"], report["covered"]["last_step"]) == ("exact", 8)
-    (warning,) = report["warnings"]
-    assert "Each start asks for a new folder" in warning
+    new_folder, untracked = report["warnings"]  # and none about `break`
+    assert "Each start asks for a new folder" in new_folder
+    assert "Not restored by a resume: seen." in untracked
     assert made(folder) == []
 
 

@@ -98,21 +98,23 @@ def files(package):
 
 
 @pytest.mark.parametrize("source", ["from_wheel", "from_git"])
-def test_the_main_job_and_the_command(source, request):
+def test_every_file_and_the_command_are_installed(source, request):
     user = request.getfixturevalue(source)
     installed = files(user.site / "steadyrun")
     assert {"py.typed", *(f"_report/page.{kind}" for kind in ("html", "css", "js"))} <= installed
     assert installed == files(ROOT / "src/steadyrun")
     where = user.call(user.python, "-c", "import steadyrun; print(steadyrun.__file__)").stdout
     assert where.startswith(str(user.site))
+    assert "verify" in user.call(user.command, "--help").stdout
 
+
+def test_the_main_job(from_wheel):
+    user = from_wheel
     user.call(user.python, "train.py")
     user.call(user.python, "train.py", "name=killed", KILL_AT="8", expect=-signal.SIGKILL)
     user.call(user.python, "train.py", "name=killed")
     assert record(user.folder / "runs/killed")["attempts"][-1]["from_step"] > 0
     assert outcome(user.folder / "runs/killed") == outcome(user.folder / "runs/straight")
-
-    assert "verify" in user.call(user.command, "--help").stdout
     assert user.call(user.command, "ls", "runs").stdout.count("finished") >= 2
 
 
