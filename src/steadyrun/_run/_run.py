@@ -325,3 +325,8 @@ class Run:
             self._session()
             raise UsageError("This Run is closed. Move the call inside its `with` block.")
         return self._entered
+
+
+def open_session(run: Run) -> Session | None:
+    """For another way into the step protocol. None outside the `with` block."""
+    return None if run._cleanup is None else run._entered

@@ -41,10 +41,13 @@ class Plan:
     steps: int | None = None
     data: Data | None = None
     numbers: range | None = None
+    # A trainer counts in its own way and ends the loop itself, so these two only describe it.
+    its_limits: dict[str, int | None] | None = None
+    its_steps: int | None = None
 
     @property
     def limits(self) -> dict[str, int | None]:
-        return {"epochs": self.epochs, "steps": self.steps}
+        return self.its_limits or {"epochs": self.epochs, "steps": self.steps}
 
     @property
     def numbering(self) -> tuple[int, int] | None:
@@ -141,7 +144,7 @@ class Loop:
     def total(self) -> int | None:
         """The step at which it will end, as far as that can be told."""
         plan, feed = self.plan, self.feed
-        limits = [] if plan.steps is None else [self.first_step + plan.steps]
+        limits = [self.first_step + n for n in (plan.steps, plan.its_steps) if n is not None]
         if self.is_over:
             return self.step
         if self.is_nested and plan.epochs is not None:

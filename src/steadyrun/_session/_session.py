@@ -492,7 +492,8 @@ class Session:
         if together and self.team.size > 1:  # now, so that rank 0 may ask alone
             self._means = self.history.epoch_means(self._means)
 
-    def end_epoch(self, loop: Loop) -> None:
+    def end_epoch(self, loop: Loop, *, keep_place: bool = False) -> None:
+        """With `keep_place`, a loop that finishes here can be reopened within this epoch."""
         self._raise_any_failure()
         if loop.epoch_steps and not loop.has_pass:
             raise ChangeError(
@@ -503,6 +504,8 @@ class Session:
         if loop.current is None:
             self._take_own_step(loop)
         self.events.step_ending()
+        if keep_place:
+            loop.in_epoch = False
         loop.end_epoch()
         self._means = None
         agreed = self._agree(loop, meets=True, left=True)

@@ -4,6 +4,7 @@ from steadyrun._lazy import lazy_names
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from steadyrun._tracking._companions import Companion
     from steadyrun._tracking._ddp import Wrapper, wrappers_of
     from steadyrun._tracking._markers import per_rank, state, trainable
     from steadyrun._tracking._parallel import Spread

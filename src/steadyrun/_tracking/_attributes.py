@@ -58,7 +58,7 @@ class Attributes:
         self._helpers = helpers(self._holders(), _values, self._around)
         for holder in self._holders().values():
             values = _values(holder)
-            marks = {key: _mark(value, []) for key, value in values.items()}
+            marks = {key: mark_of(value, []) for key, value in values.items()}
             hooks = hook_count(holder) if isinstance(holder, Module) else 0
             self._built[id(holder)] = _Built(holder, values, marks, hooks)
         dicts = {
@@ -141,7 +141,7 @@ class Attributes:
                 elif how == "buffer" and not hasattr(holder, key):
                     holder.register_buffer(key, value, persistent=False)
                 else:
-                    _set(holder, key, _into(live, value) if how == "in place" else value)
+                    _set(holder, key, put_back(live, value) if how == "in place" else value)
 
     def _entry(self, holder: Any, key: str, value: Any) -> tuple[str, Any]:
         if isinstance(value, GENERATORS):
@@ -161,7 +161,7 @@ class Attributes:
             if isinstance(value, Distribution):  # as a policy keeps its last output
                 continue
             opaque: list[object] = []
-            mark = _mark(value, opaque)
+            mark = mark_of(value, opaque)
             if built and was is not UNSET and mark == built.marks[key]:
                 continue
             if value is was if isinstance(value, GENERATORS) else not opaque and can_store(value):
@@ -213,7 +213,7 @@ def _values(holder: Any) -> dict[str, Any]:
     return values | non_persistent_buffers(holder)
 
 
-def _mark(value: Any, opaque: list[object], depth: int = 0) -> object:
+def mark_of(value: Any, opaque: list[object], depth: int = 0) -> object:
     """Equal only while the value is the same. What we do not look into is added to `opaque`."""
     kind = type(value)
     if kind in SCALARS or isinstance(value, _ATOMS):
@@ -223,14 +223,14 @@ def _mark(value: Any, opaque: list[object], depth: int = 0) -> object:
     if isinstance(value, (set, frozenset)):
         return frozenset(value)
     if isinstance(value, (dict, list, tuple, deque)) and depth < 100:  # it may contain itself
-        return [(key, _mark(item, opaque, depth + 1)) for key, item in children(value)]
+        return [(key, mark_of(item, opaque, depth + 1)) for key, item in children(value)]
     if isinstance(value, GENERATORS) and kind is not SystemRandom and not depth:
-        return [_mark(get_state(value), opaque, 1)]
+        return [mark_of(get_state(value), opaque, 1)]
     opaque.append(value)
     return id(value)
 
 
-def _into(live: Any, value: Any) -> Any:
+def put_back(live: Any, value: Any) -> Any:
     if not (torch.is_tensor(live) and torch.is_tensor(value)):
         return refill(value, [(value, live)])
     if (live.shape, live.dtype) == (value.shape, value.dtype) and 0 not in live.stride():

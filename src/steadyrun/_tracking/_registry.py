@@ -16,6 +16,7 @@ from steadyrun._tensors import Snapshot, take_snapshot
 from steadyrun._tracking import _accelerate, _gradients, _ranks
 from steadyrun._tracking._adapter import Adapter, Surroundings
 from steadyrun._tracking._as_built import AsBuilt
+from steadyrun._tracking._companions import CompanionAdapter
 from steadyrun._tracking._containers import ContainerAdapter
 from steadyrun._tracking._gymnasium import EnvironmentAdapter
 from steadyrun._tracking._markers import PerRank
@@ -38,6 +39,7 @@ _ADAPTERS: list[type[Adapter]] = [
     _accelerate.AcceleratorAdapter,
     _accelerate.AcceleratedOptimizerAdapter,
     _accelerate.AcceleratedSchedulerAdapter,
+    CompanionAdapter,
     EnvironmentAdapter,
     TrainableAdapter,
     ModuleAdapter,

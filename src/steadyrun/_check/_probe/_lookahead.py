@@ -19,6 +19,7 @@ from typing import Any
 from steadyrun._check._probe._variables import callers, is_users
 
 _LOOP_CALLS = {"steps", "epochs", "enumerate"}
+_TRAINER_CALLS = {("lightning", "fit"), ("transformers", "train")}  # each is a whole loop
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _REPEATS = (ast.For, ast.While, ast.ListComp, ast.DictComp, ast.SetComp, ast.GeneratorExp)
 
@@ -90,17 +91,24 @@ def _may_loop(file: str, line: int, entered: int | None, is_running: bool) -> bo
 def _looping_names() -> set[str]:
     """Our calls, and the script's functions and methods that lead to one. A method has a dot."""
     uses: dict[str, set[str | None]] = {}
+    looping = {f".{call}" for call in _LOOP_CALLS} | {".".join(call) for call in _TRAINER_CALLS}
     for name, module in list(sys.modules.items()):
         if is_users(name):
             tree = _tree(getattr(module, "__file__", ""))
+            looping.update(_imported_trainer_calls(tree))
             methods = [n for c in ast.walk(tree) if isinstance(c, ast.ClassDef) for n in c.body]
             for function in (n for n in ast.walk(tree) if isinstance(n, _FUNCTIONS)):
                 key = "." * (function in methods) + function.name
                 uses.setdefault(key, set()).update(map(_name, ast.walk(function)))
-    looping = {f".{call}" for call in _LOOP_CALLS}
     while more := {name for name, used in uses.items() if used & looping} - looping:
         looping |= more
     return looping
+
+
+def _imported_trainer_calls(tree: ast.Module) -> Iterator[str]:
+    ours = {(f"steadyrun.{package}", call) for package, call in _TRAINER_CALLS}
+    for node in (n for n in ast.walk(tree) if isinstance(n, ast.ImportFrom)):
+        yield from (a.asname or a.name for a in node.names if (node.module, a.name) in ours)
 
 
 def _name(node: ast.AST) -> str | None:
@@ -108,6 +116,8 @@ def _name(node: ast.AST) -> str | None:
         return node.id
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
         owner = getattr(node.func.value, "id", None)
+        if (call := (getattr(node.func.value, "attr", owner), node.func.attr)) in _TRAINER_CALLS:
+            return ".".join(map(str, call))
         return "." * (owner not in _users_modules()) + node.func.attr
     return None
 

@@ -61,7 +61,7 @@ class Probe(Observer):
             if parent is not None and parent.is_relative_to(real) and real != options.dir:
                 parent = stand_in / parent.relative_to(real)
         off: dict[str, Any] = {"time_limit": None, "watchdog": None, "heeds_slurm": False}
-        return replace(options, dir=folder, fork_from=parent, log_to=[], **off)
+        return replace(options, dir=folder, fork_from=parent, log_to=[], is_rehearsal=True, **off)
 
     def iterating(self) -> None:
         session, loop = self.session, self.session.loop

@@ -1,0 +1,117 @@
+"""What stands around a model in another library's trainer: its counters, callbacks and hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from steadyrun._changes import UNSET
+from steadyrun._data import GENERATORS, get_state, set_state
+from steadyrun._tracking._adapter import Adapter, Settings, Surroundings, named_values
+from steadyrun._tracking._attributes import mark_of, put_back
+from steadyrun._tracking._markers import Trainable
+from steadyrun._tracking._stored import Stored
+from steadyrun._tracking._summaries import can_store
+
+
+class Companion:
+    """Tracks what training changes among the attributes of `owner`, and what a subclass adds."""
+
+    follows_config = False  # see `Adapter`
+
+    def __init__(self, owner: object = None, only: Collection[str] | None = None) -> None:
+        self.owner, self._only = owner, only
+
+    def attributes(self) -> dict[str, Any]:
+        values = getattr(self.owner, "__dict__", {})
+        return {
+            key: value for key, value in values.items() if self._only is None or key in self._only
+        }
+
+    def state_dict(self) -> Any:
+        """What must be the same in every run of the script. `steadyrun check` compares it."""
+        return {}
+
+    def load_state_dict(self, state: Any) -> None: ...
+
+    def is_setting(self, key: object) -> bool:
+        """Whether it is the user's change if this entry of the state is built differently."""
+        return False
+
+    def notes(self) -> Any:
+        """What may hold a clock or a path, or be this rank's own."""
+
+    def load_notes(self, notes: Any) -> None: ...
+
+    def parts(self, tracked: dict[str, Any]) -> dict[str, Any]:
+        """Models and optimizers of its own, such as an average of the weights, to track as well."""
+        objects = [obj.model if isinstance(obj, Trainable) else obj for obj in tracked.values()]
+        modules = [obj for obj in objects if isinstance(obj, Module)]
+        held = {id(p) for module in modules for p in module.parameters()}
+        known = {*map(id, objects), *(id(m) for module in modules for m in module.modules())}
+        parts: dict[str, Any] = {}
+        for key, value in self.attributes().items():
+            if id(value) in known:
+                continue
+            known.add(id(value))
+            if isinstance(value, (Optimizer, LRScheduler)) or (
+                isinstance(value, Module) and held.isdisjoint(map(id, value.parameters()))
+            ):
+                parts[key] = value
+        return parts
+
+
+class CompanionAdapter(Adapter):
+    obj: Companion
+
+    @staticmethod
+    def accepts(obj: object) -> bool:
+        return isinstance(obj, Companion)
+
+    def __init__(self, name: str, obj: Companion, around: Surroundings) -> None:
+        super().__init__(name, obj, around)
+        self.follows_config = obj.follows_config
+        self._built: dict[str, Any] = {}
+        self._marks: dict[str, object] = {}
+
+    def settings(self) -> Settings:
+        values = named_values(self.capture())
+        return {place: v for place, v in values if place and self.obj.is_setting(place[0])}
+
+    def may_hold_weights(self) -> bool:
+        return False
+
+    def note_as_built(self) -> None:
+        self._built = self.obj.attributes()
+        self._marks = {key: mark_of(value, []) for key, value in self._built.items()}
+
+    def notes(self) -> Any:
+        changed, generators = {}, {}
+        for key, value in self.obj.attributes().items():
+            opaque: list[object] = []
+            if mark_of(value, opaque) == self._marks.get(key, UNSET):
+                continue
+            if isinstance(value, GENERATORS):
+                generators[key] = get_state(value)
+            elif not opaque and can_store(value):
+                changed[key] = value
+        return {"attributes": changed, "generators": generators, "own": self.obj.notes()}
+
+    def restore(self, stored: Stored) -> None:
+        notes, live = stored.notes, self.obj.attributes()
+        # Hooks that ran again since an earlier restore may have changed these.
+        undone = self.notes()["attributes"].keys() & self._built.keys()
+        values = {key: self._built[key] for key in undone}
+        for key, value in notes["attributes"].items():
+            is_as_built = key in self._built and live.get(key) is self._built[key]
+            values[key] = put_back(live[key], value) if is_as_built else value
+        getattr(self.obj.owner, "__dict__", {}).update(values)
+        for key, state in notes["generators"].items():
+            if isinstance(live.get(key), GENERATORS):
+                set_state(live[key], state)
+        self.obj.load_state_dict(stored.read())
+        self.obj.load_notes(notes["own"])
