@@ -15,6 +15,8 @@ LAYERS = [
     "_changes _data _microbatches _tracking checkpoint metrics optim remote viz",
     "_session",
     "_run",
+    "_trainers",
+    "lightning transformers",
     "__main__ _check _report _sweep cli",
 ]
 LAYER = {name: level for level, names in enumerate(LAYERS) for name in names.split()}

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
         device,
         dist,
         errors,
+        lightning,
         metrics,
         optim,
         paths,
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
         sequences,
         shell,
         timing,
+        transformers,
         viz,
     )
     from steadyrun._data import predict
@@ -45,6 +47,7 @@ __all__ = [
     "device",
     "dist",
     "errors",
+    "lightning",
     "load_weights",
     "metrics",
     "optim",
@@ -61,5 +64,6 @@ __all__ = [
     "state",
     "timing",
     "trainable",
+    "transformers",
     "viz",
 ]

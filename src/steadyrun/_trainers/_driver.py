@@ -1,0 +1,74 @@
+"""The step protocol, for a loop that belongs to a trainer.
+
+The trainer believes that it starts afresh, and takes its batches from here. A step lasts from one
+fetch to the next, so validation and hooks belong to it, and a checkpoint never falls inside them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from steadyrun._data import Step
+from steadyrun._run import Run
+from steadyrun._session import Data, Plan, Session
+
+
+def require_a_run(run: object, call: str) -> None:
+    if not isinstance(run, Run):
+        raise TypeError(
+            f"The first argument must be an sr.Run, not a {type(run).__name__}. Write {call}."
+        )
+
+
+class Driver:
+    def __init__(
+        self,
+        session: Session,
+        objects: Mapping[str, Any],
+        *,
+        max_epochs: int | None,
+        max_steps: int | None,
+        total: int | None,
+    ) -> None:
+        """Restore `objects`. Raising a limit reopens a finished run; `total` is only shown."""
+        session.track(objects)
+        limits = {"epochs": max_epochs, "steps": max_steps}
+        self._session = session
+        self.loop = session.enter_loop(Plan(numbers=range(0), its_limits=limits, its_steps=total))
+        session.iterate(self.loop)
+
+    @property
+    def is_resumed(self) -> bool:
+        return self.loop.step > self.loop.first_step
+
+    @property
+    def repeats_epoch_start(self) -> bool:
+        """The run stopped within this epoch. The first fetch undoes what its hooks do twice."""
+        return bool(self.loop.epoch_steps) and not (self.loop.has_pass or self.loop.is_over)
+
+    def begin_epoch(self) -> bool:
+        """False if the loop is over."""
+        return self._session.begin_epoch(self.loop) is not None
+
+    def enter_pass(self, data: Data, cap: int | None = None) -> None:
+        self._session.enter_pass(self.loop, data, cap)
+        self.loop.pass_has_begun = True
+        self._session.iterate(self.loop)
+
+    def next_step(self) -> Step | None:
+        """End the step, which may save or stop, and begin the next. None ends the epoch."""
+        self._session.end_step(self.loop)
+        return self._session.begin_step(self.loop)
+
+    def end_epoch(self, *, is_last: bool, has_more_data: bool) -> None:
+        """After all of the trainer's work on it."""
+        session, step = self._session, self.loop.current
+        keep_place = is_last and has_more_data and step is not None and not step.epoch_end
+        if step is not None:
+            step.epoch_end = True
+        session.wishes.finish |= is_last
+        session.end_epoch(self.loop, keep_place=keep_place)
+
+    def leave(self) -> None:
+        self._session.leave_loop(self.loop)

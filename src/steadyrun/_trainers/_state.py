@@ -1,0 +1,43 @@
+"""A trainer's own settings, and the names of its callbacks in a checkpoint."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+from steadyrun._tracking import Companion
+
+T = TypeVar("T")
+
+
+class Settings(Companion):
+    """A resume with other values is refused, until they are allowed."""
+
+    follows_config = True
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        super().__init__()
+        self._values = {key: value for key, value in values.items() if _is_plain(value)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._values
+
+    def is_setting(self, key: object) -> bool:
+        return True
+
+
+def unique_names(callbacks: Iterable[T]) -> Iterator[tuple[str, T]]:
+    """Each by its class, numbered from the second of a kind on."""
+    seen: Counter[str] = Counter()
+    for callback in callbacks:
+        seen[name := type(callback).__name__] += 1
+        yield name + (str(seen[name]) if seen[name] > 1 else ""), callback
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) is dict:
+        return all(type(key) is str and _is_plain(item) for key, item in value.items())
+    if type(value) is list or type(value) is tuple:
+        return all(map(_is_plain, value))
+    return type(value) in (type(None), bool, int, float, str)

@@ -1,0 +1,198 @@
+"""`fit`: Lightning's loop, with a session's step protocol at its joints.
+
+Lightning's own restart logic is never used. It believes that it starts afresh, and once
+`on_train_start` is over, its state is put where the run stopped.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from steadyrun._data import Step
+from steadyrun._run import Run, open_session
+from steadyrun._session import Data, Session
+from steadyrun._tensors import fingerprint
+from steadyrun._trainers import Driver, Patches, require_a_run
+from steadyrun.lightning import _refusals
+from steadyrun.lightning._batches import Fetcher, Unread
+from steadyrun.lightning._files import keep_from_real_files, overwrite_lost_work
+from steadyrun.lightning._private import Internals
+from steadyrun.lightning._state import Progress, objects_of, optimization_of
+
+if TYPE_CHECKING:
+    import lightning.pytorch
+    import pytorch_lightning
+
+Method = Callable[..., Any]
+
+
+def fit(
+    run: Run,
+    trainer: lightning.pytorch.Trainer | pytorch_lightning.Trainer,
+    model: Any,
+    train_dataloaders: Any = None,
+    val_dataloaders: Any = None,
+    datamodule: Any = None,
+    ckpt_path: None = None,
+    **kwargs: Any,
+) -> None:
+    """`trainer.fit(model, ...)`, which goes on from the run's newest checkpoint, if it has one.
+
+    A step of the run is one batch, with the validation and the hooks that follow it. A `run` that
+    is not open yet is opened once Lightning has started its processes, and closed at the end.
+
+    >>> with sr.Run("runs/a", cfg) as run:  # doctest: +SKIP
+    ...     sr.lightning.fit(run, trainer, model, datamodule=data)
+    """
+    require_a_run(run, "sr.lightning.fit(run, trainer, model)")
+    inside = Internals(trainer)
+    _refusals.refuse_the_trainer(inside, open_session(run), ckpt_path)
+    with Patches() as patches:
+        bridge = _Bridge(run, inside, patches)
+        try:
+            trainer.fit(model, train_dataloaders, val_dataloaders, datamodule, **kwargs)
+        except BaseException as caught:
+            error = KeyboardInterrupt() if isinstance(caught, _Interrupt) else caught
+            if bridge.is_training:  # the step is half done, even if the script goes on
+                bridge.session.fail(error)
+            if error is caught:
+                raise
+            raise error from None
+
+
+class _Interrupt(BaseException):
+    """Carries Ctrl-C past Lightning, which would kill the other ranks and exit with status 1."""
+
+
+class _Bridge:
+    session: Session
+    _driver: Driver
+
+    def __init__(self, run: Run, inside: Internals, patches: Patches) -> None:
+        self._run, self._inside, self._trainer, self._patches = run, inside, inside.trainer, patches
+        self.is_training = False
+        patches.wrap(inside.trainer.strategy, "setup_environment", self._open)
+        inside.wrap(
+            patches,
+            fit=self._fit,
+            choose_checkpoint=lambda *_, **__: None,  # it would look for its own under Slurm
+            take_signals=lambda _: None,
+            log=self._log,
+            load_data=self._load_data,
+            start_training=self._start_training,
+            start_epoch=self._start_epoch,
+            validate=self._validate,
+            end_epoch=self._end_epoch,
+            end_training=self._end_training,
+        )
+
+    def _fit(self, fit: Method, *args: Any, **kwargs: Any) -> None:
+        try:
+            fit(*args, **kwargs)
+        except KeyboardInterrupt as error:
+            raise _Interrupt from error
+
+    def _open(self, join_ranks: Method) -> None:
+        join_ranks()
+        _refusals.refuse_the_module(self._inside, self._trainer.lightning_module)
+        session = open_session(self._run) or open_session(self._patches.enter_context(self._run))
+        assert session is not None
+        self.session = session
+        if session.options.is_rehearsal:
+            keep_from_real_files(self._inside, session.options.dir, self._patches)
+
+    def _load_data(self, load: Method) -> None:
+        inside, strategy = self._inside, self._trainer.strategy
+        measured: list[Unread] = []
+
+        def stand_in(process: Method, loader: Any) -> Unread:
+            measured.append(Unread(process(loader)))
+            return measured[-1]
+
+        with Patches() as patches:
+            patches.wrap(strategy, "process_dataloader", stand_in)
+            load()
+        if measured:
+            inside.fetch_from(Fetcher(inside, self._next_step))
+
+    def _start_training(self, run_hooks: Method) -> None:
+        inside, trainer = self._inside, self._trainer
+        inside.load_validation_data()  # later, its random draws would fall into another step
+        run_hooks()
+        progress = self._progress = Progress(inside)
+        self._optimization = optimization_of(trainer)
+        epochs, steps = (None if n == -1 else n for n in (trainer.max_epochs, trainer.max_steps))
+        objects, total = objects_of(inside, progress), _batches_in_all(trainer)
+        self.is_training = True
+        driver = Driver(self.session, objects, max_epochs=epochs, max_steps=steps, total=total)
+        self._driver = driver
+        overwrite_lost_work(inside, self.session, self._patches)
+        if not driver.loop.is_over:
+            self._go_on(has_begun=False)
+
+    def _go_on(self, *, has_begun: bool) -> None:
+        """After a restore. If the run had ended, a higher limit has reopened it."""
+        progress = self._progress
+        if progress.has_ended:
+            progress.has_ended = self._trainer.should_stop = False
+        if self._driver.loop.epoch_steps:
+            self._inside.return_to_epoch(progress.at_epoch_start, has_begun=has_begun)
+
+    def _start_epoch(self, run_hooks: Method) -> None:
+        if not self._driver.begin_epoch():
+            raise StopIteration  # Lightning leaves its loop on this
+        if self._driver.repeats_epoch_start:  # the hooks see what they saw the first time
+            self._inside.set_counters(self._progress.at_epoch_start)
+        self._progress.at_epoch_start = self._inside.counters()
+        run_hooks()
+
+    def _next_step(self, data: Data, cap: int | None) -> Step | None:
+        driver, trainer = self._driver, self._trainer
+        if not driver.loop.has_pass:
+            _refusals.refuse_new_optimizers(self._optimization, optimization_of(trainer))
+            driver.enter_pass(data, cap)
+            self._go_on(has_begun=True)
+        return driver.next_step()
+
+    def _validate(self, validate: Method) -> Any:
+        if self.is_training:
+            self._driver.loop.meets = True  # one rank alone may log the best key
+            self._inside.end_validation_workers()  # persistent ones carry their generators along
+        return validate()
+
+    def _log(self, log: Method, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        log(metrics, step)
+        if metrics and self.is_training:
+            self.session.log({key: value for key, value in metrics.items() if key != "step"})
+
+    def _end_epoch(self, run_hooks: Method) -> None:
+        inside = self._inside
+        run_hooks()
+        is_last = self._progress.has_ended = inside.is_done
+        self._driver.end_epoch(is_last=is_last, has_more_data=not inside.is_last_batch)
+
+    def _end_training(self, run_hooks: Method) -> None:
+        self._driver.leave()
+        self.is_training = False
+        module, session = self._trainer.lightning_module, self.session
+        trained = fingerprint(module.state_dict())
+        run_hooks()
+        # Weight averaging puts its result into the model only now.
+        if any(session.team.exchange(fingerprint(module.state_dict()) != trained)):
+            session.save_after_the_loop(keep=False)
+
+
+def _batches_in_all(trainer: Any) -> int | None:
+    """As far as that can be told. With manual optimization, a batch may be any number of steps."""
+    each, group = trainer.num_training_batches, trainer.accumulate_grad_batches
+    totals = [each * trainer.max_epochs] if trainer.max_epochs > 0 else []
+    if trainer.max_steps > 0 and trainer.lightning_module.automatic_optimization:
+        if each == math.inf:
+            totals.append(trainer.max_steps * group)
+        else:
+            epochs, steps = divmod(trainer.max_steps, math.ceil(each / group))
+            totals.append(epochs * each + steps * group)
+    total = min(totals, default=math.inf)
+    return None if total == math.inf else int(total)

@@ -1,0 +1,199 @@
+"""Every private name of Lightning that steadyrun relies on."""
+
+from __future__ import annotations
+
+import builtins
+import copy
+import dataclasses
+import importlib
+from collections.abc import Callable
+from operator import attrgetter
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.optim.swa_utils import SWALR
+
+from steadyrun._trainers import Patches, require_known
+
+TESTED = (2, 5), (2, 6)
+_METHODS = {  # that `Internals.wrap` offers
+    "fit": "_fit_impl",
+    "choose_checkpoint": "_checkpoint_connector._select_ckpt_path",
+    "take_signals": "_signal_connector.register_signal_handlers",
+    "log": "_logger_connector.log_metrics",
+    "load_data": "fit_loop.setup_data",
+    "start_training": "fit_loop.on_run_start",
+    "start_epoch": "fit_loop.on_advance_start",
+    "end_epoch": "fit_loop.on_advance_end",
+    "end_training": "fit_loop.on_run_end",
+    "validate": "fit_loop.epoch_loop.val_loop.run",
+}
+_LOGGER = (
+    "_callback_metrics",
+    "_logged_metrics",
+    "_progress_bar_metrics",
+    "_first_loop_iter",
+    "_current_fx",
+)
+_RUNNING = ("value", "cumulated_batch_size", "_update_count", "_forward_cache", "has_reset")
+_ATTRIBUTES = (
+    "fit_loop._combined_loader",
+    "fit_loop._data_fetcher",
+    "fit_loop.on_iteration_done",
+    "fit_loop.epoch_loop._results",
+    "fit_loop.epoch_loop.val_loop._combined_loader",
+    "fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader",
+    *(f"_logger_connector.{name}" for name in _LOGGER),
+)
+# What a ModelCheckpoint has to know of its earlier saves, beyond its state_dict().
+CHECKPOINT_MEMORY = (
+    "_last_global_step_saved",
+    "_last_checkpoint_saved",
+    "_defer_save_until_validation",
+)
+AVERAGING_MEMORY = ("_latest_update_epoch", "_accumulate_grad_batches")
+
+
+def package_of(trainer: object) -> ModuleType:
+    """The same code comes in two packages, whose classes do not mix."""
+    for kind in type(trainer).__mro__:
+        package = kind.__module__.removesuffix(".trainer.trainer")
+        if package in ("lightning.pytorch", "pytorch_lightning"):
+            return importlib.import_module(package)
+    raise TypeError(
+        f"The second argument must be a Lightning Trainer, not a {type(trainer).__name__}. Write "
+        "sr.lightning.fit(run, trainer, model)."
+    )
+
+
+class Internals:
+    def __init__(self, trainer: Any) -> None:
+        self.trainer, self.pl = trainer, package_of(trainer)
+        library = self.pl.__name__.partition(".")[0].replace("_", "-")
+        names = [*_METHODS.values(), *_ATTRIBUTES]
+        require_known(library, self.pl.__version__, TESTED, trainer, names)
+        self._fit_loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._val_loop = self._epoch_loop.val_loop
+
+    def wrap(self, patches: Patches, **arounds: Callable[..., Any]) -> None:
+        for event, around in arounds.items():
+            path, _, name = _METHODS[event].rpartition(".")
+            patches.wrap(attrgetter(path)(self.trainer) if path else self.trainer, name, around)
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self._fit_loop.done)
+
+    @property
+    def is_last_batch(self) -> bool:
+        return bool(self._epoch_loop.batch_progress.is_last_batch)
+
+    @property
+    def validates_by_the_clock(self) -> bool:
+        return getattr(self.trainer, "_val_check_time_interval", None) is not None
+
+    # Data.
+
+    @property
+    def training_data(self) -> Any:
+        """A CombinedLoader, even around one loader."""
+        return self._fit_loop._combined_loader
+
+    @property
+    def training_mode(self) -> str:
+        return str(self.training_data._mode)
+
+    def as_batch(self, parts: list[Any]) -> Any:
+        """One batch of each training loader, in the shape that the script gave the loaders in."""
+        return torch.utils._pytree.tree_unflatten(parts, self.training_data._spec)
+
+    def fetch_from(self, fetcher: object) -> None:
+        self._fit_loop._data_fetcher = fetcher
+
+    def load_validation_data(self) -> None:
+        self.trainer.validating = True
+        if self.trainer.enable_validation and self._val_loop._combined_loader is None:
+            self._val_loop.setup_data()
+        self.trainer.training = True
+
+    def end_validation_workers(self) -> None:
+        if self._val_loop._combined_loader is not None:
+            self._val_loop._combined_loader.reset()
+
+    # Counters.
+
+    def counters(self) -> dict[str, Any]:
+        counters: dict[str, Any] = self._fit_loop.state_dict()
+        return counters | {"state_dict": {}}  # the loaders' positions, which the feed has
+
+    def set_counters(self, counters: dict[str, Any]) -> None:
+        self._fit_loop.load_state_dict(copy.deepcopy(counters))
+        # That marks a restart, for which Lightning would skip a validation or a scheduler's step.
+        for loop in (self._fit_loop, self._epoch_loop, self._val_loop):
+            loop.on_iteration_done()
+
+    def return_to_epoch(self, at_its_start: dict[str, Any], *, has_begun: bool) -> None:
+        """Lightning counts an epoch as complete when a limit ends it half way."""
+        progress = self._fit_loop.epoch_progress
+        progress.load_state_dict(copy.deepcopy(at_its_start["epoch_progress"]))
+        if has_begun:
+            progress.increment_ready()
+            progress.increment_started()
+
+    def continue_averaging(self, callback: Any, state: dict[str, Any]) -> None:
+        """StochasticWeightAveraging would start its scheduler anew, which moves the rates."""
+        optimizer, device = self.trainer.optimizers[0], self.trainer.lightning_module.device
+        groups = [dict(group) for group in optimizer.param_groups]
+        scheduler = SWALR(optimizer, 0.0, anneal_strategy=callback._annealing_strategy)
+        scheduler.load_state_dict(state["scheduler_state"])
+        for group, values in zip(optimizer.param_groups, groups, strict=True):
+            group.update(values)
+        config = self.pl.utilities.types.LRSchedulerConfig(scheduler)
+        self.trainer.lr_scheduler_configs[:] = [config]
+        callback._swa_scheduler, callback._initialized = scheduler, True
+        callback._average_model.to(callback._device or device)
+        callback.n_averaged = torch.tensor(state["n_averaged"], device=device)
+
+    # What `self.log` has gathered.
+
+    def logged(self) -> dict[str, Any]:
+        connector = self.trainer._logger_connector
+        return {
+            "results": {key: _result_state(one) for key, one in self._epoch_loop._results.items()},
+            "logger": {name: getattr(connector, name) for name in _LOGGER},
+            "validated": dict(self._val_loop._seen_batches_per_dataloader),
+        }
+
+    def set_logged(self, logged: dict[str, Any]) -> None:
+        results, module = self._epoch_loop._results, self.trainer.lightning_module
+        kinds = importlib.import_module(type(results).__module__)
+        results.clear()
+        for key, state in logged["results"].items():
+            reduce_fx = getattr(builtins if state["is_builtin"] else torch, state["reduce_fx"])
+            meta = kinds._Metadata(**state["meta"], reduce_fx=reduce_fx)
+            meta.sync = kinds._Sync(fn=self.trainer.strategy.reduce, **state["sync"])
+            result = results[key] = kinds._ResultMetric(meta, "value" in state["running"])
+            result.to(module.device)
+            vars(result).update(state["running"])
+            if not result.is_tensor:
+                result.value = module.get_submodule(meta.metric_attribute)
+        vars(self.trainer._logger_connector).update(logged["logger"])
+        self._val_loop._seen_batches_per_dataloader.clear()
+        self._val_loop._seen_batches_per_dataloader.update(logged["validated"])
+        module._metric_attributes = None  # it holds the ids of another process's objects
+
+
+def _result_state(result: Any) -> dict[str, Any]:
+    meta = {
+        field.name: getattr(result.meta, field.name) for field in dataclasses.fields(result.meta)
+    }
+    sync, reduce_fx = meta.pop("_sync"), meta.pop("reduce_fx")
+    names = _RUNNING if result.is_tensor else _RUNNING[2:]  # a torchmetrics value is the module's
+    return {
+        "meta": meta,
+        "reduce_fx": reduce_fx.__name__,
+        "is_builtin": reduce_fx in (min, max, sum),
+        "sync": {"_should": sync.should, "rank_zero_only": sync.rank_zero_only},
+        "running": {name: getattr(result, name) for name in names if hasattr(result, name)},
+    }

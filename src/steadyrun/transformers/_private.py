@@ -1,0 +1,63 @@
+"""Every private name of the Trainer that steadyrun relies on.
+
+Its running loss is not among them: `Progress` stores any attribute that training changes.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import transformers
+
+from steadyrun._trainers import Patches, require_known
+from steadyrun.errors import UsageError
+
+TESTED = (5, 3), (5, 27)
+_EPOCH_ARGUMENTS = {"epoch", "train_dataloader", "steps_in_epoch", "num_update_steps_per_epoch"}
+
+
+def require_a_known_trainer(trainer: object) -> None:
+    if not isinstance(trainer, transformers.Trainer):
+        raise TypeError(
+            f"The second argument must be a transformers.Trainer, not a {type(trainer).__name__}. "
+            "Write sr.transformers.train(run, trainer)."
+        )
+    names = "_run_epoch", "_finalize_training"
+    require_known("transformers", transformers.__version__, TESTED, trainer, names)
+    if not inspect.signature(transformers.Trainer._run_epoch).parameters.keys() >= _EPOCH_ARGUMENTS:
+        raise has_its_own_loop(trainer)
+
+
+def has_its_own_loop(trainer: object) -> UsageError:
+    return UsageError(
+        f"{type(trainer).__name__} has a training loop that steadyrun does not know, and so could "
+        "not resume exactly. Use a trainer that keeps transformers.Trainer's loop, or write the "
+        "loop with run.steps."
+    )
+
+
+def wrap_loop(
+    trainer: Any, patches: Patches, *, epoch: Callable[..., None], end: Callable[..., Any]
+) -> None:
+    patches.wrap(trainer, "_run_epoch", epoch)
+    patches.wrap(trainer, "_finalize_training", end)
+
+
+class Epoch:
+    """The arguments of one call of `_run_epoch`."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._arguments = arguments
+        self.batches: int = arguments["steps_in_epoch"]  # for a stream, all that are allowed
+
+    def rest(self, number: int, batches: object, steps_done: int, group: int) -> dict[str, Any]:
+        """To the Trainer, a resumed epoch is a short one."""
+        steps = self._arguments["num_update_steps_per_epoch"]
+        return self._arguments | {
+            "epoch": number,
+            "train_dataloader": batches,
+            "steps_in_epoch": self.batches - steps_done * group,
+            "num_update_steps_per_epoch": steps - steps_done,
+        }

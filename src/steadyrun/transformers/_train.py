@@ -1,0 +1,213 @@
+"""`train`: the Trainer's loop, with a session's step protocol at its joints.
+
+The Trainer's own resume is never used. It believes that it starts afresh, and once
+`on_train_begin` is over, its state is put where the run stopped.
+"""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from accelerate.utils import send_to_device
+from torch.utils.data import IterableDataset
+from transformers import Trainer, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_utils import TrainOutput
+
+from steadyrun._run import Run, open_session
+from steadyrun._session import Data, Session
+from steadyrun._trainers import Driver, Patches, require_a_run
+from steadyrun.errors import CheckpointError
+from steadyrun.transformers import _private
+from steadyrun.transformers._refusals import refuse_the_trainer
+from steadyrun.transformers._state import Progress, objects_of
+
+Method = Callable[..., Any]
+_CLOCKS = ("_runtime", "_per_second", "_preparation_time", "_compilation_time")
+
+
+def train(
+    run: Run,
+    trainer: Trainer,
+    resume_from_checkpoint: bool | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> TrainOutput:
+    """`trainer.train()`, which goes on from the run's newest checkpoint, if it has one.
+
+    A step of the run is one of the Trainer's, with the evaluation and the callbacks that follow it.
+    A `run` that is not open yet is opened, and closed at the end.
+
+    >>> with sr.Run("runs/b", cfg) as run:  # doctest: +SKIP
+    ...     result = sr.transformers.train(run, trainer)
+    """
+    require_a_run(run, "sr.transformers.train(run, trainer)")
+    _private.require_a_known_trainer(trainer)
+    with Patches() as patches:
+        session = open_session(run) or open_session(patches.enter_context(run))
+        assert session is not None
+        refuse_the_trainer(trainer, session, resume_from_checkpoint)
+        bridge = _Bridge(trainer, session, patches)
+        try:
+            output: TrainOutput = trainer.train(*((None, *args) if args else ()), **kwargs)
+        except BaseException as error:
+            if bridge.is_training:  # the step is half done, even if the script goes on
+                session.fail(error)
+            raise
+        if not bridge.has_ended:
+            raise _private.has_its_own_loop(trainer)
+    return output
+
+
+class _Bridge:
+    _driver: Driver
+
+    def __init__(self, trainer: Any, session: Session, patches: Patches) -> None:
+        self._trainer, self._session, self._patches = trainer, session, patches
+        self._data: Data | None = None
+        self._epoch: _private.Epoch | None = None
+        self._batches_done = 0  # in this epoch
+        self.is_training = self.has_ended = False
+        patches.wrap(trainer, "get_train_dataloader", self._note_loader)
+        _private.wrap_loop(trainer, patches, epoch=self._run_epoch, end=self._end_training)
+        for event in ("on_train_begin", "on_epoch_begin", "on_step_begin", "on_step_end", "on_log"):
+            patches.wrap(trainer.callback_handler, event, getattr(self, f"_{event}"))
+        # Persistent workers would carry their generators from one evaluation into the next.
+        patches.set(trainer.args, "dataloader_persistent_workers", False)
+        if session.options.is_rehearsal:
+            self._keep_from_real_files()
+
+    def _keep_from_real_files(self) -> None:
+        trainer, handler = self._trainer, self._trainer.callback_handler
+        self._patches.set(trainer.args, "output_dir", str(self._session.options.dir / "trainer"))
+        self._patches.set(trainer.args, "push_to_hub", False)
+        reports = "transformers.integrations."
+        others = [one for one in handler.callbacks if not type(one).__module__.startswith(reports)]
+        self._patches.set(handler, "callbacks", others)
+
+    def _note_loader(self, get_loader: Method) -> Any:
+        """The Trainer only measures what this returns. The feed reads."""
+        if self._data is not None:
+            return get_loader()
+        accelerator, args = self._trainer.accelerator, self._trainer.args
+        made_from: dict[int, Any] = {}
+
+        def note(prepare: Method, loader: Any, *more: Any, **options: Any) -> Any:
+            made_from[id(prepared := prepare(loader, *more, **options))] = loader
+            return prepared
+
+        with Patches() as patches:
+            patches.wrap(accelerator, "prepare_data_loader", note)
+            prepared = get_loader()
+        # Within Accelerate's loader, a resume would have to read the epoch again up to its place.
+        plain, ranks = made_from.get(id(prepared)), args.world_size
+        if plain is not None and (ranks == 1 or _can_be_dealt_out(plain, accelerator)):
+            self._data = Data(plain, args.gradient_accumulation_steps)
+        else:
+            self._data = Data(prepared, args.gradient_accumulation_steps, sharded=ranks > 1)
+        return prepared
+
+    def _on_train_begin(
+        self, tell: Method, args: TrainingArguments, state: TrainerState, control: TrainerControl
+    ) -> Any:
+        if self._data is None:
+            raise _private.has_its_own_loop(self._trainer)
+        control = tell(args, state, control)
+        self._progress = Progress(self._trainer)
+        objects, steps = objects_of(self._trainer, self._progress), state.max_steps
+        self.is_training = True
+        self._driver = Driver(self._session, objects, max_epochs=None, max_steps=steps, total=steps)
+        if self._driver.is_resumed:
+            self._patches.set(args, "eval_on_start", False)
+        return control
+
+    @property
+    def _is_at_limit(self) -> bool:
+        state, loop = self._trainer.state, self._driver.loop
+        epochs = loop.epochs_done + (loop.current is not None)
+        return bool(state.global_step >= state.max_steps or epochs >= state.num_train_epochs)
+
+    def _on_epoch_begin(
+        self, tell: Method, args: TrainingArguments, state: TrainerState, control: TrainerControl
+    ) -> Any:
+        if self._is_at_limit or not self._driver.begin_epoch():
+            return control
+        if self._driver.repeats_epoch_start:  # the callbacks see what they saw the first time
+            self._progress.set_counters(self._progress.at_epoch_start)
+        self._progress.at_epoch_start = self._progress.counters()
+        return tell(args, state, control)
+
+    def _run_epoch(self, run_epoch: Method, **arguments: Any) -> None:
+        driver, loop, trainer = self._driver, self._driver.loop, self._trainer
+        if loop.in_epoch and self._data is not None:
+            driver.enter_pass(self._data)
+            epoch = self._epoch = _private.Epoch(arguments)
+            done, group = loop.epoch_steps or 0, trainer.args.gradient_accumulation_steps
+            self._batches_done = done * group
+            run_epoch(**epoch.rest(loop.epoch, self._batches(), done, group))
+            self._epoch, stops = None, trainer.control.should_training_stop
+            driver.end_epoch(is_last=stops or self._is_at_limit, has_more_data=stops)
+            if not loop.is_over:
+                return
+        trainer.control.should_training_stop = True
+
+    def _batches(self) -> Iterator[Any]:
+        trainer = self._trainer
+        while (step := self._driver.next_step()) is not None:
+            self._batches_done += len(step.payload)
+            yield from send_to_device(step.payload, trainer.args.device)
+            if step.epoch_end:
+                return
+        trainer.control.should_epoch_stop = True
+
+    def _on_step_begin(self, tell: Method, *arguments: Any) -> Any:
+        if self._epoch is None:
+            raise _private.has_its_own_loop(self._trainer)
+        return tell(*arguments)
+
+    def _on_step_end(
+        self, tell: Method, args: TrainingArguments, state: TrainerState, control: TrainerControl
+    ) -> Any:
+        assert self._epoch is not None
+        # The Trainer has counted a resumed epoch's batches from 0.
+        state.epoch = self._driver.loop.epoch + self._batches_done / self._epoch.batches
+        control = tell(args, state, control)
+        step = self._driver.loop.current
+        control.should_epoch_stop |= step is not None and step.epoch_end  # a stream's is unknown
+        return control
+
+    def _on_log(
+        self,
+        tell: Method,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        logs: dict[str, Any],
+    ) -> Any:
+        if self.is_training:
+            scalars = {key: value for key, value in logs.items() if isinstance(value, numbers.Real)}
+            self._session.log(
+                {k: v for k, v in scalars.items() if k != "step" and not k.endswith(_CLOCKS)}
+            )
+        return tell(args, state, control, logs)
+
+    def _end_training(self, end: Method, *arguments: Any, **options: Any) -> Any:
+        self._driver.leave()
+        self.is_training, self.has_ended = False, True
+        args, best = self._trainer.args, self._trainer.state.best_model_checkpoint
+        if args.load_best_model_at_end and best is not None and not os.path.isdir(best):
+            raise CheckpointError(
+                f"Training is finished and saved, but load_best_model_at_end needs {best}, which "
+                "is gone. Restore that folder; or turn the option off, and if the Run has best=, "
+                "call sr.load_weights(run.dir, model, at='best')."
+            )
+        return end(*arguments, **options)
+
+
+def _can_be_dealt_out(loader: Any, accelerator: Any) -> bool:
+    """Whether each rank's batches are those that the feed would give it from the plain loader."""
+    is_usual = not (accelerator.split_batches or accelerator.dispatch_batches)
+    has_own_batches = loader.batch_size is None
+    return is_usual and not has_own_batches and not isinstance(loader.dataset, IterableDataset)

@@ -1,0 +1,61 @@
+"""Both trainers with DDP on three ranks, where the order of a sum shows in the bits."""
+
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+
+import steadyrun as sr
+from tests.support import processes
+from tests.support.bits import outcome
+from tests.trainers import language, modules
+from tests.trainers.resuming import Noisy, NoisyStream, cut_back
+
+pytestmark = pytest.mark.slow
+
+
+def lightning(module, options, run):
+    trainer = modules.trainer_for(max_epochs=2, devices=3, **options)
+    sr.lightning.fit(run, trainer, module(), modules.loader(18), modules.loader(6, shuffle=False))
+    return modules.summary(trainer)
+
+
+def hugging_face(data, run):
+    options = {"gradient_accumulation_steps": 2, "eval_strategy": "epoch", "max_steps": 6}
+    trainer = language.trainer_for(data=data, **options)
+    return language.summary(trainer, sr.transformers.train(run, trainer))
+
+
+JOBS = {
+    "rich": partial(lightning, modules.Rich, {"strategy": "ddp", "accumulate_grad_batches": 2}),
+    "manual": partial(
+        lightning, modules.Adversarial, {"strategy": "ddp_find_unused_parameters_true"}
+    ),
+    "mapped": partial(hugging_face, Noisy(34, language.sentence)),
+    "stream": partial(hugging_face, NoisyStream(36, language.sentence)),
+}
+
+
+def resume_each_job():
+    sr.dist.init()
+    differences = {}
+    for name, job in JOBS.items():
+        seen = {}
+        for step in (0, 1, 3, 5):
+            folder = Path(f"{name}-{step}")
+            if step and sr.dist.is_main_process():
+                cut_back(Path(f"{name}-0"), folder, step)
+            torch.distributed.barrier()
+            best = "min:val" if job.func is lightning else "min:eval_loss"
+            with sr.Run(folder, save_every=1, keep=99, best=best) as run:
+                result = job(run)
+            seen[step] = result | outcome(folder) | {"steps": run.step}
+        assert run.step == 6
+        differences[name] = [(s, k) for s in seen for k in seen[0] if seen[s][k] != seen[0][k]]
+    return differences
+
+
+def test_they_resume_exactly():
+    torchrun = {"TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": 0}
+    assert processes.run_ranks(3, resume_each_job, env=torchrun) == [{n: [] for n in JOBS}] * 3
