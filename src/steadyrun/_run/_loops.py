@@ -172,7 +172,7 @@ def _is_enumerated(steps: Steps) -> bool:
         frames = (one.gi_frame for one in level if type(one) is GeneratorType and one.gi_running)
         held = [
             *gc.get_referents(*level),
-            *(v for frame in frames for v in frame.f_locals.values()),
+            *(v for frame in filter(None, frames) for v in frame.f_locals.values()),
         ]
         if any(one is steps for one in held):
             return True
