@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         File,
         Manifest,
         Piece,
+        Shards,
         View,
         damaged,
         digest,
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
         parse_manifest,
         read_manifest,
         reading,
+        write_index,
         write_manifest,
     )
     from steadyrun._format._meta import Ending, Mark, Meta, Phase, Score, Seeding, Sum, as_plain

@@ -8,10 +8,12 @@ from __future__ import annotations
 import errno
 import json
 import math
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +30,8 @@ from steadyrun.errors import ChangeError, CheckpointError, DamagedCheckpointErro
 
 MANIFEST = "manifest.json"
 FORMAT = 2
-FILE_NAME = re.compile(r"\w[\w.-]*\.safetensors", re.ASCII)  # no separator: it stays in the folder
+# With no separator, it stays in the folder.
+FILE_NAME = re.compile(r"\w[\w.-]*\.(safetensors|shards\.json)", re.ASCII)
 
 # Beside the state at the end of its step, a checkpoint may hold layers: names with these prefixes.
 SCORED = "steadyrun.scored."  # the weights as they were when the best key was logged
@@ -88,6 +91,13 @@ class File(msgspec.Struct, frozen=True):
     header_hash: str
 
 
+class Shards(msgspec.Struct, frozen=True):
+    """Tensors that are split over all ranks of one save. Each rank's index lists its pieces."""
+
+    keys: list[str]
+    indexes: list[str]  # by rank
+
+
 class View(NamedTuple):
     """The state as one rank saw it: a tree of encoded values, and the tensors that it names."""
 
@@ -102,7 +112,9 @@ class Manifest:
     state: Json
     tensors: dict[str, Entry]
     ranks: dict[int, View]  # only the top-level objects and tensors that differ from rank 0's
-    files: dict[str, File]
+    files: dict[str, File]  # an index is all header
+    shards: tuple[Shards, ...] = ()
+    is_partial: bool = False  # some indexes are not read, so their pieces are missing
 
     @property
     def run(self) -> Meta:
@@ -123,6 +135,29 @@ class Manifest:
 
     def pieces(self) -> Iterator[Piece]:
         return (piece for _, entry in self.entries() for piece in entry.pieces)
+
+    @cached_property
+    def indexed(self) -> frozenset[str]:
+        return frozenset(key for shards in self.shards for key in shards.keys)
+
+    @cached_property
+    def whole(self) -> Manifest:
+        return self.with_shards() if self.is_partial else self
+
+    def with_shards(self, share: int = 0, shares: int = 1) -> Manifest:
+        """With the pieces from one share of the indexes: on the same count, a rank's own."""
+        if not self.shards:
+            return self
+        tensors = _without_pieces(self.tensors, self.indexed)
+        with interpreting(self.folder):
+            for shards in self.shards:
+                pieces = {key: tensors[key].pieces for key in shards.keys}
+                for name in shards.indexes[share::shares]:
+                    for key, piece in _read_index(self.folder, name, self.files[name]):
+                        pieces[key].append(piece)
+            manifest = replace(self, tensors=tensors, is_partial=shares > 1)
+            _check(manifest)
+        return manifest
 
     def as_trained(self) -> Manifest:
         """The state at the end of the step, with the layers hidden."""
@@ -165,10 +200,37 @@ class Manifest:
             for rank in sorted(self.ranks.keys() | after.ranks.keys())
         }
         state, tensors = joined(self.view(0), after.view(0))
-        both = replace(after, state=state, tensors=tensors, ranks=ranks)
+        shards = (*(one for one in self.shards if not one.keys[0].startswith(AFTER)), *after.shards)
+        both = replace(after, state=state, tensors=tensors, ranks=ranks, shards=shards)
         used = {piece.file for piece in both.pieces()}
-        files = {name: file for name, file in (self.files | after.files).items() if name in used}
-        return replace(both, files=files)
+        # Indexes are not read for this. They need the files of their own save, which begin alike.
+        saves = tuple(one.indexes[0].partition("-")[0] + "-" for one in shards)
+        files = {
+            n: f for n, f in (self.files | after.files).items() if n in used or n.startswith(saves)
+        }
+        return replace(both, files=files, is_partial=bool(shards))
+
+
+def _without_pieces(tensors: dict[str, Entry], keys: Iterable[str]) -> dict[str, Entry]:
+    return tensors | {key: Entry(tensors[key].dtype, tensors[key].shape, []) for key in keys}
+
+
+def write_index(folder: Path, stem: str, pieces: list[tuple[str, Piece]]) -> dict[str, File]:
+    """A rank's index, for the manifest's `files`. Syncing the folder is the caller's."""
+    data, name = msgspec.json.encode(pieces), f"{stem}.shards.json"
+    with open(folder / name, "xb") as stream:
+        stream.write(data)
+        stream.flush()
+        os.fsync(stream.fileno())
+    return {name: File(len(data), len(data), digest(data))}
+
+
+def _read_index(folder: Path, name: str, file: File) -> list[tuple[str, Piece]]:
+    with reading(folder, name):
+        data = (folder / name).read_bytes()
+    if digest(data) != file.header_hash:
+        raise damaged(folder, f"{name} does not match its hash")
+    return msgspec.json.decode(data, type=list[tuple[str, Piece]])
 
 
 def digest(data: bytes | memoryview) -> str:
@@ -206,7 +268,7 @@ def interpreting(folder: Path) -> Iterator[None]:
         AttributeError,
         ArithmeticError,
         RecursionError,
-        msgspec.ValidationError,
+        msgspec.DecodeError,
     ) as e:
         raise damaged(folder, f"{MANIFEST} is malformed ({type(e).__name__}: {e})") from e
 
@@ -223,10 +285,12 @@ def is_foreign(folder: Path) -> bool:
     return not is_ours and not OPENING.startswith(head)
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path, *, shards: bool = True) -> Manifest:
+    """Without `shards`, the ranks' indexes are left unread: they can be hundreds of megabytes."""
     with reading(folder, MANIFEST):
         data = (folder / MANIFEST).read_bytes()
-    return parse_manifest(data, folder)
+    manifest = parse_manifest(data, folder)
+    return manifest.with_shards() if shards else manifest
 
 
 def parse_manifest(data: bytes, folder: Path) -> Manifest:
@@ -253,6 +317,8 @@ def parse_manifest(data: bytes, folder: Path) -> Manifest:
                 for rank, view in document["ranks"].items()
             },
             files=msgspec.convert(document["files"], dict[str, File]),
+            shards=(shards := msgspec.convert(document.get("shards", ()), tuple[Shards, ...])),
+            is_partial=bool(shards),
         )
         _check(manifest)
     return manifest
@@ -265,7 +331,8 @@ def write_manifest(manifest: Manifest) -> None:
         "meta": Encoder().encode(as_plain(manifest.meta) or {}),
         "files": msgspec.to_builtins(manifest.files),
         "state": manifest.state,
-        "tensors": msgspec.to_builtins(manifest.tensors),
+        "tensors": msgspec.to_builtins(_without_pieces(manifest.tensors, manifest.indexed)),
+        "shards": msgspec.to_builtins(manifest.shards),
         "ranks": {
             rank: {"state": view.state, "tensors": msgspec.to_builtins(view.tensors)}
             for rank, view in manifest.ranks.items()
@@ -286,9 +353,15 @@ def _check(manifest: Manifest) -> None:
             raise ValueError(f"{name!r} is not a file in the checkpoint's folder")
         if file.header_size > file.size:
             raise ValueError(f"{name} has impossible sizes")
+    for shards in manifest.shards:
+        is_known = {*shards.keys} <= manifest.tensors.keys() and {
+            *shards.indexes
+        } <= manifest.files.keys()
+        if not (is_known and shards.keys and shards.indexes):
+            raise ValueError("its shards name tensors or files that it does not have")
     for key, entry in manifest.entries():
         for piece in entry.pieces:
             if piece.start + piece.size > manifest.files[piece.file].size:
                 raise ValueError(f"{key} lies outside {piece.file}")
-        if not entry.is_covered:
+        if not (manifest.is_partial and key in manifest.indexed) and not entry.is_covered:
             raise ValueError(f"the pieces of {key} do not cover it: they overlap, or leave gaps")

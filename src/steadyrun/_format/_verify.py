@@ -22,9 +22,17 @@ class Span(NamedTuple):
 
 
 def verify_checkpoint(manifest: Manifest, *, share: int = 0, shares: int = 1) -> None:
-    """Raise DamagedCheckpointError unless every byte is as written. Ranks each take a share."""
-    by_file = file_spans(manifest, manifest.pieces())
-    _verify_files(manifest, {name: by_file[name] for name in sorted(by_file)[share::shares]})
+    """Raise DamagedCheckpointError unless every byte is as written. Ranks each take a share.
+
+    Of a partial manifest, the pieces from its indexes are this share's already.
+    """
+    own = manifest.indexed if manifest.is_partial else frozenset()
+    listed = [
+        piece for key, entry in manifest.entries() if key not in own for piece in entry.pieces
+    ]
+    files = set(sorted({piece.file for piece in listed})[share::shares])
+    pieces = [piece for piece in listed if piece.file in files]
+    verify_pieces(manifest, [*pieces, *(p for key in own for p in manifest.tensors[key].pieces)])
 
 
 def verify_pieces(manifest: Manifest, pieces: Iterable[Piece]) -> None:

@@ -58,7 +58,7 @@ def verify_run(folder: Path) -> tuple[list[Checkpoint], list[str]]:
 
 def _inspect(folder: Path, step: int | None, rehash: bool) -> Checkpoint:
     try:
-        manifest = read_manifest(folder)
+        manifest = read_manifest(folder, shards=rehash)
         size = (folder / MANIFEST).stat().st_size
         if rehash:
             verify_checkpoint(manifest)
@@ -93,7 +93,7 @@ def _history_problem(run_dir: Path, found: list[Checkpoint]) -> str | None:
     """The test that a resume would make of metrics.jsonl."""
     for newest in [checkpoint for checkpoint in found if checkpoint.status == "intact"][-1:]:
         with suppress(CheckpointError):  # pruned since
-            path, meta = run_dir / METRICS, read_manifest(newest.dir).meta
+            path, meta = run_dir / METRICS, read_manifest(newest.dir, shards=False).meta
             if meta and not Journal(path, meta.metrics, meta.step).is_intact:
                 return f"{path} is missing or damaged: it is not what it was at step {newest.step}."
     return None

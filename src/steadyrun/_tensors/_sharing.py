@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from steadyrun._format import Entry, digest
 from steadyrun._tensors._files import Content, Written
@@ -13,26 +14,37 @@ from steadyrun._tensors._snapshot import Leaf
 from steadyrun.errors import StateError
 
 Tensors = dict[str, Entry]
+_Boxes = dict[object, Content]
 
 
-def choose_writers(offers: list[list[Content]], leaders: dict[Content, Leaf]) -> list[bytes]:
-    """For each rank, a flag for each content that it offered: whether it is the one to write it.
+class Offer(NamedTuple):
+    """Contents that each of `ranks` holds, so that a thousand replicas cost as much as one."""
+
+    # Each with the lowest rank of its mesh. Two stages of a pipeline may use one key, and the
+    # shards of one must not fill the gaps in the other's.
+    contents: dict[Content, int]
+    ranks: list[int]
+
+
+def choose_writers(
+    offers: list[Offer], leaders: Iterable[Leaf], ranks: int
+) -> dict[int, set[tuple[str, tuple[int, ...]]]]:
+    """For each rank, the key and offset of each content that it is to write.
 
     The choice must not move between saves, or the files of frozen tensors would change.
     """
-    holders: dict[Content, list[int]] = defaultdict(list)
-    for rank, offer in enumerate(offers):
-        for content in offer:
-            holders[content].append(rank)
-    preferred = _balanced((leaf for leaf in leaders.values() if leaf.is_replica), len(offers))
-
-    def writer(key: str, ranks: list[int]) -> int:
-        if preferred.get(key) in ranks:
-            return preferred[key]
-        return ranks[int(digest(key.encode()), 16) % len(ranks)]
-
-    writers = {content: writer(content.key, ranks) for content, ranks in holders.items()}
-    return [bytes(writers[c] == rank for c in offer) for rank, offer in enumerate(offers)]
+    holders: dict[Content, list[list[int]]] = defaultdict(list)
+    for offer in offers:
+        for content in offer.contents:
+            holders[content].append(offer.ranks)
+    preferred = _balanced((leaf for leaf in leaders if leaf.is_replica), ranks)
+    duties = defaultdict(set)
+    for content, groups in holders.items():
+        able = groups[0] if len(groups) == 1 else sorted(r for group in groups for r in group)
+        if (writer := preferred.get(content.key, -1)) not in able:
+            writer = able[int(digest(content.key.encode()), 16) % len(able)]
+        duties[writer].add((content.key, content.offset))
+    return dict(duties)
 
 
 def _balanced(leaves: Iterable[Leaf], ranks: int) -> dict[str, int]:
@@ -44,46 +56,47 @@ def _balanced(leaves: Iterable[Leaf], ranks: int) -> dict[str, int]:
     return chosen
 
 
-def lay_out(
-    offers: list[list[Content]], homes: list[dict[str, int]], files: list[Written]
-) -> tuple[Tensors, list[Tensors]]:
-    """Each tensor as the lowest ranks hold it, and for each rank those that it holds otherwise.
+def lay_out(offers: list[Offer], files: list[Written]) -> tuple[Tensors, dict[int, Tensors]]:
+    """Each tensor as the lowest ranks hold it, and for other ranks those that they hold otherwise.
 
-    `homes` has each rank's meshes by their lowest rank, where that is not 0. Two stages of a
-    pipeline may use one key, and the shards of one must not fill the gaps in the other's.
+    `offers` are in the order of their lowest ranks.
     """
     pieces = {content: written.piece(content) for written in files for content in written.spans}
-    boxes: dict[object, dict[object, Content]] = defaultdict(dict)
-    firsts: dict[str, object] = {}
-    for offer, home in zip(offers, homes, strict=True):
-        for content in offer:
-            tensor = _tensor_of(content), home.get(content.key, 0)
-            firsts.setdefault(content.key, tensor)
-            boxes[tensor].setdefault(_box_of(content), content)
+    boxes: dict[object, _Boxes] = defaultdict(dict)
+    usual: dict[str, _Boxes] = {}
+    for offer in offers:
+        for content, home in offer.contents.items():
+            parts = boxes[_tensor_of(content, home)]
+            parts.setdefault(_box_of(content), content)
+            usual.setdefault(content.key, parts)
 
-    def entry(parts: dict[object, Content]) -> Entry:
+    def entry(parts: _Boxes) -> Entry:
         key, _, dtype, _, _, whole = next(iter(parts.values()))
         found = Entry(dtype_name(dtype), whole, [pieces[c] for c in parts.values()])
         if not found.is_covered:
-            raise StateError(f"The shards of {key} that the ranks hold do not add up to it.")
+            raise not_covered(key)
         return found
 
-    usual = {key: boxes[tensor] for key, tensor in firsts.items()}
     unusual = {t for t, parts in boxes.items() if parts != usual[next(iter(parts.values())).key]}
-
-    def own(offer: list[Content], home: dict[str, int]) -> Tensors:
-        found: dict[str, dict[object, Content]] = {}
-        for content in offer:
-            tensor, box = (_tensor_of(content), home.get(content.key, 0)), _box_of(content)
+    own: dict[int, Tensors] = defaultdict(dict)
+    for offer in offers:
+        found: dict[str, _Boxes] = {}
+        for content, home in offer.contents.items():
+            tensor, box = _tensor_of(content, home), _box_of(content)
             if tensor in unusual or boxes[tensor][box] != content:
                 found[content.key] = found.get(content.key, boxes[tensor]) | {box: content}
-        return {key: entry(parts) for key, parts in found.items()}
+        entries = {key: entry(parts) for key, parts in found.items()}
+        for rank in offer.ranks if entries else ():
+            own[rank] |= entries
+    return {key: entry(parts) for key, parts in usual.items()}, dict(own)
 
-    return {key: entry(parts) for key, parts in usual.items()}, list(map(own, offers, homes))
+
+def not_covered(key: str) -> StateError:
+    return StateError(f"The shards of {key} that the ranks hold do not add up to it.")
 
 
-def _tensor_of(content: Content) -> object:
-    return content.key, content.dtype, content.whole
+def _tensor_of(content: Content, home: int) -> object:
+    return content.key, content.dtype, content.whole, home
 
 
 def _box_of(content: Content) -> object:

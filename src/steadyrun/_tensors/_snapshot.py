@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,7 @@ class Leaf:
     learns: bool = False  # the state holds it with requires_grad
     suffix: str = ""  # tells the further blocks of one tensor apart
     home: int = 0  # the lowest rank of its mesh
+    holders: int = 1  # the ranks that hold different parts of it
 
     @property
     def name(self) -> str:
@@ -72,7 +74,7 @@ class _TensorEncoder(Encoder):
         self.sharded = False
         self._own, self._frozen = own, frozen
         self._keys = {"__metadata__"}  # safetensors reserves it
-        self._homes: dict[int, int] = {}
+        self._meshes: dict[int, tuple[int, tuple[int, ...]]] = {}
         self._tied: dict[object, tuple[Leaf, Json]] = {}
 
     def encode_other(self, value: Any, place: Place) -> Json:
@@ -165,10 +167,11 @@ class _TensorEncoder(Encoder):
         if sharded and tensor.device_mesh.get_coordinate() is None:  # type: ignore[attr-defined]
             return node  # this rank holds no part of it
         own, frozen = place[:1] in self._own or place[:2] in self._own, place[:2] in self._frozen
-        learns, home = tensor.requires_grad and tensor.is_leaf, self._home(tensor) if sharded else 0
+        learns = tensor.requires_grad and tensor.is_leaf
+        home, holders = self._spread(tensor) if sharded else (0, 1)
         for index, (block, offset) in enumerate(blocks):
             leaf = Leaf(key, [place], block, list(tensor.shape), offset, own, frozen, learns)
-            leaf.home = home
+            leaf.home, leaf.holders = home, holders
             while index and leaf.name in self._keys:
                 leaf.suffix += f"#{index}"
             self._keys.add(leaf.name)
@@ -177,11 +180,14 @@ class _TensorEncoder(Encoder):
             self._tied[identity] = self.leaves[key], node
         return node
 
-    def _home(self, sharded: Any) -> int:
+    def _spread(self, sharded: Any) -> tuple[int, int]:
+        """A leaf's `home` and `holders`."""
         mesh = sharded.device_mesh
-        if id(mesh) not in self._homes:
-            self._homes[id(mesh)] = int(mesh.mesh.min())
-        return self._homes[id(mesh)]
+        if id(mesh) not in self._meshes:
+            self._meshes[id(mesh)] = int(mesh.mesh.min()), mesh.shape
+        home, shape = self._meshes[id(mesh)]
+        splits = zip(shape, sharded.placements, strict=True)
+        return home, math.prod(ranks for ranks, one in splits if not one.is_replicate())
 
 
 def _identity(t: torch.Tensor) -> object:

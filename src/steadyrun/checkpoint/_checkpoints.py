@@ -114,7 +114,7 @@ class Checkpoints:
         self.newest = msgspec.structs.replace(self.newest, **fields)
         if self._folder is not None:
             self._refuse_if_taken_over()
-            manifest = read_manifest(folder_for(self._run_dir, self.newest.step))
+            manifest = read_manifest(folder_for(self._run_dir, self.newest.step), shards=False)
             write_manifest(dataclasses.replace(manifest, meta=self.newest))
 
     @property

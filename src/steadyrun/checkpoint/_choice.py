@@ -115,8 +115,8 @@ def choose_step(
     return best.step
 
 
-def read_step(run_dir: Path, step: int) -> Manifest:
-    manifest = read_manifest(folder_for(run_dir, step))
+def read_step(run_dir: Path, step: int, *, shards: bool = True) -> Manifest:
+    manifest = read_manifest(folder_for(run_dir, step), shards=shards)
     if manifest.run.step != step:
         raise damaged(manifest.folder, "it is not the checkpoint that its name says")
     return manifest

@@ -22,7 +22,7 @@ from steadyrun._format import (
     reading,
     verify_pieces,
 )
-from steadyrun._tensors import Transfer, dtype_named, fill, transfers
+from steadyrun._tensors import Transfer, dtype_named, fill, local_part, transfers
 
 # Given a place and a meta tensor like the one stored there, a tensor to read into, or None.
 Into = Callable[[Place, torch.Tensor], "torch.Tensor | None"]
@@ -36,7 +36,9 @@ class Reader:
     ) -> None:
         """Unless `lenient`, an instance whose class is not loaded is a ChangeError."""
         self.manifest, self.verified, self.lenient = manifest, verified, lenient
-        self._state, self.tensors = manifest.view(rank)
+        self._state, tensors = manifest.view(rank)
+        self.tensors = dict(tensors) if manifest.is_partial else tensors
+        self.is_partial = manifest.is_partial
         self._opened: dict[int, dict[Hashable, Json]] = {}
         self.names = list(self._children(self._state))
 
@@ -63,6 +65,11 @@ class Reader:
         node = self._node(place)
         with interpreting(self.manifest.folder):
             return _Outliner(self).decode(node, place)
+
+    def read_all_indexes(self) -> None:
+        """A rank starts with only its own, which is enough unless the sharding has changed."""
+        self.tensors |= {key: self.manifest.whole.tensors[key] for key in self.manifest.indexed}
+        self.is_partial = False
 
     def entries(self, *place: Hashable) -> dict[Any, Entry]:
         """Where the tensors of the dict at `place` are stored. Equal entries have equal values."""
@@ -188,7 +195,7 @@ class Builder(_Outliner):
         device: torch.device | None = None,
     ) -> None:
         super().__init__(reader, shared)
-        self._manifest, self._verified = reader.manifest, reader.verified
+        self._reader, self._manifest, self._verified = reader, reader.manifest, reader.verified
         self._into, self._device = into, device
         self._todo: list[Transfer] = []
 
@@ -201,6 +208,9 @@ class Builder(_Outliner):
     def tensor(self, node: Json, place: Place) -> torch.Tensor:
         like = super().tensor(node, place)
         supplied = self._into(place, like) if self._into and node["$"] == "tensor" else None
+        if self._reader.is_partial and not self._has_pieces(node["key"], supplied):
+            self._reader.read_all_indexes()
+            super().tensor(node, place)  # to check the new pieces
         if supplied is not None:
             self._todo += transfers(self._tensors[node["key"]], supplied)
             if node.get("tied"):
@@ -213,6 +223,12 @@ class Builder(_Outliner):
         if node.get("parameter"):
             return torch.nn.Parameter(tensor, node.get("requires_grad", False))
         return tensor.requires_grad_(node.get("requires_grad", False))
+
+    def _has_pieces(self, key: str, destination: torch.Tensor | None) -> bool:
+        if key not in self._manifest.indexed or destination is None:
+            return key not in self._manifest.indexed
+        found = sum(one.destination.numel() for one in transfers(self._tensors[key], destination))
+        return found == local_part(destination).numel()
 
     def allocate(self, node: Json, like: torch.Tensor) -> torch.Tensor:
         entry = self._tensors[node["key"]]

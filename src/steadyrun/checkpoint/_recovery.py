@@ -56,8 +56,8 @@ def newest_intact(folders: list[Path], team: Team, first_look: Manifest | None) 
     causes, known = [], {first_look.folder: first_look} if first_look else {}
     for folder in folders:
         try:
-            manifest = team.on_leader(lambda: known.get(folder) or _read(folder))  # noqa: B023
-            team.on_all(lambda: verify_checkpoint(manifest, share=team.rank, shares=team.size))  # noqa: B023
+            root = team.on_leader(lambda: known.get(folder) or _read(folder))  # noqa: B023
+            manifest = _verified(root, team)
         except DamagedCheckpointError as error:
             causes.append(str(error))
             continue
@@ -68,9 +68,21 @@ def newest_intact(folders: list[Path], team: Team, first_look: Manifest | None) 
     return None
 
 
+def _verified(root: Manifest, team: Team) -> Manifest:
+    """Each rank reads only its share of the indexes."""
+    found = []
+
+    def verify() -> None:
+        found.append(root.with_shards(team.rank, team.size))
+        verify_checkpoint(found[0], share=team.rank, shares=team.size)
+
+    team.on_all(verify)
+    return found[0]
+
+
 @without_collections()
 def _read(folder: Path) -> Manifest:
-    return read_step(folder.parents[1], int(folder.name.removeprefix("step-")))
+    return read_step(folder.parents[1], int(folder.name.removeprefix("step-")), shards=False)
 
 
 def _refuse_to_start_over(folders: list[Path], causes: list[str]) -> None:

@@ -2,52 +2,40 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from steadyrun import console, paths
 from steadyrun._format import (
     AFTER,
     MANIFEST,
     SCORED,
-    Json,
     Manifest,
     Meta,
-    View,
     is_foreign,
     read_manifest,
     write_manifest,
 )
 from steadyrun._tensors import (
-    Content,
     History,
     Leaf,
     Snapshot,
-    Written,
-    choose_writers,
-    hash_leaves,
-    lay_out,
     take_snapshot,
     wait_for_gpus,
-    write_leaves,
 )
-from steadyrun.dist import Team, attempt, unwrap
+from steadyrun.checkpoint._contribution import Contribution
+from steadyrun.dist import Team
 from steadyrun.errors import CheckpointError, SaveError, StateError
 
 # A save that replaces another uses the next generation, so that it overwrites no file.
-_OUR_FILE = re.compile(r"gen(\d+)-rank\d+-\d+\.safetensors|\.manifest\.json\.\w+\.tmp")
-
-
-class _Report(NamedTuple):
-    tree: Json
-    homes: dict[str, int]
-    written: list[Written]
+_OUR_FILE = re.compile(
+    r"gen(\d+)-rank\d+(?:-\d+\.safetensors|\.shards\.json)|\.manifest\.json\.\w+\.tmp"
+)
 
 
 def save(dir: str | os.PathLike[str], state: Mapping[Any, Any]) -> None:
@@ -93,42 +81,28 @@ def commit(
 
     def prepare() -> int:
         nonlocal base
-        base = read_manifest(folder) if onto else None
+        base = read_manifest(folder, shards=False) if onto else None
         return _prepare(folder)
 
     try:
         generation = team.on_leader(prepare)
     except OSError as error:
         raise save_error(folder, error) from error
-    leaves: dict[Content, Leaf] = {}
-    written: list[Written] = []
-
-    def offer() -> list[Content]:
-        leaves.update(hash_leaves(snapshot.leaves))
-        return list(leaves)
-
-    def write() -> _Report:
-        mine = {c: leaves[c] for c, chosen in zip(leaves, duties[team.rank], strict=True) if chosen}
-        folder.mkdir(parents=True, exist_ok=True)  # this host may not see the leader's yet
-        written.extend(write_leaves(folder, f"gen{generation}-rank{team.rank}", mine, history))
-        paths.sync_dir(folder)
-        homes = {leaf.key: leaf.home for leaf in snapshot.leaves if leaf.home}
-        return _Report(snapshot.tree, homes, written)
+    mine = Contribution(folder, generation, snapshot, team)
 
     def publish() -> None:
-        manifest = _merge(folder, meta, unwrap(offers), unwrap(reports))
+        manifest = mine.merge(meta)
         _publish(manifest if base is None else base.beneath(manifest))
         if meta is not None:
             differing = {key for own in manifest.ranks.values() for key in own.tensors}
-            for leaf in leaves.values():
+            for leaf in snapshot.leaves:
                 if leaf.key in differing and leaf.is_replica:
                     name = str(leaf.places[0][0]).removeprefix(AFTER).removeprefix(SCORED)
                     _warn_once(folder.parent, name)
 
     try:
-        offers = team.collect(attempt(offer))
-        duties = team.on_leader(lambda: choose_writers(unwrap(offers), leaves))
-        reports = team.collect(attempt(write))
+        mine.offer()
+        mine.write(history)
         team.on_leader(publish)
     except (OSError, StateError) as error:
         if team.is_leader:
@@ -136,7 +110,7 @@ def commit(
         if isinstance(error, StateError):
             raise
         raise save_error(folder, error) from error
-    history.saves.append(written)
+    history.saves.append(mine.written)
 
 
 @cache
@@ -168,24 +142,6 @@ def _prepare(folder: Path) -> int:
     return 1 + max((int(match[1]) for match in found if match and match[1]), default=-1)
 
 
-def _merge(
-    folder: Path,
-    meta: Meta | None,
-    offers: list[list[Content]],
-    reports: list[_Report],
-) -> Manifest:
-    files = [file for report in reports for file in report.written]
-    tensors, own = lay_out(offers, [report.homes for report in reports], files)
-    state, ranks = reports[0].tree, {}
-    # As text, since == would pass over a dict's order, and take 1 for 1.0 and 0.0 for -0.0.
-    texts = {name: json.dumps(node) for name, node in state.items() if reports[1:]}
-    for rank, (tree, *_) in enumerate(reports[1:], 1):
-        differing = {n: node for n, node in tree.items() if json.dumps(node) != texts.get(n)}
-        if differing or own[rank]:
-            ranks[rank] = View(differing, own[rank])
-    return Manifest(folder, meta, state, tensors, ranks, {w.path.name: w.file for w in files})
-
-
 def _publish(manifest: Manifest) -> None:
     write_manifest(manifest)
     with suppress(OSError):  # the save stands; what is left over is only waste
@@ -197,8 +153,8 @@ def _publish(manifest: Manifest) -> None:
 def _discard(folder: Path, generation: int) -> None:
     """Take a failed save's files away, unless its manifest made it into place."""
     with suppress(OSError, CheckpointError):
-        needed = read_manifest(folder).files if (folder / MANIFEST).exists() else {}
-        for path in folder.glob(f"gen{generation}-rank*.safetensors"):
-            if path.name not in needed:
+        needed = read_manifest(folder, shards=False).files if (folder / MANIFEST).exists() else {}
+        for path in folder.glob(f"gen{generation}-rank*"):
+            if _OUR_FILE.fullmatch(path.name) and path.name not in needed:
                 path.unlink()
         folder.rmdir()

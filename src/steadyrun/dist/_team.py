@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
+import xxhash
 
 from steadyrun.errors import UsageError
 
@@ -76,10 +77,21 @@ class Team:
         """Every rank's value on the leader, and an empty list elsewhere."""
         if self._group is None:
             return [value]
-        mine = self._padded(value)
+        mine = self._padded(None if self.is_leader else value)  # all are padded to the longest
         received = [torch.empty_like(mine) for _ in range(self.size * self.is_leader)]
         self._wait(dist.gather(mine, received or None, 0, self._group, async_op=True))
-        return [_unpack(data) for data in received]
+        return [value] * self.is_leader + [_unpack(data) for data in received[1:]]
+
+    def collect_distinct(self, value: T, text: Callable[[T], str]) -> list[tuple[T, list[int]]]:
+        """On the leader, each value once, with the ranks whose `text` of it is the same."""
+        if self.size == 1:
+            return [(value, [0])]
+        ranks: dict[str, list[int]] = {}
+        mine = xxhash.xxh3_128_hexdigest(text(value).encode(errors="backslashreplace"))
+        for rank, mark in enumerate(self.exchange(mine)):
+            ranks.setdefault(mark, []).append(rank)
+        values = self.collect([value] * (ranks[mine][0] == self.rank))
+        return [(values[group[0]][0], group) for group in ranks.values() if values]
 
     def on_leader(self, work: Callable[[], T]) -> T:
         """Run `work` on the leader. All ranks get its result, or its error."""

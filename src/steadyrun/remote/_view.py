@@ -64,7 +64,7 @@ class View:
         for step in steps:
             try:
                 if (self.local / manifest_of(step)).exists():  # or pruned since the list was made
-                    self.manifests[step] = read_step(self.local, step)
+                    self._read_manifest(step)
             except DamagedCheckpointError as error:
                 self.damage[step] = self.placed(error)
             except CheckpointError as error:
@@ -76,6 +76,17 @@ class View:
                 raise FolderError(self.placed(error)) from None
         self.is_live = self.record is not None and is_live(self.record, self._silence)
         self._sound_steps = self._check_history()
+
+    def _read_manifest(self, step: int) -> None:
+        root = read_step(self.local, step, shards=False)
+        names = [f"{folder_of(step)}/{name}" for shards in root.shards for name in shards.indexes]
+        if names:
+            self.store.get(names, self.local, unwatched)
+        try:
+            self.manifests[step] = root.with_shards()
+        except DamagedCheckpointError:
+            if self.manifest_now(step) == self.read(manifest_of(step)):  # or it has gone since
+                raise
 
     @property
     def steps(self) -> list[int]:
