@@ -235,6 +235,14 @@ def precisions_and_placements(root):
         fully_shard(model, mesh=mesh, shard_placement_fn=lambda p: Shard(p.ndim - 1))
         for batches in run.steps(DataLoader(torch.randn(6, 4), 2), microbatches=3):
             usual(batches, model)
+    with sr.Run(root / "finish", best="max:seen") as run:
+        for batches in run.steps(range(20), microbatches=2):
+            for number, _ in sr.accumulate(batches):
+                if number in (1, 3):  # on the last rank alone
+                    run.log(seen=number)
+                if number == 3:
+                    run.finish()
+    assert (run.step, sr.checkpoint.find(run.dir, "best").name) == (2, "step-00000002")
     return bits([parameter.grad.full_tensor() for parameter in model.parameters()])
 
 

@@ -123,7 +123,7 @@ class Session:
         if self.loop is None:
             return False
         agreed = self.current is not None and self._agreement.must_finish()
-        asked = self.wishes.finish and self.team.size == 1
+        asked = self.wishes.finish and self.team.size == 1 and not self.history.is_exact
         return asked or agreed or self.loop.is_over or self._held is not None
 
     def track(self, objects: Mapping[str, Any]) -> None:
@@ -377,7 +377,10 @@ class Session:
 
     def _agree(self, loop: Loop, *, meets: bool, left: bool = False) -> Wishes:
         wishes, checkpoints, scores = self.wishes, self.checkpoints, self.scores
-        self._micro.end_step()
+        if self.history.is_exact:
+            self._micro.end_step()
+            if self.team.connected:  # as on one process, whichever rank's micro-batch asks
+                meets, wishes.finish = True, any(self.team.exchange(wishes.finish))
         for wrapper in loop.wrappers:
             wrapper.after_step()
         at_limit = loop.is_at_limit
