@@ -242,12 +242,21 @@ def begun_by_rank(root, rank, mesh):
         model[1] = nn.Dropout(0.5)
         return model
 
+    rates = iter([0.0])
+
+    def masked_later(model):
+        rate = next(rates, 0.5)
+        return lambda x: setattr(model[3], "p", rate) or usual_step(model)(x)
+
     expected = train(root / "as it was", masked_within, lambda: None, data_mesh=mesh)
     right = go_on("right", masked_within, lambda: None)
     assert local_bits(right.state_dict()) == local_bits(expected.state_dict())
     with pytest.raises(ChangeError, match=r"model\.2\.bias has drifted apart.*wrong"):
         go_on("masks", lambda: split(mlp(0.5), mesh), lambda: None)
     train(root / "masks", lambda: split(mlp(0.5), mesh), lambda: None, allow_change="run.data_mesh")
+    with pytest.raises(ChangeError, match="drifted apart"):  # but the checkpoint does not show it
+        go_on("late masks", lambda: split(mlp(0.5), mesh), lambda: None, make_step=masked_later)
+    assert sr.checkpoint.find(root / "late masks").name == "step-00000003"
     with pytest.raises(UsageError, match=r"different batches.*results are wrong"):
         go_on("batches", partial(fused, mesh), make_step=double_locally)
 

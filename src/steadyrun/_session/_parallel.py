@@ -52,19 +52,20 @@ class Parallel:
     def _resumed(self, layout: Layout, stored: Phase, resume: Resume) -> Layout:
         then, now = stored.shares or list(range(self._team.size)), list(layout.shares)
         allowed = self._options.allow_change
-        if then == now:
-            return replace(layout, by_rank=stored.by_rank and layout.is_split)
-        if stored.by_rank and stored.shares is None and not is_allowed(_SETTING, allowed):
-            return replace(layout, by_rank=True)  # nobody noted the layout
+        goes_on_by_rank = stored.by_rank and layout.is_split and not is_allowed(_SETTING, allowed)
+        if then == now or (goes_on_by_rank and stored.shares is None):  # nobody noted the layout
+            return replace(layout, by_rank=goes_on_by_rank)
         change = Change(_SETTING, then, now)
         refuse_unless_allowed([change], allowed, self._options.dir)
         resume.changes.append(change)
         return layout
 
-    def refuse_a_wrong_past(self, loop: Loop, stored: Phase | None) -> None:
-        """After the restore. Seeds or batches by rank were right for some scripts, and not all."""
-        is_unproven = loop.layout.by_rank and stored is not None and stored.shares is None
-        if not is_unproven or self._spread is None or loop.is_over:
+    def refuse_a_wrong_past(self, loop: Loop) -> None:
+        """On all ranks. Seeds or batches by rank were right for some scripts, and not for all.
+
+        Format 1 kept one rank's copy of a replicated DTensor, so it may take a step to show.
+        """
+        if not loop.layout.by_rank or self._spread is None:
             return
         if name := self._spread.drifted_apart(loop.layout):
             raise ChangeError(

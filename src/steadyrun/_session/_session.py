@@ -249,7 +249,8 @@ class Session:
             self.history.load(meta)
             self.scores.load(meta)
             self._agreement.finishing, self.saver.step = meta.finishing, meta.step
-            self._parallel.refuse_a_wrong_past(loop, resume.stored(loop.number))
+            if not loop.is_over:
+                self._parallel.refuse_a_wrong_past(loop)
         self._share_out(loop, resume)
         if self.wishes.finish:
             loop.ended_by = loop.ended_by or "finish"
@@ -403,6 +404,8 @@ class Session:
 
     def _act(self, loop: Loop, agreed: Wishes) -> None:
         """Close the step: report, save and stop, as all ranks have agreed."""
+        if not self.has_trained or agreed.save or agreed.finish or agreed.stop:
+            self._parallel.refuse_a_wrong_past(loop)
         loop.current, self.has_trained = None, True
         if agreed.failed:
             self.saver.make_way()

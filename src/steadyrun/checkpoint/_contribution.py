@@ -35,7 +35,7 @@ from steadyrun.dist import Team, attempt, unwrap
 class _Report(NamedTuple):
     state: Json  # the top-level objects that differ from the leader's
     written: list[Written]  # without the spans that are in the index
-    index: dict[str, File]
+    indexes: dict[str, File]  # its own, if it has one
 
 
 class Contribution:
@@ -125,7 +125,7 @@ class Contribution:
             for rank, report in enumerate(reports)
             if report.state or rank in own
         }
-        indexes = {name: file for report in reports for name, file in report.index.items()}
+        indexes = {name: file for report in reports for name, file in report.indexes.items()}
         files = {one.path.name: one.file for one in written} | indexes
         shards = (Shards(list(self._indexed), list(indexes)),) if indexes else ()
         tree, tensors = self._snapshot.tree, tensors | self._indexed
