@@ -147,4 +147,4 @@ class Data(pl.LightningDataModule):
         return loader()
 
     def val_dataloader(self):
-        return loader(4, shuffle=False)
+        return loader(4, generator=torch.Generator().manual_seed(1))

@@ -42,6 +42,7 @@ def test_hooks_metrics_schedulers_and_early_stopping(tmp_path):
     assert row.keys() >= {"loss_step", "loss_epoch", "mean", "worst", "spread"}
 
 
+@pytest.mark.slow
 def test_two_optimizers_on_loaders_of_two_lengths(tmp_path):
     def data():
         return {"real": loader(4), "other": loader(6)}
@@ -49,6 +50,7 @@ def test_two_optimizers_on_loaders_of_two_lengths(tmp_path):
     assert assert_resumes(fitting(Adversarial, data, max_steps=10), tmp_path)[1] == 5
 
 
+@pytest.mark.slow
 def test_a_stream_in_bf16_with_a_limit(tmp_path):
     def data():
         return DataLoader(NoisyStream(8, modules.sample), 2)
@@ -58,6 +60,7 @@ def test_a_stream_in_bf16_with_a_limit(tmp_path):
         assert assert_resumes(job, tmp_path / name, [2, 3, 4])[1] == steps
 
 
+@pytest.mark.slow
 def test_a_new_loader_in_each_epoch(tmp_path):
     class Growing(Data):
         def train_dataloader(self):
@@ -75,6 +78,7 @@ def test_the_average_of_the_weights_is_the_runs_result(tmp_path):
     assert bits(model.state_dict()) == seen["weights"]
 
 
+@pytest.mark.slow
 def test_stochastic_weight_averaging_and_its_last_pass_for_batch_norm(tmp_path):
     def job(run):
         trainer = trainer_for(callbacks=callbacks.StochasticWeightAveraging(0.01, 2), max_epochs=3)
@@ -85,6 +89,7 @@ def test_stochastic_weight_averaging_and_its_last_pass_for_batch_norm(tmp_path):
     assert (steps, seen["momentum"]) == (8, 0.1)
 
 
+@pytest.mark.slow
 def test_unfreezing_by_a_callback(tmp_path):
     class Thaw(callbacks.BaseFinetuning):
         def freeze_before_training(self, module):
@@ -139,6 +144,7 @@ class Crash(pl.Callback):
 
 
 @pytest.mark.parametrize("hook", ["on_validation_batch_end", "on_train_epoch_end"])
+@pytest.mark.slow
 def test_model_checkpoint_goes_on_after_a_crash(hook, tmp_path):
     def start(name, *crash):
         saver = callbacks.ModelCheckpoint(f"{name}-files", "{step}", "val", save_last=True)
@@ -194,11 +200,17 @@ def test_a_changed_setting_is_refused_until_it_is_allowed():
     assert (trainer.gradient_clip_val, trainer.global_step) == (2.0, 4)
 
 
+@pytest.mark.slow
 def test_two_fits_are_two_phases(tmp_path):
+    class Halve(pl.Callback):
+        def on_train_end(self, trainer, module):
+            module.net[0].weight.data /= 2
+
     def job(run):
         model = Plain()
         for _ in range(2):
-            sr.lightning.fit(run, trainer := trainer_for(max_epochs=1), model, loader(4))
+            trainer = trainer_for(max_epochs=1, callbacks=Halve())
+            sr.lightning.fit(run, trainer, model, loader(4))
         return summary(trainer)
 
     assert assert_resumes(job, tmp_path)[1] == 4

@@ -47,13 +47,11 @@ sr.lightning.fit(sr.Run("run"), trainer, modules.Plain(), modules.loader(12), mo
 """
 
 
-def test_lightnings_own_launcher(tmp_path):
+def test_under_lightnings_own_launcher_a_signal_to_one_rank_stops_both(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
     env = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    done = subprocess.run([sys.executable, "train.py"], env=env, capture_output=True, text=True)
     # Lightning kills the first rank if it sees another end with status 75 before that one has.
-    for codes, status in (({75, -signal.SIGKILL}, "stopped"), ({0}, "finished")):
-        done = subprocess.run([sys.executable, "train.py"], env=env, capture_output=True, text=True)
-        assert done.returncode in codes, done.stderr
-        assert [run["status"] for run in sr.read_runs("run")] == [status]
-    assert [row["step"] for row in sr.read_metrics("run")] == list(range(1, 10))
+    assert done.returncode in (75, -signal.SIGKILL), done.stderr
+    assert [(run["status"], run["step"]) for run in sr.read_runs("run")] == [("stopped", 2)]

@@ -1,14 +1,17 @@
 """Both trainers with DDP on three ranks, where the order of a sum shows in the bits."""
 
+import os
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 import steadyrun as sr
 from tests.support import processes
 from tests.support.bits import outcome
+from tests.support.srun import task_variables
 from tests.trainers import language, modules
 from tests.trainers.resuming import Noisy, NoisyStream, cut_back
 
@@ -29,18 +32,29 @@ def hugging_face(data, run):
 
 JOBS = {
     "rich": partial(lightning, modules.Rich, {"strategy": "ddp", "accumulate_grad_batches": 2}),
+    "mapped": partial(hugging_face, Noisy(34, language.sentence)),
+    "stream": partial(hugging_face, NoisyStream(36, language.sentence)),
     "manual": partial(
         lightning, modules.Adversarial, {"strategy": "ddp_find_unused_parameters_true"}
     ),
-    "mapped": partial(hugging_face, Noisy(34, language.sentence)),
-    "stream": partial(hugging_face, NoisyStream(36, language.sentence)),
 }
+
+
+def as_under_srun():
+    rank = sr.dist.get_rank()
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "TORCHELASTIC_RUN_ID"):
+        del os.environ[name]
+    variables = task_variables(1, rank, 3) | {"SLURM_NTASKS_PER_NODE": 3, "SLURM_NODEID": 0}
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    assert SLURMEnvironment.detect()
 
 
 def resume_each_job():
     sr.dist.init()
     differences = {}
     for name, job in JOBS.items():
+        if name == "manual":  # last, since the variables of torchrun are then gone
+            as_under_srun()
         seen = {}
         for step in (0, 1, 3, 5):
             folder = Path(f"{name}-{step}")

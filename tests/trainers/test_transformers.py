@@ -48,6 +48,7 @@ class Crash(TrainerCallback):
             setattr(self, hook, act)
 
 
+@pytest.mark.slow
 def test_epochs_with_accumulation_evaluation_and_early_stopping(tmp_path):
     options = {"eval_strategy": "steps", "eval_steps": 2, "eval_on_start": True}
     job = training(
@@ -84,6 +85,7 @@ def test_without_chance_it_trains_as_the_trainer_does():
 
 
 @pytest.mark.parametrize("hook", ["on_prediction_step", "on_epoch_end"])
+@pytest.mark.slow
 def test_the_best_model_is_loaded_after_a_crash(hook):
     def start(name, *crash):
         options = {"output_dir": f"{name}-output", "save_total_limit": 1, "greater_is_better": True}
@@ -117,6 +119,7 @@ def test_a_signal_saves_and_stops():
     assert (record["status"], record["step"]) == ("stopped", 3)
 
 
+@pytest.mark.slow
 def test_a_higher_limit_goes_on_within_the_epoch():
     def start(name, steps):
         with sr.Run(name) as run:

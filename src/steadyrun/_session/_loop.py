@@ -44,6 +44,7 @@ class Plan:
     # A trainer counts in its own way and ends the loop itself, so these two only describe it.
     its_limits: dict[str, int | None] | None = None
     its_steps: int | None = None
+    has_its_bar: bool = False  # two would draw over each other
 
     @property
     def limits(self) -> dict[str, int | None]:

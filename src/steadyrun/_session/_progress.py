@@ -38,7 +38,7 @@ class Progress(Observer):
         if loop is None or loop.is_over or not self.session.team.is_leader:
             return
         self._total = loop.total()
-        if not self._is_shown:
+        if not (self._is_shown or (self._is_terminal and loop.plan.has_its_bar)):
             self._is_shown, self._seen = True, (time.monotonic(), loop.step)
             self._began = loop.step if self._began is None else self._began
             self._next_line = time.monotonic() + self._gap

@@ -30,12 +30,14 @@ class Driver:
         max_epochs: int | None,
         max_steps: int | None,
         total: int | None,
+        has_bar: bool,
     ) -> None:
         """Restore `objects`. Raising a limit reopens a finished run; `total` is only shown."""
         session.track(objects)
         limits = {"epochs": max_epochs, "steps": max_steps}
         self._session = session
-        self.loop = session.enter_loop(Plan(numbers=range(0), its_limits=limits, its_steps=total))
+        plan = Plan(numbers=range(0), its_limits=limits, its_steps=total, has_its_bar=has_bar)
+        self.loop = session.enter_loop(plan)
         session.iterate(self.loop)
 
     @property
@@ -72,3 +74,9 @@ class Driver:
 
     def leave(self) -> None:
         self._session.leave_loop(self.loop)
+
+    def save_the_result(self) -> None:
+        """After `leave`: make the present state the run's "last", unless a later phase has that."""
+        resume = self._session.resume
+        if resume is None or not resume.is_past(self.loop.number):
+            self._session.save_after_the_loop(keep=False)

@@ -1,4 +1,4 @@
-"""A trainer's own settings, and the names of its callbacks in a checkpoint."""
+"""A trainer's own settings, its validation's generators, and the names of its callbacks."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
+from steadyrun._data import Parts, get_state, set_state
 from steadyrun._tracking import Companion
 
 T = TypeVar("T")
@@ -25,6 +26,22 @@ class Settings(Companion):
 
     def is_setting(self, key: object) -> bool:
         return True
+
+
+class Generators(Companion):
+    """Those that the validation data holds. No feed reads it, so they run on through the run."""
+
+    def __init__(self, *holders: object) -> None:
+        super().__init__()
+        found = {id(one): one for holder in holders for one in Parts(holder).generators(holder)}
+        self._generators = list(found.values())
+
+    def notes(self) -> list[Any]:
+        return list(map(get_state, self._generators))
+
+    def load_notes(self, notes: list[Any]) -> None:
+        for generator, state in zip(self._generators, notes, strict=False):
+            set_state(generator, state)
 
 
 def unique_names(callbacks: Iterable[T]) -> Iterator[tuple[str, T]]:

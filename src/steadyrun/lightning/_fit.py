@@ -126,8 +126,10 @@ class _Bridge:
         epochs, steps = (None if n == -1 else n for n in (trainer.max_epochs, trainer.max_steps))
         objects, total = objects_of(inside, progress), _batches_in_all(trainer)
         self.is_training = True
-        driver = Driver(self.session, objects, max_epochs=epochs, max_steps=steps, total=total)
-        self._driver = driver
+        has_bar = trainer.progress_bar_callback is not None
+        driver = self._driver = Driver(
+            self.session, objects, max_epochs=epochs, max_steps=steps, total=total, has_bar=has_bar
+        )
         overwrite_lost_work(inside, self.session, self._patches)
         if not driver.loop.is_over:
             self._go_on(has_begun=False)
@@ -181,7 +183,7 @@ class _Bridge:
         run_hooks()
         # Weight averaging puts its result into the model only now.
         if any(session.team.exchange(fingerprint(module.state_dict()) != trained)):
-            session.save_after_the_loop(keep=False)
+            self._driver.save_the_result()
 
 
 def _batches_in_all(trainer: Any) -> int | None:

@@ -111,6 +111,10 @@ class Internals:
     def fetch_from(self, fetcher: object) -> None:
         self._fit_loop._data_fetcher = fetcher
 
+    @property
+    def validation_loaders(self) -> list[Any]:
+        return list(getattr(self._val_loop._combined_loader, "flattened", ()))
+
     def load_validation_data(self) -> None:
         self.trainer.validating = True
         if self.trainer.enable_validation and self._val_loop._combined_loader is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from steadyrun._tracking import Companion
-from steadyrun._trainers import Settings, unique_names
+from steadyrun._trainers import Generators, Settings, unique_names
 from steadyrun.lightning._callbacks import companion_of, overrides
 from steadyrun.lightning._private import Internals
 
@@ -33,6 +33,7 @@ def objects_of(inside: Internals, progress: Progress) -> dict[str, Any]:
     objects["trainer"] = Settings(_settings_of(trainer))
     objects["hparams"] = Settings(dict(module.hparams))
     objects["progress"] = progress
+    objects["validation"] = Generators(*inside.validation_loaders)
     holders = [*unique_names(trainer.callbacks), ("datamodule", trainer.datamodule)]
     for name, holder in holders:
         if holder is not None and (companion := companion_of(holder, inside)) is not None:

@@ -10,7 +10,7 @@ import torch
 from transformers.trainer_callback import ExportableState
 
 from steadyrun._tracking import Companion, trainable
-from steadyrun._trainers import Settings, unique_names
+from steadyrun._trainers import Generators, Settings, unique_names
 
 # Arguments that have no say in the results, or that are judged elsewhere: the limits, the seed,
 # and what the optimizer holds. Any other is a setting, also a subclass's.
@@ -44,6 +44,7 @@ def objects_of(trainer: Any, progress: Progress) -> dict[str, Any]:
         "opt": trainer.optimizer,
         "sched": trainer.lr_scheduler,
         "trainer": Settings(settings),
+        "validation": Generators(trainer.eval_dataset, trainer.data_collator),
     }
     companions: dict[str, Companion] = {"progress": progress}
     for name, callback in unique_names(trainer.callback_handler.callbacks):

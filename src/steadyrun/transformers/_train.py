@@ -118,7 +118,14 @@ class _Bridge:
         self._progress = Progress(self._trainer)
         objects, steps = objects_of(self._trainer, self._progress), state.max_steps
         self.is_training = True
-        self._driver = Driver(self._session, objects, max_epochs=None, max_steps=steps, total=steps)
+        self._driver = Driver(
+            self._session,
+            objects,
+            max_epochs=None,
+            max_steps=steps,
+            total=steps,
+            has_bar=not args.disable_tqdm,
+        )
         if self._driver.is_resumed:
             self._patches.set(args, "eval_on_start", False)
         return control
