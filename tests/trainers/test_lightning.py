@@ -147,16 +147,16 @@ class Crash(pl.Callback):
 @pytest.mark.slow
 def test_model_checkpoint_goes_on_after_a_crash(hook, tmp_path):
     def start(name, *crash):
-        saver = callbacks.ModelCheckpoint(f"{name}-files", "{step}", "val", save_last=True)
+        saver = callbacks.ModelCheckpoint(f"{name}/checkpoints", "{step}", "val", save_last=True)
         job = fitting(
             data=Data,
-            extras=lambda: [saver, Crash(*crash)],
+            extras=lambda: [saver, Crash(*crash)] if crash else [saver],
             max_epochs=3,
             enable_checkpointing=True,
         )
         with sr.Run(name, save_every=7) as run:
             seen = job(run)
-        files = sorted(path.name for path in Path(saver.dirpath).iterdir())
+        files = sorted(path.name for path in Path(saver.dirpath).glob("*.ckpt"))
         return seen, outcome(name), files, Path(saver.best_model_path).name, saver.best_model_score
 
     for step in (5, 15):

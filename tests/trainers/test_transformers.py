@@ -90,7 +90,7 @@ def test_the_best_model_is_loaded_after_a_crash(hook):
     def start(name, *crash):
         options = {"output_dir": f"{name}-output", "save_total_limit": 1, "greater_is_better": True}
         with sr.Run(name, save_every=4) as run:
-            trainer = trainer_for(callbacks=[Crash(*crash)], **BEST, **options)
+            trainer = trainer_for(callbacks=[Crash(*crash)] if crash else [], **BEST, **options)
             seen = summary(trainer, sr.transformers.train(run, trainer))
         trainer.save_model(f"{name}-model")
         assert (

@@ -32,6 +32,9 @@ class Companion:
             key: value for key, value in values.items() if self._only is None or key in self._only
         }
 
+    def set_attributes(self, values: dict[str, Any]) -> None:
+        getattr(self.owner, "__dict__", {}).update(values)
+
     def state_dict(self) -> Any:
         """What must be the same in every run of the script. `steadyrun check` compares it."""
         return {}
@@ -109,7 +112,7 @@ class CompanionAdapter(Adapter):
         for key, value in notes["attributes"].items():
             is_as_built = key in self._built and live.get(key) is self._built[key]
             values[key] = put_back(live[key], value) if is_as_built else value
-        getattr(self.obj.owner, "__dict__", {}).update(values)
+        self.obj.set_attributes(values)
         for key, state in notes["generators"].items():
             if isinstance(live.get(key), GENERATORS):
                 set_state(live[key], state)

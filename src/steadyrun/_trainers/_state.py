@@ -1,4 +1,4 @@
-"""A trainer's own settings, its validation's generators, and the names of its callbacks."""
+"""A trainer's own settings, its validation's generators, and its callbacks."""
 
 from __future__ import annotations
 
@@ -26,6 +26,24 @@ class Settings(Companion):
 
     def is_setting(self, key: object) -> bool:
         return True
+
+
+class Callbacks(Companion):
+    """Those that declare no state. They share one name, so that one may come or go at a resume."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.by_name: dict[str, object] = {}
+
+    def attributes(self) -> dict[str, Any]:
+        each = self.by_name.items()
+        return {f"{name}.{key}": value for name, one in each for key, value in vars(one).items()}
+
+    def set_attributes(self, values: dict[str, Any]) -> None:
+        for place, value in values.items():
+            name, _, key = place.partition(".")
+            if name in self.by_name:
+                vars(self.by_name[name])[key] = value
 
 
 class Generators(Companion):

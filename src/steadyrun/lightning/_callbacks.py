@@ -15,7 +15,7 @@ def overrides(obj: object, hook: str, pl: ModuleType) -> bool:
 
 
 def companion_of(holder: Any, inside: Internals) -> Companion | None:
-    """None for what only shows things, and so may come and go between two starts."""
+    """None for a callback that declares no state."""
     pl, known = inside.pl, inside.pl.callbacks
     if isinstance(holder, known.ModelCheckpoint):
         return Checkpointer(holder)
@@ -25,15 +25,16 @@ def companion_of(holder: Any, inside: Internals) -> Companion | None:
         return Stateful(holder, only=AVERAGING_MEMORY)
     if isinstance(holder, known.StochasticWeightAveraging):
         return StochasticAverage(holder, inside)
-    if isinstance(holder, known.ProgressBar):
-        return None
     if isinstance(holder, pl.LightningDataModule):  # its other attributes may be all of the data
         counters = [key for key, value in vars(holder).items() if type(value) in (int, float, bool)]
         return Stateful(holder, only=counters)
-    if overrides(holder, "state_dict", pl):
-        return Stateful(holder)
-    is_lightnings = type(holder).__module__.startswith(f"{pl.__name__}.")
-    return None if is_lightnings or isinstance(holder, known.ModelSummary) else Companion(holder)
+    return Stateful(holder) if overrides(holder, "state_dict", pl) else None
+
+
+def only_shows(callback: object, pl: ModuleType) -> bool:
+    """Lightning's own stateless callbacks, and displays, hold clocks and nothing of the results."""
+    displays = pl.callbacks.ProgressBar, pl.callbacks.ModelSummary
+    return type(callback).__module__.startswith(f"{pl.__name__}.") or isinstance(callback, displays)
 
 
 class Stateful(Companion):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from steadyrun._tracking import Companion
-from steadyrun._trainers import Generators, Settings, unique_names
-from steadyrun.lightning._callbacks import companion_of, overrides
+from steadyrun._trainers import Callbacks, Generators, Settings, unique_names
+from steadyrun.lightning._callbacks import companion_of, only_shows, overrides
 from steadyrun.lightning._private import Internals
 
 _SETTINGS = (
@@ -34,11 +34,19 @@ def objects_of(inside: Internals, progress: Progress) -> dict[str, Any]:
     objects["hparams"] = Settings(dict(module.hparams))
     objects["progress"] = progress
     objects["validation"] = Generators(*inside.validation_loaders)
-    holders = [*unique_names(trainer.callbacks), ("datamodule", trainer.datamodule)]
+    holders = list(unique_names(trainer.callbacks))
+    if trainer.datamodule is not None:
+        holders.append(("datamodule", trainer.datamodule))
+    plain = Callbacks()
+    companions: dict[str, Companion] = {"callbacks": plain}
     for name, holder in holders:
-        if holder is not None and (companion := companion_of(holder, inside)) is not None:
-            objects[name] = companion
-            objects |= {f"{name}.{key}": part for key, part in companion.parts(objects).items()}
+        if (companion := companion_of(holder, inside)) is not None:
+            companions[name] = companion
+        elif not only_shows(holder, inside.pl):
+            plain.by_name[name] = holder
+    for name, companion in companions.items():
+        objects[name] = companion
+        objects |= {f"{name}.{key}": part for key, part in companion.parts(objects).items()}
     # What nothing reads back is no state.
     if any(overrides(one, "on_load_checkpoint", inside.pl) for one in (module, *trainer.callbacks)):
         objects["hooks"] = Hooks(inside)

@@ -10,7 +10,7 @@ import torch
 from transformers.trainer_callback import ExportableState
 
 from steadyrun._tracking import Companion, trainable
-from steadyrun._trainers import Generators, Settings, unique_names
+from steadyrun._trainers import Callbacks, Generators, Settings, unique_names
 
 # Arguments that have no say in the results, or that are judged elsewhere: the limits, the seed,
 # and what the optimizer holds. Any other is a setting, also a subclass's.
@@ -46,12 +46,13 @@ def objects_of(trainer: Any, progress: Progress) -> dict[str, Any]:
         "trainer": Settings(settings),
         "validation": Generators(trainer.eval_dataset, trainer.data_collator),
     }
-    companions: dict[str, Companion] = {"progress": progress}
+    plain = Callbacks()
+    companions: dict[str, Companion] = {"progress": progress, "callbacks": plain}
     for name, callback in unique_names(trainer.callback_handler.callbacks):
         if isinstance(callback, ExportableState):
             companions[name] = Exportable(callback)
         elif not type(callback).__module__.startswith("transformers."):  # those only report
-            companions[name] = Companion(callback)
+            plain.by_name[name] = callback
     for name, companion in companions.items():
         objects[name] = companion
         for key, part in companion.parts(objects).items():  # such as a frozen reference model
