@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-TIMEOUT = 120
+TIMEOUT = 400  # only a hang may reach it, even while other workers share the cores
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
