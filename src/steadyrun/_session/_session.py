@@ -13,14 +13,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from msgspec.structs import replace
-
 from steadyrun import console, dist
-from steadyrun._data import Context, Feed, Step
-from steadyrun._format import Phase, as_plain
-from steadyrun._session import _positions, _provenance
+from steadyrun._data import Step
 from steadyrun._session._agreement import Agreement, Wishes
 from steadyrun._session._attempt import Attempt
+from steadyrun._session._entry import Entry
 from steadyrun._session._history import History, uncounted
 from steadyrun._session._loop import Data, Loop, Plan
 from steadyrun._session._microbatches import Microbatches
@@ -33,7 +30,7 @@ from steadyrun._session._scores import Scores
 from steadyrun._session._seeds import Seeds
 from steadyrun._session._signals import INTERRUPT, Signals
 from steadyrun._session._timetable import Timetable
-from steadyrun._tracking import DATA, DDP, Registry, wrappers_of
+from steadyrun._tracking import Registry
 from steadyrun.checkpoint import Checkpoints, saving
 from steadyrun.errors import ChangeError, SteadyrunError, Stopped, UsageError
 from steadyrun.metrics import Pending, mean
@@ -72,16 +69,26 @@ class Session:
             self.scores,
             team,
         )
+        self._entry = Entry(
+            attempt,
+            self.checkpoints,
+            self.registry,
+            self.history,
+            self.scores,
+            self.saver,
+            self._seeds,
+            self._parallel,
+            self._micro,
+            self._replaying,
+        )
         saving[home := options.dir.resolve()] = self
         cleanup.callback(saving.pop, home, None)
 
         self.wishes = Wishes()
         self.loop: Loop | None = None  # the one that was entered last
-        self.resume: Resume | None = None
         self.failure: BaseException | None = None  # ends the run, even if the script catches it
         self.stopped_by: str | None = None
         self.has_trained = False
-        self._finished: list[Phase] = []  # those before `loop`
         self._restored: tuple[int, int] | None = None  # the step and epoch of an early restore
         self._agreement = Agreement(team)
         self._timetable: Timetable | None = None  # on the leader
@@ -104,6 +111,11 @@ class Session:
         if self._restored is not None:
             return self._restored[1]
         return 0 if self.loop is None else self.loop.epoch
+
+    @property
+    def resume(self) -> Resume | None:
+        """None until a loop or `restore` has needed the checkpoint."""
+        return self._entry.resume
 
     @property
     def current(self) -> Step | None:
@@ -140,7 +152,7 @@ class Session:
         """Restore what the next loop would."""
         if self.loop is not None and self.loop.is_open:
             return
-        resume, index = self._begin_resume(), self._next_number
+        resume, index = self._entry.begin_resume(), self.loop.number + 1 if self.loop else 0
         self._restored = self.step, self.epoch
         if (reader := resume.reader(index)) is not None:
             meta = reader.manifest.run
@@ -190,148 +202,26 @@ class Session:
 
     # Entering a loop.
 
-    @property
-    def _next_number(self) -> int:
-        return 0 if self.loop is None else self.loop.number + 1
-
-    def _begin_resume(self) -> Resume:
-        if self.resume is None:
-            attempt = self.attempt
-            first_look, attempt.first_look = attempt.first_look, None  # a manifest can be large
-            self.resume = Resume(
-                self.options, attempt.found, first_look, self.checkpoints, self.registry, self.team
-            )
-        return self.resume
-
     def enter_loop(self, plan: Plan) -> Loop:
         """Begin a phase, or go to where the stored run was in it."""
-        before, number = self.loop, self._next_number
+        before = self.loop
         if self.is_in_loop:
             raise UsageError(
                 "A loop was entered while another is still open. Let that one end first. Only "
                 "run.steps inside run.epochs may be nested."
             )
         self.conclude()
-        resume = self._begin_resume()
-        seed, script_seed, reseeded = self._seeds.choose(
-            number, resume.stored(number), resume.is_allowed, is_past=resume.is_past(number)
-        )
-        loop = Loop(plan, number, before.step if before else 0, seed, script_seed)
-        self._micro.close()
-        loop.layout = self._parallel.enter_loop(plan, number, resume)
-        self.scores.needs_all = self.registry.has_parts
-        if plan.data is not None:
-            self._connect(loop, plan.data)
-        if self.team.size > 1:
-            trained = self.registry.trained_parameters().values()
-            loop.wrappers = wrappers_of(self.registry.modules(), trained)
+        loop = self._entry.new_loop(plan, before)
         if before is not None:
-            best = self.scores.best and self.scores.best.step
-            phase = replace(before.as_phase(), best_step=best)
-            self._finished.append(
-                resume.phases[before.number] if resume.is_past(before.number) else phase
-            )
-            self.checkpoints.pin(before.step)
-            self.checkpoints.pin(self._finished[-1].best_step or before.step)
-            self.saver.seal()
             self.wishes = Wishes()  # the last phase's checkpoint has met any request
         self.loop, self._restored, self._agreement = loop, None, Agreement(self.team)
-        resume.changes += reseeded
         try:
-            self._go_on(loop, resume)
+            meta = self._entry.enter(loop, is_finished=self.wishes.finish)
+            self._agreement.finishing = meta is not None and meta.finishing
         except BaseException as error:
             self.fail(error)
             raise
         return loop
-
-    def _go_on(self, loop: Loop, resume: Resume) -> None:
-        if (meta := resume.enter(loop)) is not None:
-            self.history.load(meta)
-            self.scores.load(meta)
-            self._agreement.finishing, self.saver.step = meta.finishing, meta.step
-            if not loop.is_over:
-                self._parallel.refuse_a_wrong_past(loop)
-        self._share_out(loop, resume)
-        if self.wishes.finish:
-            loop.ended_by = loop.ended_by or "finish"
-        if not resume.is_past(loop.number):
-            self.saver.try_out(self._own_state(loop))
-            if not loop.is_nested:
-                self._settle(loop, resume)
-
-    def _share_out(self, loop: Loop, resume: Resume) -> None:
-        """After the restore, and again when a nested loop has learned what it reads."""
-        is_exact = self.history.is_exact = loop.microbatches is not None
-        self._seeds.share = 0 if is_exact else loop.layout.share
-        if is_exact:
-            self._micro.set_threads(loop, resume.stored(loop.number), self.options.allow_change)
-            if loop.feed is not None:
-                self._micro.check(loop)
-        else:
-            self._micro.close()
-
-    def _connect(self, loop: Loop, data: Data, cap: int | None = None) -> None:
-        """Give `loop` the feed that reads `data`."""
-        resume, device, old = self._begin_resume(), self.attempt.device, loop.data
-        holds, replaying = self.registry.holds, self._replaying
-        layout = loop.layout
-        if data.microbatches is not None:  # all ranks go through the same batches, and pick theirs
-            layout = dist.Layout(self.team.rank, (0,) * self.team.size)
-        context = Context(
-            loop.seed,
-            self.team,
-            device,
-            data.sharded,
-            holds,
-            replaying,
-            loop.is_nested,
-            layout,
-            data.microbatches,
-        )
-
-        def new_feed() -> Feed:
-            return Feed(data.loader, data.accumulate, context, loop.epoch)
-
-        feed = loop.feed
-        if not (feed and old and _positions.is_same(old, data) and feed.epoch == loop.epoch):
-            if feed and old and data.loader is not None:
-                _positions.refuse_a_shared_generator(old, data, holds)
-            feed = None if data.loader is None else new_feed()
-        loop.read(data, feed, cap)
-        if resume.stored(loop.number) is None:
-            resume.catch_up(data, loop.settings, new_feed)
-        elif loop.is_nested:
-            resume.enter_pass(loop, data, new_feed)
-
-    def _settle(self, loop: Loop, resume: Resume) -> None:
-        """Nothing can be refused any more, so make the folder say where the run now stands."""
-        if not self.history.is_open:
-            self.team.on_leader(resume.refuse_changes_to_the_past)
-            self._finished = resume.phases[: len(self._finished)]
-            self.history.open(resume.meta)
-            self.team.on_leader(lambda: self._take_over(resume))
-            if resume.meta is not None:
-                console.info("Resumed %s from step %d.%s", self.options.dir, loop.step, loop.news)
-        if (folder := self.attempt.folder) is not None and not loop.is_announced:
-            if (total := loop.total()) is not None:
-                folder.update(total_steps=total)
-            if loop.threads is not None:
-                folder.update({"threads": loop.threads})
-            if resume.meta is not None and not loop.is_over and not self.has_trained:
-                folder.write_config(self.options.config)
-                _provenance.warn_of_drift(folder.record["attempts"])
-        self.checkpoints.newest = self.checkpoints.newest or resume.meta
-        loop.is_announced = True
-
-    def _take_over(self, resume: Resume) -> None:
-        attempt, meta = self.attempt, resume.meta
-        self.checkpoints.adopt(attempt.found.checkpoints, meta)
-        self.history.rewind()  # only now is there no later checkpoint that needs the rows
-        step, best = meta.step if meta else 0, as_plain(self.scores.fields()["best"])
-        fields = {"step": step, "checkpoint": meta and step, "seed": attempt.found.seeding.seed}
-        attempt.record(resume.changes, {"from_step": step}, best=best, **fields)
-        if meta is not None and attempt.folder is not None:
-            attempt.folder.write_config(meta.config)  # the results are its, until a step is taken
 
     def iterate(self, loop: Loop) -> None:
         """The script asks `loop` for its first item, or for another after it seemed to leave."""
@@ -426,23 +316,18 @@ class Session:
     def _save(self, loop: Loop, *, kept: bool = False) -> None:
         self.saver.make_way()
         self.scores.hint(self.history.keys)
-        with self.saver.capture(loop.step, self._own_state(loop)) as capture:
+        with self.saver.capture(loop.step, self._entry.own_state(loop)) as capture:
             self.saver.commit(capture, self._position(loop), kept=kept)
         if self._timetable is not None:
             self._timetable.note_save()
         self.events.saved()
-
-    def _own_state(self, loop: Loop) -> dict[str, Any]:
-        unread = self.resume and self.resume.position
-        data = loop.feed.state() if loop.feed else unread.state if unread else None
-        return {DATA: data, DDP: [wrapper.state() for wrapper in loop.wrappers]}
 
     def _position(self, loop: Loop) -> dict[str, Any]:
         return {
             "step": loop.step,
             "epoch": loop.epochs_done,
             "epoch_steps": loop.epoch_steps,
-            "phases": [*self._finished, loop.as_phase()],
+            "phases": [*self._entry.finished, loop.as_phase()],
             "finishing": self._agreement.finishing,
         }
 
@@ -474,19 +359,17 @@ class Session:
                 "run.steps came a second time in one epoch. Iterate any other loader yourself, as "
                 "for validation; to train on two, pass them as a tuple or make two phases."
             )
-        resume = self._begin_resume()
         if loop.epoch_steps:  # the script has done all this before, when the epoch began
             self.history.pending.values.clear()
             self.scores.forget_step()
             self.wishes = Wishes()
         try:
-            self._connect(loop, data, cap)
-            self._share_out(loop, resume)
+            self._entry.enter_pass(loop, data, cap)
             self._seeds.count_from(loop.step + 1)
         except SteadyrunError as error:
             self.fail(error)
             raise
-        self._settle(loop, resume)
+        self._entry.settle(loop)
 
     def leave_pass(self, loop: Loop, *, together: bool) -> None:
         """The inner loop has ended; `together` if all ranks are known to be here."""
@@ -506,7 +389,7 @@ class Session:
                 f"The run in {self.options.dir} stopped within epoch {loop.epoch}, but this time "
                 "that epoch has no run.steps. Enter the same loops as before, or use a new folder."
             )
-        self._settle(loop, self._begin_resume())
+        self._entry.settle(loop)
         if loop.current is None:
             self._take_own_step(loop)
         self.events.step_ending()
@@ -530,11 +413,10 @@ class Session:
 
     def leave_loop(self, loop: Loop) -> None:
         """At its end. Its last step becomes safe before the script goes on."""
-        resume = self._begin_resume()
         loop.ended_by = loop.ended_by or "limit"
         self._pause()
-        if not resume.is_past(loop.number):
-            self._settle(loop, resume)
+        if not self._entry.begin_resume().is_past(loop.number):
+            self._entry.settle(loop)
             if self.saver.step != loop.step:
                 self._save(loop)
             self.checkpoints.wait(last=True)
@@ -564,7 +446,7 @@ class Session:
                 loop.end_epoch()
             self._means = None
             self._held_wishes = self.wishes.take()  # later ones are about the state after the loop
-            self._held = self.saver.hold(loop.step, self._own_state(loop))
+            self._held = self.saver.hold(loop.step, self._entry.own_state(loop))
             self._seeds.after_loop(loop.step)
         except Exception as error:  # the device may be what has failed
             self._held = error
@@ -587,7 +469,7 @@ class Session:
         held, self._held = self._held, None
         if not isinstance(held, Capture):
             raise held or self.failure or AssertionError
-        self._settle(loop, self._begin_resume())
+        self._entry.settle(loop)
         if early := self.history.pending.values.pop(loop.step + 1, None):
             self.history.pending.values.setdefault(loop.step, {}).update(early)
         later, self.wishes = self.wishes, self._held_wishes

@@ -1,0 +1,192 @@
+"""Entering a loop: its seed, its data and its stored state, and then taking over the folder."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from steadyrun import console, dist
+from steadyrun._data import Context, Feed
+from steadyrun._format import Meta, Phase, as_plain
+from steadyrun._session import _positions, _provenance
+from steadyrun._session._attempt import Attempt
+from steadyrun._session._history import History
+from steadyrun._session._loop import Data, Loop, Plan
+from steadyrun._session._microbatches import Microbatches
+from steadyrun._session._parallel import Parallel
+from steadyrun._session._resume import Resume
+from steadyrun._session._saver import Saver
+from steadyrun._session._scores import Scores
+from steadyrun._session._seeds import Seeds
+from steadyrun._tracking import DATA, DDP, Registry, wrappers_of
+from steadyrun.checkpoint import Checkpoints
+
+
+class Entry:
+    def __init__(
+        self,
+        attempt: Attempt,
+        checkpoints: Checkpoints,
+        registry: Registry,
+        history: History,
+        scores: Scores,
+        saver: Saver,
+        seeds: Seeds,
+        parallel: Parallel,
+        micro: Microbatches,
+        replaying: Callable[[str, int, int], None],
+    ) -> None:
+        self._attempt, self._options, self._team = attempt, attempt.options, attempt.team
+        self._checkpoints, self._registry, self._history = checkpoints, registry, history
+        self._scores, self._saver, self._seeds = scores, saver, seeds
+        self._parallel, self._micro, self._replaying = parallel, micro, replaying
+        self._has_new_config = False
+        self.resume: Resume | None = None
+        self.finished: list[Phase] = []  # those before the present loop
+
+    def begin_resume(self) -> Resume:
+        if self.resume is None:
+            attempt = self._attempt
+            first_look, attempt.first_look = attempt.first_look, None  # a manifest can be large
+            self.resume = Resume(
+                self._options,
+                attempt.found,
+                first_look,
+                self._checkpoints,
+                self._registry,
+                self._team,
+            )
+        return self.resume
+
+    def new_loop(self, plan: Plan, before: Loop | None) -> Loop:
+        """The phase that follows `before`, at its start. Nothing is restored yet."""
+        resume, number = self.begin_resume(), before.number + 1 if before else 0
+        seed, script_seed, reseeded = self._seeds.choose(
+            number, resume.stored(number), resume.is_allowed, is_past=resume.is_past(number)
+        )
+        loop = Loop(plan, number, before.step if before else 0, seed, script_seed)
+        self._micro.close()
+        loop.layout = self._parallel.enter_loop(plan, number, resume)
+        self._scores.needs_all = self._registry.has_parts
+        if plan.data is not None:
+            self._connect(loop, plan.data)
+        if self._team.size > 1:
+            trained = self._registry.trained_parameters().values()
+            loop.wrappers = wrappers_of(self._registry.modules(), trained)
+        if before is not None:
+            self._keep_the_end_of(before, resume)
+        resume.changes += reseeded
+        return loop
+
+    def _keep_the_end_of(self, loop: Loop, resume: Resume) -> None:
+        phase = replace(loop.as_phase(), best_step=self._scores.best and self._scores.best.step)
+        self.finished.append(resume.phases[loop.number] if resume.is_past(loop.number) else phase)
+        self._checkpoints.pin(loop.step)
+        self._checkpoints.pin(self.finished[-1].best_step or loop.step)
+        self._saver.seal()
+
+    def enter(self, loop: Loop, *, is_finished: bool) -> Meta | None:
+        """Put `loop` where the stored run was in it, and return that checkpoint's meta."""
+        resume = self.begin_resume()
+        if (meta := resume.enter(loop)) is not None:
+            self._history.load(meta)
+            self._scores.load(meta)
+            self._saver.step = meta.step
+            if not loop.is_over:
+                self._parallel.refuse_a_wrong_past(loop)
+        self._share_out(loop, resume)
+        if is_finished:
+            loop.ended_by = loop.ended_by or "finish"
+        if not resume.is_past(loop.number):
+            self._saver.try_out(self.own_state(loop))
+            if not loop.is_nested:
+                self.settle(loop)
+        return meta
+
+    def enter_pass(self, loop: Loop, data: Data, cap: int | None) -> None:
+        self._connect(loop, data, cap)
+        self._share_out(loop, self.begin_resume())
+
+    def _share_out(self, loop: Loop, resume: Resume) -> None:
+        """After the restore, and again when a nested loop has learned what it reads."""
+        is_exact = self._history.is_exact = loop.microbatches is not None
+        self._seeds.share = 0 if is_exact else loop.layout.share
+        if is_exact:
+            self._micro.set_threads(loop, resume.stored(loop.number), self._options.allow_change)
+            if loop.feed is not None:
+                self._micro.check(loop)
+        else:
+            self._micro.close()
+
+    def _connect(self, loop: Loop, data: Data, cap: int | None = None) -> None:
+        """Give `loop` the feed that reads `data`."""
+        resume, device, old = self.begin_resume(), self._attempt.device, loop.data
+        holds, replaying = self._registry.holds, self._replaying
+        layout = loop.layout
+        if data.microbatches is not None:  # all ranks go through the same batches, and pick theirs
+            layout = dist.Layout(self._team.rank, (0,) * self._team.size)
+        context = Context(
+            loop.seed,
+            self._team,
+            device,
+            data.sharded,
+            holds,
+            replaying,
+            loop.is_nested,
+            layout,
+            data.microbatches,
+        )
+
+        def new_feed() -> Feed:
+            return Feed(data.loader, data.accumulate, context, loop.epoch)
+
+        feed = loop.feed
+        if not (feed and old and _positions.is_same(old, data) and feed.epoch == loop.epoch):
+            if feed and old and data.loader is not None:
+                _positions.refuse_a_shared_generator(old, data, holds)
+            feed = None if data.loader is None else new_feed()
+        loop.read(data, feed, cap)
+        if resume.stored(loop.number) is None:
+            resume.catch_up(data, loop.settings, new_feed)
+        elif loop.is_nested:
+            resume.enter_pass(loop, data, new_feed)
+
+    def settle(self, loop: Loop) -> None:
+        """Nothing can be refused any more, so make the folder say where the run now stands."""
+        resume = self.begin_resume()
+        if not self._history.is_open:
+            self._team.on_leader(resume.refuse_changes_to_the_past)
+            self.finished = resume.phases[: len(self.finished)]
+            self._history.open(resume.meta)
+            self._team.on_leader(lambda: self._take_over(resume))
+            if resume.meta is not None:
+                console.info("Resumed %s from step %d.%s", self._options.dir, loop.step, loop.news)
+        if (folder := self._attempt.folder) is not None and not loop.is_announced:
+            if (total := loop.total()) is not None:
+                folder.update(total_steps=total)
+            if loop.threads is not None:
+                folder.update({"threads": loop.threads})
+            if resume.meta is not None and not loop.is_over and not self._has_new_config:
+                self._has_new_config = True
+                folder.write_config(self._options.config)
+                _provenance.warn_of_drift(folder.record["attempts"])
+        self._checkpoints.newest = self._checkpoints.newest or resume.meta
+        loop.is_announced = True
+
+    def _take_over(self, resume: Resume) -> None:
+        attempt, meta = self._attempt, resume.meta
+        self._checkpoints.adopt(attempt.found.checkpoints, meta)
+        self._history.rewind()  # only now is there no later checkpoint that needs the rows
+        step, best = meta.step if meta else 0, as_plain(self._scores.fields()["best"])
+        fields = {"step": step, "checkpoint": meta and step, "seed": attempt.found.seeding.seed}
+        attempt.record(resume.changes, {"from_step": step}, best=best, **fields)
+        if meta is not None and attempt.folder is not None:
+            attempt.folder.write_config(meta.config)  # the results are its, until a step is taken
+
+    def own_state(self, loop: Loop) -> dict[str, Any]:
+        """What a checkpoint holds of the loop itself."""
+        unread = self.resume and self.resume.position
+        data = loop.feed.state() if loop.feed else unread.state if unread else None
+        return {DATA: data, DDP: [wrapper.state() for wrapper in loop.wrappers]}
