@@ -73,9 +73,17 @@ def test_a_new_loader_in_each_epoch(tmp_path):
 @needs_averaging
 def test_the_average_of_the_weights_is_the_runs_result(tmp_path):
     job = fitting(data=Data, extras=lambda: [callbacks.WeightAveraging()], max_epochs=2)
-    seen, _ = assert_resumes(job, tmp_path, [3, 5, 10])
+    seen, _ = assert_resumes(job, tmp_path, [3, 5, 10], best="min:val")
     sr.load_weights(tmp_path / "whole", model := Plain())
     assert bits(model.state_dict()) == seen["weights"]
+    # The best is the average that was validated, which a run that ends there returns.
+    rows = (row for row in sr.read_metrics(tmp_path / "whole") if "val" in row)
+    step = min(rows, key=lambda row: row["val"])["step"]
+    sr.load_weights(tmp_path / "whole", model, at="best")
+    torch.default_generator.seed()
+    shorter = fitting(data=Data, extras=lambda: [callbacks.WeightAveraging()], max_steps=step)
+    with sr.Run("shorter") as run:
+        assert bits(model.state_dict()) == shorter(run)["weights"]
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 from steadyrun._data import Step
@@ -166,7 +167,13 @@ class _Bridge:
 
     def _log(self, log: Method, metrics: Mapping[str, Any], step: int | None = None) -> None:
         log(metrics, step)
-        if metrics and self.is_training:
+        if not (metrics and self.is_training):
+            return
+        # The session copies the weights that earn a best score. A validation batch logs with a
+        # `step`, while an average is still in place.
+        best, inside = self.session.options.best, self._inside
+        is_score = best is not None and best.key in metrics and self._trainer.validating
+        with inside.as_validated() if is_score and step is None else nullcontext():
             self.session.log({key: value for key, value in metrics.items() if key != "step"})
 
     def _end_epoch(self, run_hooks: Method) -> None:

@@ -6,7 +6,8 @@ import builtins
 import copy
 import dataclasses
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
@@ -144,6 +145,16 @@ class Internals:
         if has_begun:
             progress.increment_ready()
             progress.increment_started()
+
+    @contextmanager
+    def as_validated(self) -> Iterator[None]:
+        """WeightAveraging validates its average, and has swapped it out before that is logged."""
+        kind = getattr(self.pl.callbacks, "WeightAveraging", ())
+        with ExitStack() as swapped:
+            for callback in (one for one in self.trainer.callbacks if isinstance(one, kind)):
+                callback._swap_models(self.trainer.lightning_module)
+                swapped.callback(callback._swap_models, self.trainer.lightning_module)
+            yield
 
     def continue_averaging(self, callback: Any, state: dict[str, Any]) -> None:
         """StochasticWeightAveraging would start its scheduler anew, which moves the rates."""
