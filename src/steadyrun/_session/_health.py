@@ -12,6 +12,7 @@ from steadyrun._tracking import Registry
 from steadyrun.errors import DivergedError
 
 _FINITE, _INFINITE, _NAN = range(3)
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Health:
@@ -67,8 +68,16 @@ def _worst(tensor: torch.Tensor) -> int:
         return _FINITE
     if tensor.element_size() == 1:  # float8 has no reductions
         tensor = tensor.half()
-    ends = [end.item() for end in torch.aminmax(tensor.detach())]
-    return _NAN if any(map(math.isnan, ends)) else _INFINITE * any(map(math.isinf, ends))
+    if not tensor.is_cpu:
+        tensor = torch.stack(torch.aminmax(tensor.detach())).cpu()  # NaN wins on either side
+    # By NumPy, since torch would start a pool of threads that takes the cores from training. It has
+    # no bfloat16; but as integers, the bits of floats are ordered: finite, infinite, NaN.
+    integer = _INTEGERS[tensor.element_size()]
+    bits = tensor.detach().resolve_neg().view(integer).numpy()
+    negative = int(bits.view(f"u{bits.itemsize}").max()) - 2 ** (8 * bits.itemsize - 1)
+    highest = max(int(bits.max()), negative)
+    infinity = torch.tensor(math.inf, dtype=tensor.dtype, device="cpu").view(integer).item()
+    return _NAN if highest > infinity else _INFINITE * (highest == infinity)
 
 
 def _diverged(name: str, worst: int, step: int, healthy: int | None) -> DivergedError:
