@@ -147,6 +147,18 @@ def test_a_loop_may_be_taken_up_again_after_it_was_left(tmp_path):
     assert record(tmp_path)["attempts"][-1]["reason"] is None
 
 
+def test_what_is_asked_while_a_loop_is_left_counts_when_it_is_taken_up_again(tmp_path):
+    with counting(tmp_path) as (run, _):
+        steps = run.steps(steps=9)
+        for _ in steps:
+            run.request_save(keep=True)
+            break
+        assert list(itertools.islice(steps, 2)) == [2, 3]
+        run.finish()
+        assert list(steps) == []
+    assert saved_steps(tmp_path) == [1, 3]
+
+
 def test_the_step_of_a_break_can_be_the_best_and_be_loaded_at_once(tmp_path):
     with counting(tmp_path, best="max:score") as (run, weight):
         for step in run.steps(steps=9):

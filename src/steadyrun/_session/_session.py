@@ -226,8 +226,11 @@ class Session:
     def iterate(self, loop: Loop) -> None:
         """The script asks `loop` for its first item, or for another after it seemed to leave."""
         self._raise_any_failure()
-        if self._held:
-            self.wishes, self._held = self._held_wishes, None
+        if self._held:  # the step goes on, so what was asked before and since both count for it
+            wishes, earlier, self._held = self.wishes, self._held_wishes, None
+            wishes.save |= earlier.save
+            wishes.keep |= earlier.keep
+            wishes.finish |= earlier.finish
         is_first = not loop.has_begun
         loop.has_begun = self.signals.in_loop = True
         if is_first:
