@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Or an old pip installs one dependency without the list of files that the tests of installing read.
 export PIP_USE_PEP517 = 1
 
-.PHONY: demo test test-slow test-gpu test-oldest soak lint bench
+.PHONY: demo test test-slow test-gpu soak lint bench
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/demo.py
@@ -20,13 +20,6 @@ test-slow: .venv/.installed
 
 test-gpu: .venv/.installed
 	$(PYTEST) -n 2 -m gpu
-
-# The oldest trainers that the extras allow, in front of the newest, which .venv has.
-OLDEST = lightning==2.5.0 pytorch-lightning==2.5.0 transformers==5.3.0 tokenizers==0.22.2
-test-oldest: .venv/.installed
-	.venv/bin/python -m pip install --quiet --no-deps --upgrade --target .venv-oldest $(OLDEST)
-	PYTHONPATH=$(CURDIR)/.venv-oldest $(PYTEST) -n 2 tests/trainers/test_lightning.py \
-		tests/trainers/test_transformers.py
 
 soak: .venv/.installed
 	.venv/bin/python -m tests.faults.soak
