@@ -33,7 +33,8 @@ class Position:
         existing = [ref() for ref, _ in self._existing]
         # Not simply "is it among those": gc.freeze() hides objects, but never new ones.
         new = (one for one in _all_loaders() if not any(one is old for old in existing))
-        return not any(one is mine for one in new for mine in _loaders_in(data.loader)[:1])
+        outermost = _outermost(data.loader)
+        return not any(one is outermost for one in new)
 
     def was_resized(self, data: Data) -> bool:
         """Whether this epoch's own code has changed the dataset's length, as in a curriculum."""
@@ -66,7 +67,7 @@ def is_same(one: Data, other: Data) -> bool:
 
 def refuse_a_shared_generator(old: Data, new: Data, is_tracked: Any) -> None:
     """A resume could not tell a new loader's own generator from one that outlives the loaders."""
-    if [*map(id, _loaders_in(old.loader)[:1])] == [*map(id, _loaders_in(new.loader)[:1])]:
+    if _outermost(old.loader) is _outermost(new.loader):
         return
     shared = _generators(old.loader).keys() & (held := _generators(new.loader)).keys()
     if untracked := [held[key] for key in shared if not is_tracked(held[key])]:
@@ -81,8 +82,9 @@ def _all_loaders() -> list[Any]:
     return instances_of(*_LOADERS)
 
 
-def _loaders_in(loader: Any) -> list[Any]:
-    return [part for part in Parts(loader).readers() if issubclass(type(part), _LOADERS)]
+def _outermost(loader: Any) -> object | None:
+    """The first DataLoader or stream in `loader`, which may be a wrapper."""
+    return next((p for p in Parts(loader).readers() if issubclass(type(p), _LOADERS)), None)
 
 
 def _generators(loader: Any) -> dict[int, Any]:

@@ -72,18 +72,17 @@ class Resume:
         """Whether a later phase has a checkpoint."""
         return index + 1 < len(self.phases)
 
-    def objects(self, index: int, *, again: bool = False) -> Meta | None:
+    def objects(self, index: int, *, again: bool = False) -> None:
         """Restore the tracked objects for this phase, if it has a checkpoint and they are not."""
         self._registry.begin_phase()
         if (reader := self.reader(index)) is None:
-            return None
+            return
         meta, waived = reader.manifest.run, self.phases[index].waived
         if self._restored != index or again:
             causes = self._changes_since(meta) if self.is_past(index) else self.changes
             allowed = [*self._allowed, *waived]
             self._note(index, self._on_all(lambda: self._registry.restore(reader, causes, allowed)))
             self._restored = index
-        return meta
 
     def reader(self, index: int) -> Reader | None:
         """Of the newest checkpoint, or for a finished phase, of its last."""
@@ -128,7 +127,8 @@ class Resume:
         if self.is_past(index):
             loop.step, loop.ended_by = self.phases[index + 1].first_step, stored.ended_by or "limit"
         if (reader := self.reader(index)) is None:
-            return self.objects(index)
+            self.objects(index)
+            return None
         meta = reader.manifest.run
         loop.step, loop.epochs_done, loop.epoch_steps = meta.step, meta.epoch, meta.epoch_steps
         if stored.ended_by in ("finish", "break") and not self._reopens(stored, loop):
