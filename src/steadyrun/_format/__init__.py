@@ -50,6 +50,7 @@ if TYPE_CHECKING:
         DamagedRecordError,
         Failure,
         Record,
+        Rollback,
         Status,
         first_error,
         last_trained,

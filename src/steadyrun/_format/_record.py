@@ -59,6 +59,15 @@ class BestRecord(TypedDict):
     step: Count
 
 
+class Rollback(TypedDict):
+    time: str
+    by: Literal["command", "script"]
+    from_step: Count  # where the run had got to
+    to_step: Count  # the checkpoint that it went back to
+    skipped: list[list[Count]]  # the first and last step of each stretch that it leaves out
+    abandoned: str  # the folder, within the run's, of the rows and checkpoints after `to_step`
+
+
 class _Always(TypedDict):
     format: int
     id: str
@@ -73,6 +82,7 @@ class _Always(TypedDict):
 
 class Record(_Always, total=False):
     forked_from: str
+    rollbacks: list[Rollback]
 
 
 class DamagedRecordError(FolderError):
