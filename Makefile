@@ -6,7 +6,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Or an old pip installs one dependency without the list of files that the tests of installing read.
 export PIP_USE_PEP517 = 1
 
-.PHONY: demo test test-slow test-gpu soak lint bench
+.PHONY: demo test test-slow test-gpu soak lint docs bench
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/python examples/demo.py
@@ -28,6 +28,9 @@ lint: .venv/.installed
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+docs: .venv/.installed
+	NO_MKDOCS_2_WARNING=1 .venv/bin/mkdocs build
 
 bench: .venv-bench/.installed
 	.venv-bench/bin/python -m benchmarks $(ONLY)

@@ -1,4 +1,4 @@
-"""The API reference is current, and "Coming from utils.py" names only what exists."""
+"""Every public name has an example, and "Coming from utils.py" names only what exists."""
 
 import ast
 import functools
@@ -8,22 +8,16 @@ import re
 import pytest
 
 import steadyrun as sr
-from tools import api_reference
+from tests.release.surface import DOCS, public_names
 
-FROM_UTILS = (api_reference.PAGE.parent / "from-utils.md").read_text(encoding="utf-8")
-
-
-def test_the_reference_is_current():
-    page = api_reference.PAGE.read_text(encoding="utf-8")
-    assert page == api_reference.render(), "Run `python -m tools.api_reference`."
+FROM_UTILS = (DOCS / "from-utils.md").read_text(encoding="utf-8")
 
 
 def test_every_public_name_but_the_errors_has_an_example():
     lacking = [
         name
-        for module, members in api_reference.public_names().items()
-        for name, member in members.items()
-        if module is not sr.errors and ">>> " not in (member.__doc__ or "")
+        for name, member in public_names().items()
+        if not name.startswith("sr.errors.") and ">>> " not in (member.__doc__ or "")
     ]
     assert lacking == []
 
@@ -33,8 +27,7 @@ def test_all_72_helpers_are_mapped():
 
 
 def test_every_name_on_the_page_is_public():
-    public = {name for members in api_reference.public_names().values() for name in members}
-    assert set(re.findall(r"\bsr(?:\.\w+)+", FROM_UTILS)) <= public
+    assert set(re.findall(r"\bsr(?:\.\w+)+", FROM_UTILS)) <= public_names().keys()
 
 
 @pytest.mark.parametrize("call", sorted(set(re.findall(r"`(sr\.[\w.]+\(.*?\))`", FROM_UTILS))))

@@ -12,8 +12,8 @@ import typer
 import steadyrun
 from steadyrun import cli
 from steadyrun.timing._deadline import Deadline
-from tools.api_reference import PAGE, public_names
 
+DOCS = Path(__file__).parents[2] / "docs"
 SNAPSHOT = Path(__file__).with_name("surface.json")
 PROTOCOLS = {
     *("__add__", "__call__", "__contains__", "__enter__", "__exit__", "__format__"),
@@ -26,13 +26,23 @@ def promised():
     return json.loads(SNAPSHOT.read_text())
 
 
+def public_names():
+    """The classes and functions, by the names that a user types."""
+    found = {}
+    for name in steadyrun.__all__:
+        if inspect.ismodule(value := getattr(steadyrun, name)):
+            found |= {f"sr.{name}.{inner}": getattr(value, inner) for inner in value.__all__}
+        else:
+            found[f"sr.{name}"] = value
+    return found
+
+
 def current():
     """Each name, flag or variable, and its signature or a description that must stay as it is."""
     found = dict(command_line()) | dict.fromkeys(variables(), "variable")
     found["sr.timing.exit_after().cancel"] = spelled(Deadline.cancel, skip=1)
-    for members in public_names().values():
-        for name, member in members.items():
-            found |= class_(name, member) if inspect.isclass(member) else {name: spelled(member)}
+    for name, member in public_names().items():
+        found |= class_(name, member) if inspect.isclass(member) else {name: spelled(member)}
     return found
 
 
@@ -60,7 +70,7 @@ def spelled(function, skip=0):
 
 def variables():
     """The environment variables that the docs describe and the source spells out."""
-    documented = names_in(PAGE.parent.glob("*.md"), r"STEADYRUN_[A-Z_]+")
+    documented = names_in(DOCS.glob("*.md"), r"STEADYRUN_[A-Z_]+")
     source = Path(steadyrun.__file__).parent.rglob("*.py")
     return documented & names_in(source, r'"(STEADYRUN_[A-Z_]+)"')
 
