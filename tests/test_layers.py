@@ -9,8 +9,8 @@ import steadyrun
 
 SOURCE = Path(steadyrun.__file__).parent
 LAYERS = [
-    "_collector _lazy _numbers _secrets _threads _torch_private _wording config console "
-    "device dist errors paths schedule seeding sequences shell timing",
+    "_collector _lazy _nested _numbers _secrets _threads _torch_private _wording config "
+    "console device dist errors paths schedule seeding sequences shell timing",
     "_folder _format _store _tensors",
     "_changes _data _microbatches _tracking checkpoint metrics optim remote viz",
     "_session",

@@ -67,8 +67,8 @@ def equal(a: Any, b: Any, sort: bool = False) -> bool:
         try:
             a, b = sorted(a), sorted(b)
         except TypeError:  # items with no order, such as None, or text among numbers
-            return len(a) == len(b) and all(_count(x, a) == _count(x, b) > 0 for x in a)
-    return _same(a, b)
+            return len(a) == len(b) and all(a.count(x) == b.count(x) for x in a)
+    return bool(a == b)
 
 
 def _as_array(x: Any) -> NDArray[Any]:
@@ -85,17 +85,7 @@ def _nested_lists(x: Any) -> Any:
         return x.tolist()
     if isinstance(x, Sequence) and not isinstance(x, str | bytes):
         return [_nested_lists(item) for item in x]
-    return x
-
-
-def _count(item: Any, items: list[Any]) -> int:
-    return sum(_same(item, other) for other in items)
-
-
-def _same(a: Any, b: Any) -> bool:
-    if isinstance(a, list) and isinstance(b, list):
-        return len(a) == len(b) and all(map(_same, a, b))
-    return a is not None and bool(a == b)
+    return object() if x is None or x != x else x  # a list would take it for equal to itself
 
 
 def concat(lists: Iterable[Iterable[T]]) -> list[T]:

@@ -11,9 +11,9 @@ import yaml
 from hypothesis import given, settings
 from omegaconf import OmegaConf
 
+from steadyrun._nested import same
 from steadyrun.config import Config, load, save, to_plain
 from steadyrun.config._files import read_file
-from steadyrun.config._trees import same
 from steadyrun.errors import ConfigError
 from tests.config.strategies import AWKWARD, configs
 

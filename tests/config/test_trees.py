@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
+from steadyrun._nested import same
 from steadyrun.config import Config, convert, diff, flatten, sort_keys, unflatten
-from steadyrun.config._trees import merge, same
+from steadyrun.config._trees import merge
 from tests.config.strategies import configs
 
 names = st.sampled_from("abc")

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from steadyrun._nested import same
 from steadyrun._sweep._file import read_points
 from steadyrun.config import load
 from steadyrun.config._overrides import SWEPT_VARIABLE, UnknownKeyError
 from steadyrun.config._save import inline
-from steadyrun.config._trees import same
 from steadyrun.errors import ConfigError
 from tests.config.strategies import leaves, noise, texts, values
 

@@ -4,7 +4,6 @@ from steadyrun._changes._rule import (
     UNSET,
     Change,
     changes_between,
-    differ,
     is_allowed,
     refusal,
     refuse_unless_allowed,

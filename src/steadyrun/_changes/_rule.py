@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from steadyrun import config
+from steadyrun._nested import same
 from steadyrun.errors import ChangeError
 
 
@@ -41,13 +41,8 @@ def changes_between(
         name, was, now = f"{prefix}{key}", old.get(key, UNSET), new.get(key, UNSET)
         if isinstance(was, Mapping) and isinstance(now, Mapping):
             yield from changes_between(was, now, f"{name}.")
-        elif differ(was, now):
+        elif not same(was, now):
             yield Change(name, was, now)
-
-
-def differ(a: Any, b: Any) -> bool:
-    """The one comparison of plain values, which is `config.diff`'s: NaN equals NaN."""
-    return a is not b and not config.same(a, b)
 
 
 def is_allowed(name: str, patterns: Iterable[str]) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from steadyrun._format import Decoder, Encoder, Json, Place
+from steadyrun._nested import same
 from steadyrun._secrets import hide
 from steadyrun.errors import StateError
 
@@ -29,7 +30,7 @@ class Copy:
 
     def matches(self, value: Any) -> bool:
         try:
-            return _same(self._value, value)
+            return same(self._value, value, exact=True, ordered=True)
         except (ValueError, RuntimeError, TypeError):  # == met arrays inside other objects
             return False
 
@@ -126,20 +127,6 @@ def _copied(value: Any, depth: int) -> Any:
             if isinstance(item, _MUTABLE):
                 result[key] = _copied(item, depth - 1)
     return result
-
-
-def _same(one: Any, other: Any) -> bool:
-    if one is other or type(one) is not type(other):
-        return one is other
-    if isinstance(one, _ARRAYS):  # NaN equals itself here
-        return one.shape == other.shape and bool(
-            ((one == other) | ((one != one) & (other != other))).all()
-        )
-    if isinstance(one, dict):
-        return list(one) == list(other) and all(map(_same, one.values(), other.values()))
-    if _is_nested(one):
-        return len(one) == len(other) and all(map(_same, one, other))
-    return bool(one == other)
 
 
 def _merged(live: Any, new: Any) -> Any:

@@ -67,7 +67,7 @@ class Edits:
             return
         changed = {i for i, value in enumerate(live) if value is not self._values[i]}
         for (index, contents), before in zip(self._mutable, self._contents, strict=True):
-            if index not in changed and _differs(contents(live[index]), before):
+            if index not in changed and _has_changed(contents(live[index]), before):
                 changed.add(index)
         if changed and (packed := Copy({self._places[i][0]: live[i] for i in changed}).packed):
             self._before[number] = packed["json"].tobytes()
@@ -109,7 +109,7 @@ def _size(value: Any) -> int:
     return int(value.size) if isinstance(value, np.ndarray) else len(value)
 
 
-def _differs(one: Any, other: Any) -> bool:
+def _has_changed(one: Any, other: Any) -> bool:
     if type(one) is list and type(other) is list:
         return len(one) != len(other) or any(map(operator.is_not, one, other))
     return bool(one != other)

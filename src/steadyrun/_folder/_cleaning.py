@@ -16,6 +16,7 @@ from steadyrun._format import (
     AttemptRecord,
     cleaned_manifest,
 )
+from steadyrun._nested import same
 from steadyrun._secrets import hide, hide_command, hide_data, hide_settings
 from steadyrun.errors import CheckpointError, ConfigError
 
@@ -37,7 +38,7 @@ def clean_folder(folder: Path, attempts: list[AttemptRecord]) -> None:
     texts = [folder / LOG, folder / f"damaged-{RECORD}"]
     try:
         stored = config.read_file(folder / CONFIG)
-        if not config.same(hidden := hide_settings(stored), stored):
+        if not same(hidden := hide_settings(stored), stored):
             config.save(hidden, folder / CONFIG)
     except (ConfigError, TypeError, OSError):
         texts.append(folder / CONFIG)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from steadyrun._changes import UNSET, differ
+from steadyrun._changes import UNSET
 from steadyrun._format import last_trained
+from steadyrun._nested import same
 from steadyrun._report._summary import Summary
 
 Differences = dict[str, dict[str, Any]]  # by key, the sides "a" and "b" that have a value
@@ -38,5 +39,5 @@ def _differences(a: dict[str, Any], b: dict[str, Any]) -> Differences:
     return {
         key: {side: values[key] for side, values in (("a", a), ("b", b)) if key in values}
         for key in a | b
-        if differ(a.get(key, UNSET), b.get(key, UNSET))
+        if not same(a.get(key, UNSET), b.get(key, UNSET))
     }

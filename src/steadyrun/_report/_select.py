@@ -15,10 +15,11 @@ from typing import Any
 
 from steadyrun._changes import UNSET
 from steadyrun._format import STATUSES
+from steadyrun._nested import same
 from steadyrun._report import _keys
 from steadyrun._report._listing import column_names, summarize_all
 from steadyrun._report._summary import DAMAGED, SEED, Summary
-from steadyrun.config import mixed_order, read_word, same
+from steadyrun.config import mixed_order, read_word
 
 _FIELDS: dict[str, Callable[[Summary], Any]] = {
     "dir": lambda run: str(run.dir),

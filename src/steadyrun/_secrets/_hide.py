@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 from urllib.parse import quote, quote_plus, unquote
 
+from steadyrun._nested import map_atoms
 from steadyrun._secrets._names import holds_secrets, is_secret
 from steadyrun._secrets._text import secret_spans
 
@@ -186,14 +187,4 @@ def _without(text: str, values: list[str]) -> str:
 
 
 def _map_text(tree: T, change: Callable[[str], str]) -> T:
-    changed: Any = tree
-    if isinstance(tree, dict):
-        changed = {_map_text(k, change): _map_text(v, change) for k, v in tree.items()}
-    elif isinstance(tree, list):
-        changed = [_map_text(item, change) for item in tree]
-    elif type(tree) in (tuple, set, frozenset):
-        changed = type(changed)(_map_text(item, change) for item in changed)
-    elif isinstance(tree, str) and len(tree) >= _SHORTEST:
-        changed = change(tree)
-    result: T = changed
-    return result
+    return map_atoms(tree, lambda v: change(v) if isinstance(v, str) and len(v) >= _SHORTEST else v)

@@ -12,8 +12,9 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from steadyrun._nested import same
 from steadyrun._secrets import hide_data, hide_settings, is_secret
-from steadyrun.config import convert, format_override, inline, leaves, mark, same
+from steadyrun.config import convert, format_override, inline, leaves, mark
 
 _LONGEST_NAME = 160  # bytes; a file system allows 255
 _LONGEST_VALUE = 40  # characters of one value in a name

@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from steadyrun._changes import UNSET, Change, differ
+from steadyrun._changes import UNSET, Change
 from steadyrun._format import Place
+from steadyrun._nested import same
 from steadyrun._secrets import hide_known
 from steadyrun._tracking._adapter import Adapter, Settings
 from steadyrun._tracking._secrets import secrets_among
@@ -46,7 +47,7 @@ class AsBuilt:
         before, self._after_phase = self._after_phase, None
         if before is not None:
             values = self._adapter.settings().items()
-            new = {p: value for p, value in values if p in before and differ(before[p], value)}
+            new = {p: value for p, value in values if p in before and not same(before[p], value)}
             new = {place: value for place, value in new.items() if place in self.summaries}
             self.summaries, self.in_force = self.summaries | new, self.in_force | new
             self.set_by_hand |= new
@@ -76,13 +77,13 @@ class Compared:
         self.changed = {
             place: Change(adapter.name_of(place), old, new)
             for place, (old, new) in pairs.items()
-            if differ(old, new)
+            if not same(old, new)
         }
 
     def _take_secrets(self) -> None:
         """From the script, unless training has put something else in their place."""
         for place, secret in self.built.secrets.items():
-            if not differ(self.reached(place), self.then.get(place, self.now[place])):
+            if same(self.reached(place), self.then.get(place, self.now[place])):
                 self.stored.edits[place] = secret
 
     @cached_property
@@ -100,7 +101,7 @@ class Compared:
         return summary(value if is_plain(value) else find(self.state, place))
 
     def has_moved(self, place: Place) -> bool:
-        return differ(self.reached(place), self.changed[place].old)
+        return not same(self.reached(place), self.changed[place].old)
 
     def new_value(self, place: Place) -> Any:
         return self.built.set_by_hand.get(place, (self.built.values or {}).get(place, UNSET))

@@ -19,8 +19,9 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from steadyrun import console
-from steadyrun._changes import UNSET, Change, differ
+from steadyrun._changes import UNSET, Change
 from steadyrun._data import GENERATORS, get_state, set_state
+from steadyrun._nested import same
 from steadyrun._secrets import hide_known
 from steadyrun._torch_private import hook_count, non_persistent_buffers
 from steadyrun._tracking import _torchmetrics
@@ -101,7 +102,7 @@ class Attributes:
         for path, entries in stored.notes["attributes"].items():
             for key, (*_, then) in list(entries.items()) if path in holders else ():
                 change = Change(self._name_of(path, key), then, self._start(holders[path], key))
-                if not differ(change.old, change.new):
+                if same(change.old, change.new):
                     continue
                 if change.name in stored.allowed:
                     named.append(change)

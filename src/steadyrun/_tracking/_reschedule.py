@@ -9,7 +9,8 @@ from typing import Any, cast
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from steadyrun import console
-from steadyrun._changes import Change, differ
+from steadyrun._changes import Change
+from steadyrun._nested import same
 from steadyrun._tracking._as_built import Compared
 from steadyrun._tracking._optimizers import OptimizerAdapter
 from steadyrun._tracking._schedulers import SchedulerAdapter
@@ -69,7 +70,7 @@ def _replay(optimizer: Compared, scheduler: Compared, changed: bool) -> None:
     scheduler.stored.edits = {(): state}
     own = optimizer.stored.edits
     for place, value in settings.items():
-        if place[2] in _RATES or differ(value, optimizer.now.get(place)):
+        if place[2] in _RATES or not same(value, optimizer.now.get(place)):
             own[place] = value
     counts = {p: count for p, count in scheduler.then.items() if p[-1] == "last_epoch"}
     is_unstepped = all(find(scheduler.state, p) == count for p, count in counts.items())
@@ -105,7 +106,7 @@ def _extend(optimizer: Compared) -> None:
         if index in built:
             continue
         for changed, (_, old, new) in optimizer.changed.items():  # it took the same defaults
-            if changed[:2] == first and not differ(find(group, changed[2:]), old):
+            if changed[:2] == first and same(find(group, changed[2:]), old):
                 edits.setdefault((*place, *changed[2:]), new)
         old = float(find(optimizer.state, (*first, "lr")) or 0)
         if (new := edits.get((*first, "lr"), old)) != old:

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
         flatten,
         leaves,
         mixed_order,
-        same,
         sort_keys,
         unflatten,
     )

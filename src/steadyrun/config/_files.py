@@ -10,12 +10,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from steadyrun._nested import map_atoms
 from steadyrun._wording import did_you_mean
 from steadyrun.config._limits import MAX_BYTES, MAX_FILES, TOO_DEEP, expand
 from steadyrun.config._pasting import pasting_hint
 from steadyrun.config._plain import plain
 from steadyrun.config._scalars import BASE_KEYS, Verbatim, read_word
-from steadyrun.config._trees import map_atoms, merge
+from steadyrun.config._trees import merge
 from steadyrun.errors import ConfigError
 
 # UTF-32 comes first, as its mark starts with that of UTF-16.
@@ -34,7 +35,7 @@ def read_file(path: Path, word: Callable[[str], Any] = read_word) -> dict[Any, A
 
 def unmark(tree: dict[Any, Any]) -> dict[Any, Any]:
     """`tree` with ordinary text in place of `Verbatim`."""
-    return dict(map_atoms(tree, lambda atom: str(atom) if type(atom) is Verbatim else atom))
+    return map_atoms(tree, lambda atom: str(atom) if type(atom) is Verbatim else atom)
 
 
 def read_text(path: Path) -> str:

@@ -14,11 +14,11 @@ from typing import Any
 
 import yaml
 
+from steadyrun._nested import same
 from steadyrun.config._files import base_keys, base_names, parse_text, read_text, with_bases
 from steadyrun.config._overrides import apply_overrides
 from steadyrun.config._save import dump, inline, require_yaml
 from steadyrun.config._scalars import read_key
-from steadyrun.config._trees import same
 from steadyrun.config._yaml import with_events
 from steadyrun.errors import ConfigError
 from steadyrun.paths import atomic_write

@@ -10,12 +10,12 @@ from typing import Any
 
 import yaml
 
+from steadyrun._nested import map_atoms
 from steadyrun.config._files import is_read_as_yaml
 from steadyrun.config._limits import MAX_BYTES, expand
 from steadyrun.config._plain import to_plain
 from steadyrun.config._scalars import Verbatim, is_special, read_word
 from steadyrun.config._tags import STANDARD
-from steadyrun.config._trees import map_atoms
 from steadyrun.errors import ConfigError
 from steadyrun.paths import atomic_write
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, get_args
 
+from steadyrun._nested import is_sequence, same
 from steadyrun.config._config import Config
 
 
@@ -120,20 +121,6 @@ def convert(tree: Any, source_type: type | tuple[type, ...], to: Callable[[Any],
     return to(copy) if isinstance(tree, types) else copy
 
 
-def same(a: Any, b: Any, *, exact: bool = False) -> bool:
-    """Equality as `diff` defines it. With `exact`, 1 also differs from 1.0."""
-    if type(a) is type(b) and type(a) in (str, int, float, bool):  # for a listing of many runs
-        return bool(a == b or (a != a and b != b))
-    a, b = (value.tolist() if hasattr(type(value), "tolist") else value for value in (a, b))
-    if isinstance(a, Mapping) and isinstance(b, Mapping):
-        return len(a) == len(b) and all(k in b and same(a[k], b[k], exact=exact) for k in a)
-    if all(_is_list(value) or isinstance(value, tuple) for value in (a, b)):
-        return len(a) == len(b) and all(same(x, y, exact=exact) for x, y in zip(a, b, strict=True))
-    if isinstance(a, bool) != isinstance(b, bool) or (exact and type(a) is not type(b)):
-        return False
-    return bool(a == b or (a != a and b != b))
-
-
 def merge(base: dict[Any, Any], top: dict[Any, Any]) -> dict[Any, Any]:
     """`top` laid over `base`: dicts are merged, and all else is replaced."""
     merged = dict(base)
@@ -152,13 +139,6 @@ def leaves(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{key}", value
 
 
-def map_atoms(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """A copy of plain data, with `change` applied to each key and each value that holds none."""
-    if isinstance(tree, dict):
-        return {change(key): map_atoms(value, change) for key, value in tree.items()}
-    return [map_atoms(item, change) for item in tree] if isinstance(tree, list) else change(tree)
-
-
 def dotted(path: Iterable[Any]) -> str:
     return ".".join(map(str, path))
 
@@ -173,16 +153,9 @@ def mixed_order(value: Any) -> tuple[int, Any]:
 def _map_children(tree: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(tree, Mapping):
         return _like(tree, {key: change(value) for key, value in tree.items()})
-    if _is_list(tree):
-        return [change(item) for item in tree]
     if isinstance(tree, tuple):
         return getattr(type(tree), "_make", tuple)(map(change, tree))
-    return tree
-
-
-def _is_list(value: Any) -> bool:
-    """Also true of OmegaConf's lists, which are no subclass of list."""
-    return isinstance(value, MutableSequence) and not isinstance(value, bytearray)
+    return [change(item) for item in tree] if is_sequence(tree) else tree
 
 
 def _like(original: Mapping[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
