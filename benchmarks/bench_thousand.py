@@ -61,19 +61,20 @@ class Threads(Team):
         return lambda: totals
 
 
-def save(folder: Path, ranks: int) -> float:
+def save(folder: Path, ranks: int, replicas: int) -> float:
     """The seconds that rank 0 computes. It does not wait for a network or a shared disk."""
     row, names = torch.zeros(1, 4), [f"layers.{i}.attention.weight" for i in range(PARAMETERS)]
     moments = [
         {"exp_avg": row.clone(), "exp_avg_sq": row.clone(), "step": torch.ones(())} for _ in names
     ]
     like = take_snapshot({"model": {name: row.clone() for name in names}, "opt": moments})
-    board, whole = Board(ranks), [ranks, 4]
+    board, parts = Board(ranks), ranks // replicas
+    copies = [frozenset(range(first, first + parts)) for first in range(0, ranks, parts)]
 
     def on_rank(rank: int) -> float:
-        offset = [rank, 0]
+        whole, offset, holders = [parts, 4], [rank % parts, 0], copies[rank // parts]
         leaves = [
-            Leaf(leaf.key, leaf.places, row, whole, offset, False, False, holders=ranks)
+            Leaf(leaf.key, leaf.places, row, whole, offset, False, False, holders=holders)
             if leaf.shape
             else leaf
             for leaf in like.leaves
@@ -92,10 +93,13 @@ def save(folder: Path, ranks: int) -> float:
 
 
 def measure(ranks: int = RANKS) -> Iterator[Result]:
-    with scratch() as root:
-        seconds = save(root, ranks)
-        manifest = read_manifest(root, shards=False)
-        index = max(manifest.files[name].size for name in manifest.shards[0].indexes)
-        size = ((root / MANIFEST).stat().st_size + index) / 1e6
-    yield Result(f"Rank 0's commit on {ranks:,} ranks", [seconds], "the limit", [1], 1)
-    yield Result("Metadata that a resuming rank reads", [size], "the limit", [5], 1, "MB")
+    for kind, replicas in (("FSDP2", 1), ("HSDP", max(ranks // 128, 2))):
+        with scratch() as root:
+            seconds = save(root, ranks, replicas)
+            manifest = read_manifest(root, shards=False)
+            (shards,) = manifest.shards
+            indexes = (shards.indexes[rank] for rank in shards.needed_by(ranks - 1, ranks))
+            size = sum((root / name).stat().st_size for name in (MANIFEST, *indexes)) / 1e6
+        work, read = f"Rank 0's commit on {ranks:,} ranks", "Metadata that a resuming rank reads"
+        yield Result(f"{work}, {kind}", [seconds], "the limit", [1], 1)
+        yield Result(f"{read}, {kind}", [size], "the limit", [5], 1, "MB")

@@ -11,7 +11,14 @@ import safetensors.torch
 import torch
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_tensor,
+    init_device_mesh,
+)
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
@@ -298,12 +305,24 @@ def test_on_two_ranks(tmp_path):
     assert_close(state, expected, rtol=0, atol=0)
 
 
+def replicas_that_differ(folder, mesh):
+    for added in (10 * mesh.get_local_rank("dp"), 100):  # the second is a rerun
+        own = torch.full((1,), added + mesh.get_local_rank("inner"))
+        values = DTensor.from_local(own, mesh, [Replicate(), Shard(0)])
+        with sr.Run(folder) as run:
+            run.track(values=values)
+            list(run.steps(steps=1))
+        assert values.to_local().item() == [0, 1, 10, 11][sr.dist.get_rank()]
+
+
 def on_a_square_mesh(root):
     sr.dist.init()
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "inner"))
     data, inner = mesh["dp"], mesh["inner"]
     halves, expected = partial(shuffled, 2), sr.load_weights(root / "alone")
-    resumes(root / "hsdp", lambda: fully_shard(mlp(), mesh=mesh), halves)
+    model = resumes(root / "hsdp", lambda: fully_shard(mlp(), mesh=mesh), halves)
+    assert_close(sr.load_weights(root / "hsdp/resumed"), weights(model), rtol=0, atol=0)
+    replicas_that_differ(root / "drifted", mesh)
     model = resumes(root / "tp", lambda: fully_shard(split(mlp(), inner), mesh=data), halves)
     assert_close(sr.load_weights(root / "tp/resumed"), expected)
     calls = []
@@ -332,3 +351,14 @@ def on_a_square_mesh(root):
 def test_on_a_square_mesh(tmp_path):
     train(tmp_path / "alone", mlp)
     run_ranks(4, on_a_square_mesh, tmp_path)
+    for name in ("hsdp/resumed", "tp/resumed", "pp", "alike/resumed"):
+        root = read_manifest(sr.checkpoint.find(tmp_path / name), shards=False)
+        assert all(len(entry.pieces) <= 1 for _, entry in root.entries()), name
+        owners = [ranks for ranks, own in root.others.items() if "model" in own.state]
+        assert owners == [(1, 3)] * (name == "pp"), name
+
+    root = read_manifest(sr.checkpoint.find(tmp_path / "hsdp/resumed"), shards=False)
+    assert root.shards[0].needed_by(1, 4) == [1, 3]
+    stored = [piece for key, one in root.whole.entries() if one.indexed for piece in one.pieces]
+    assert len({piece.file for piece in stored}) == 4  # all ranks share the writing
+    assert_close(weights(train(root.folder.parents[1], mlp)), sr.load_weights(root.folder))

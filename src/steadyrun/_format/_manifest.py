@@ -10,7 +10,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -56,12 +56,18 @@ class Piece(msgspec.Struct, frozen=True):
     shape: tuple[Count, ...]
 
 
-class Entry(msgspec.Struct, frozen=True):
+class Entry(msgspec.Struct, frozen=True, omit_defaults=True):
     """A tensor. It has one piece, or one for each shard."""
 
     dtype: str
     shape: tuple[Count, ...]
     pieces: list[Piece]
+    indexed: bool = False  # its pieces are listed by the ranks that wrote them
+
+    def equals(self, other: Entry) -> bool:
+        """Whether both hold the same values in the same boxes, wherever those are stored."""
+        a, b = ({(p.offset, p.shape, p.hash) for p in one.pieces} for one in (self, other))
+        return self.dtype == other.dtype and a == b
 
     @property
     def is_covered(self) -> bool:
@@ -92,10 +98,17 @@ class File(msgspec.Struct, frozen=True):
 
 
 class Shards(msgspec.Struct, frozen=True):
-    """Tensors that are split over all ranks of one save. Each rank's index lists its pieces."""
+    """The indexes of one save. Each rank's lists the pieces of split tensors that it wrote."""
 
-    keys: list[str]
     indexes: list[str]  # by rank
+    twins: list[tuple[Count, ...]] = []  # ranks that held the same shards, and each wrote some
+    is_after: bool = False  # it is the save of the AFTER layer
+
+    def needed_by(self, share: int, shares: int) -> list[int]:
+        """Which indexes a share of a run reads. On the same count, those list all that it held."""
+        groups = self.twins if shares == len(self.indexes) else ()
+        twins = (rank for group in groups if share in group for rank in group)
+        return sorted({*range(share, len(self.indexes), shares), *twins})
 
 
 class View(NamedTuple):
@@ -111,7 +124,7 @@ class Manifest:
     meta: Meta | None  # a run has one, and `sr.checkpoint.save` none
     state: Json
     tensors: dict[str, Entry]
-    ranks: dict[int, View]  # only the top-level objects and tensors that differ from rank 0's
+    others: dict[tuple[int, ...], View]  # what these ranks hold alike, and not as rank 0 does
     files: dict[str, File]  # an index is all header
     shards: tuple[Shards, ...] = ()
     is_partial: bool = False  # some indexes are not read, so their pieces are missing
@@ -123,22 +136,26 @@ class Manifest:
             raise damaged(self.folder, "it was not saved by a run")
         return self.meta
 
+    @cached_property
+    def ranks(self) -> dict[int, View]:
+        """For each rank, the top-level objects and tensors that differ from rank 0's."""
+        ranks = sorted({rank for group in self.others for rank in group})
+        return {rank: self._upon(View({}, {}), rank) for rank in ranks}
+
     def view(self, rank: int) -> View:
-        own = self.ranks.get(rank)
-        if own is None:
-            return View(self.state, self.tensors)
-        return View(self.state | own.state, self.tensors | own.tensors)
+        return self._upon(View(self.state, self.tensors), rank)
+
+    def _upon(self, view: View, rank: int) -> View:
+        for own in (own for ranks, own in self.others.items() if rank in ranks):
+            view = View(view.state | own.state, view.tensors | own.tensors)
+        return view
 
     def entries(self) -> Iterator[tuple[str, Entry]]:
-        for tensors in (self.tensors, *(view.tensors for view in self.ranks.values())):
+        for tensors in (self.tensors, *(view.tensors for view in self.others.values())):
             yield from tensors.items()
 
     def pieces(self) -> Iterator[Piece]:
         return (piece for _, entry in self.entries() for piece in entry.pieces)
-
-    @cached_property
-    def indexed(self) -> frozenset[str]:
-        return frozenset(key for shards in self.shards for key in shards.keys)
 
     @cached_property
     def whole(self) -> Manifest:
@@ -148,16 +165,26 @@ class Manifest:
         """With the pieces from one share of the indexes: on the same count, a rank's own."""
         if not self.shards:
             return self
-        tensors = _without_pieces(self.tensors, self.indexed)
+        manifest = replace(self.without_shards(), is_partial=shares > 1)
         with interpreting(self.folder):
             for shards in self.shards:
-                pieces = {key: tensors[key].pieces for key in shards.keys}
-                for name in shards.indexes[share::shares]:
+                for rank in shards.needed_by(share, shares):
+                    name, tensors = shards.indexes[rank], manifest.view(rank).tensors
                     for key, piece in _read_index(self.folder, name, self.files[name]):
-                        pieces[key].append(piece)
-            manifest = replace(self, tensors=tensors, is_partial=shares > 1)
+                        if not tensors[key].indexed:
+                            raise ValueError(f"{name} lists {key}, which is not split")
+                        tensors[key].pieces.append(piece)
             _check(manifest)
         return manifest
+
+    def without_shards(self) -> Manifest:
+        def bare(tensors: dict[str, Entry]) -> dict[str, Entry]:
+            split = ((key, one) for key, one in tensors.items() if one.indexed)
+            return tensors | {key: Entry(one.dtype, one.shape, [], True) for key, one in split}
+
+        others = {ranks: View(own.state, bare(own.tensors)) for ranks, own in self.others.items()}
+        is_partial = bool(self.shards)
+        return replace(self, tensors=bare(self.tensors), others=others, is_partial=is_partial)
 
     def as_trained(self) -> Manifest:
         """The state at the end of the step, with the layers hidden."""
@@ -184,8 +211,8 @@ class Manifest:
             return {name: state[name] for name in plain} | in_layer(state)
 
         covered = in_layer(self.state)
-        ranks = {rank: View(shown(own.state), own.tensors) for rank, own in self.ranks.items()}
-        return replace(self, state=shown(self.state), ranks=ranks)
+        others = {ranks: View(shown(own.state), own.tensors) for ranks, own in self.others.items()}
+        return replace(self, state=shown(self.state), others=others)
 
     def beneath(self, after: Manifest) -> Manifest:
         """This checkpoint with the meta of `after`, and its names as the only AFTER layer."""
@@ -195,13 +222,14 @@ class Manifest:
             return View(state | new.state, tensors | new.tensors)
 
         none = View({}, {})
-        ranks = {
-            rank: joined(self.ranks.get(rank, none), after.ranks.get(rank, none))
-            for rank in sorted(self.ranks.keys() | after.ranks.keys())
+        others = {
+            ranks: joined(self.others.get(ranks, none), after.others.get(ranks, none))
+            for ranks in sorted(self.others.keys() | after.others.keys())
         }
-        state, tensors = joined(self.view(0), after.view(0))
-        shards = (*(one for one in self.shards if not one.keys[0].startswith(AFTER)), *after.shards)
-        both = replace(after, state=state, tensors=tensors, ranks=ranks, shards=shards)
+        state, tensors = joined(View(self.state, self.tensors), View(after.state, after.tensors))
+        late = (msgspec.structs.replace(one, is_after=True) for one in after.shards)
+        shards = (*(one for one in self.shards if not one.is_after), *late)
+        both = replace(after, state=state, tensors=tensors, others=others, shards=shards)
         used = {piece.file for piece in both.pieces()}
         # Indexes are not read for this. They need the files of their own save, which begin alike.
         saves = tuple(one.indexes[0].partition("-")[0] + "-" for one in shards)
@@ -209,10 +237,6 @@ class Manifest:
             n: f for n, f in (self.files | after.files).items() if n in used or n.startswith(saves)
         }
         return replace(both, files=files, is_partial=bool(shards))
-
-
-def _without_pieces(tensors: dict[str, Entry], keys: Iterable[str]) -> dict[str, Entry]:
-    return tensors | {key: Entry(tensors[key].dtype, tensors[key].shape, []) for key in keys}
 
 
 def write_index(folder: Path, stem: str, pieces: list[tuple[str, Piece]]) -> dict[str, File]:
@@ -310,11 +334,11 @@ def parse_manifest(data: bytes, folder: Path) -> Manifest:
             meta=None if meta == {} else msgspec.convert(meta, Meta),
             state=dict(document["state"]),
             tensors=msgspec.convert(document["tensors"], dict[str, Entry]),
-            ranks={
-                int(rank): View(
+            others={
+                tuple(map(int, ranks.split(","))): View(
                     dict(view["state"]), msgspec.convert(view["tensors"], dict[str, Entry])
                 )
-                for rank, view in document["ranks"].items()
+                for ranks, view in document["ranks"].items()
             },
             files=msgspec.convert(document["files"], dict[str, File]),
             shards=(shards := msgspec.convert(document.get("shards", ()), tuple[Shards, ...])),
@@ -326,16 +350,17 @@ def parse_manifest(data: bytes, folder: Path) -> Manifest:
 
 def write_manifest(manifest: Manifest) -> None:
     """Commit the checkpoint. Its files must be durable already."""
+    manifest = manifest.without_shards() if manifest.shards else manifest
     document = {
         "format": FORMAT,
         "meta": Encoder().encode(as_plain(manifest.meta) or {}),
         "files": msgspec.to_builtins(manifest.files),
         "state": manifest.state,
-        "tensors": msgspec.to_builtins(_without_pieces(manifest.tensors, manifest.indexed)),
+        "tensors": msgspec.to_builtins(manifest.tensors),
         "shards": msgspec.to_builtins(manifest.shards),
         "ranks": {
-            rank: {"state": view.state, "tensors": msgspec.to_builtins(view.tensors)}
-            for rank, view in manifest.ranks.items()
+            ",".join(map(str, ranks)): {"state": state, "tensors": msgspec.to_builtins(tensors)}
+            for ranks, (state, tensors) in manifest.others.items()
         },
     }
     paths.atomic_write(manifest.folder / MANIFEST, seal(document))
@@ -354,14 +379,11 @@ def _check(manifest: Manifest) -> None:
         if file.header_size > file.size:
             raise ValueError(f"{name} has impossible sizes")
     for shards in manifest.shards:
-        is_known = {*shards.keys} <= manifest.tensors.keys() and {
-            *shards.indexes
-        } <= manifest.files.keys()
-        if not (is_known and shards.keys and shards.indexes):
-            raise ValueError("its shards name tensors or files that it does not have")
+        if not shards.indexes or not {*shards.indexes} <= manifest.files.keys():
+            raise ValueError("its shards name files that it does not have")
     for key, entry in manifest.entries():
         for piece in entry.pieces:
             if piece.start + piece.size > manifest.files[piece.file].size:
                 raise ValueError(f"{key} lies outside {piece.file}")
-        if not (manifest.is_partial and key in manifest.indexed) and not entry.is_covered:
+        if not (manifest.is_partial and entry.indexed) and not entry.is_covered:
             raise ValueError(f"the pieces of {key} do not cover it: they overlap, or leave gaps")

@@ -24,15 +24,17 @@ class Span(NamedTuple):
 def verify_checkpoint(manifest: Manifest, *, share: int = 0, shares: int = 1) -> None:
     """Raise DamagedCheckpointError unless every byte is as written. Ranks each take a share.
 
-    Of a partial manifest, the pieces from its indexes are this share's already.
+    A partial manifest must have this share's indexes. The files that they list are its own.
     """
-    own = manifest.indexed if manifest.is_partial else frozenset()
-    listed = [
-        piece for key, entry in manifest.entries() if key not in own for piece in entry.pieces
-    ]
+    indexes = (name for shards in manifest.shards for name in shards.indexes[share::shares])
+    writers = {name.partition(".")[0] for name in indexes}
+    listed, indexed = list[Piece](), list[Piece]()
+    for _, entry in manifest.entries():
+        (indexed if entry.indexed and manifest.is_partial else listed).extend(entry.pieces)
     files = set(sorted({piece.file for piece in listed})[share::shares])
     pieces = [piece for piece in listed if piece.file in files]
-    verify_pieces(manifest, [*pieces, *(p for key in own for p in manifest.tensors[key].pieces)])
+    pieces += (piece for piece in indexed if piece.file.rpartition("-")[0] in writers)
+    verify_pieces(manifest, pieces)
 
 
 def verify_pieces(manifest: Manifest, pieces: Iterable[Piece]) -> None:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
         wait_for_gpus,
         whole,
     )
-    from steadyrun._tensors._sharing import Offer, choose_writers, lay_out, not_covered
+    from steadyrun._tensors._sharing import Offer, balanced, choose_writers, lay_out
     from steadyrun._tensors._snapshot import Leaf, Snapshot, take_snapshot
     from steadyrun._tensors._staging import Staging
 else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from steadyrun._format import Entry, digest
@@ -14,16 +14,13 @@ from steadyrun._tensors._snapshot import Leaf
 from steadyrun.errors import StateError
 
 Tensors = dict[str, Entry]
-_Boxes = dict[object, Content]
 
 
 class Offer(NamedTuple):
-    """Contents that each of `ranks` holds, so that a thousand replicas cost as much as one."""
+    """Whole tensors that each of `ranks` holds, so that a thousand replicas cost as much as one."""
 
-    # Each with the lowest rank of its mesh. Two stages of a pipeline may use one key, and the
-    # shards of one must not fill the gaps in the other's.
-    contents: dict[Content, int]
-    ranks: list[int]
+    contents: list[Content]
+    ranks: tuple[int, ...]
 
 
 def choose_writers(
@@ -33,11 +30,11 @@ def choose_writers(
 
     The choice must not move between saves, or the files of frozen tensors would change.
     """
-    holders: dict[Content, list[list[int]]] = defaultdict(list)
+    holders: dict[Content, list[tuple[int, ...]]] = defaultdict(list)
     for offer in offers:
         for content in offer.contents:
             holders[content].append(offer.ranks)
-    preferred = _balanced((leaf for leaf in leaders if leaf.is_replica), ranks)
+    preferred = balanced((leaf for leaf in leaders if leaf.is_replica), ranks)
     duties = defaultdict(set)
     for content, groups in holders.items():
         able = groups[0] if len(groups) == 1 else sorted(r for group in groups for r in group)
@@ -47,7 +44,7 @@ def choose_writers(
     return dict(duties)
 
 
-def _balanced(leaves: Iterable[Leaf], ranks: int) -> dict[str, int]:
+def balanced(leaves: Iterable[Leaf], ranks: int) -> dict[str, int]:
     """A rank for each key, so that all get about as many bytes."""
     chosen, loads = {}, [(0, rank) for rank in range(ranks)]
     for leaf in sorted(leaves, key=lambda leaf: (not leaf.frozen, -leaf.tensor.nbytes, leaf.key)):
@@ -56,48 +53,15 @@ def _balanced(leaves: Iterable[Leaf], ranks: int) -> dict[str, int]:
     return chosen
 
 
-def lay_out(offers: list[Offer], files: list[Written]) -> tuple[Tensors, dict[int, Tensors]]:
-    """Each tensor as the lowest ranks hold it, and for other ranks those that they hold otherwise.
-
-    `offers` are in the order of their lowest ranks.
-    """
+def lay_out(offers: list[Offer], files: list[Written]) -> Iterator[tuple[Tensors, tuple[int, ...]]]:
+    """Each offer's tensors as they are stored, with its ranks."""
     pieces = {content: written.piece(content) for written in files for content in written.spans}
-    boxes: dict[object, _Boxes] = defaultdict(dict)
-    usual: dict[str, _Boxes] = {}
     for offer in offers:
-        for content, home in offer.contents.items():
-            parts = boxes[_tensor_of(content, home)]
-            parts.setdefault(_box_of(content), content)
-            usual.setdefault(content.key, parts)
-
-    def entry(parts: _Boxes) -> Entry:
-        key, _, dtype, _, _, whole = next(iter(parts.values()))
-        found = Entry(dtype_name(dtype), whole, [pieces[c] for c in parts.values()])
-        if not found.is_covered:
-            raise not_covered(key)
-        return found
-
-    unusual = {t for t, parts in boxes.items() if parts != usual[next(iter(parts.values())).key]}
-    own: dict[int, Tensors] = defaultdict(dict)
-    for offer in offers:
-        found: dict[str, _Boxes] = {}
-        for content, home in offer.contents.items():
-            tensor, box = _tensor_of(content, home), _box_of(content)
-            if tensor in unusual or boxes[tensor][box] != content:
-                found[content.key] = found.get(content.key, boxes[tensor]) | {box: content}
-        entries = {key: entry(parts) for key, parts in found.items()}
-        for rank in offer.ranks if entries else ():
-            own[rank] |= entries
-    return {key: entry(parts) for key, parts in usual.items()}, dict(own)
-
-
-def not_covered(key: str) -> StateError:
-    return StateError(f"The shards of {key} that the ranks hold do not add up to it.")
-
-
-def _tensor_of(content: Content, home: int) -> object:
-    return content.key, content.dtype, content.whole, home
-
-
-def _box_of(content: Content) -> object:
-    return content.offset, content.shape
+        tensors: Tensors = {}
+        for content in offer.contents:
+            entry = Entry(dtype_name(content.dtype), content.whole, [])
+            tensors.setdefault(content.key, entry).pieces.append(pieces[content])
+        for key, entry in tensors.items():
+            if not entry.is_covered:
+                raise StateError(f"The shards of {key} that the ranks hold do not add up to it.")
+        yield tensors, offer.ranks

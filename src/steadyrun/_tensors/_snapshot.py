@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -29,8 +28,7 @@ class Leaf:
     frozen: bool
     learns: bool = False  # the state holds it with requires_grad
     suffix: str = ""  # tells the further blocks of one tensor apart
-    home: int = 0  # the lowest rank of its mesh
-    holders: int = 1  # the ranks that hold different parts of it
+    holders: frozenset[int] = frozenset()  # if it is split, the ranks that hold this copy of it
 
     @property
     def name(self) -> str:
@@ -74,7 +72,7 @@ class _TensorEncoder(Encoder):
         self.sharded = False
         self._own, self._frozen = own, frozen
         self._keys = {"__metadata__"}  # safetensors reserves it
-        self._meshes: dict[int, tuple[int, tuple[int, ...]]] = {}
+        self._meshes: dict[object, frozenset[int]] = {}
         self._tied: dict[object, tuple[Leaf, Json]] = {}
 
     def encode_other(self, value: Any, place: Place) -> Json:
@@ -168,10 +166,10 @@ class _TensorEncoder(Encoder):
             return node  # this rank holds no part of it
         own, frozen = place[:1] in self._own or place[:2] in self._own, place[:2] in self._frozen
         learns = tensor.requires_grad and tensor.is_leaf
-        home, holders = self._spread(tensor) if sharded else (0, 1)
+        holders = self._holders(tensor) if sharded else frozenset()
         for index, (block, offset) in enumerate(blocks):
             leaf = Leaf(key, [place], block, list(tensor.shape), offset, own, frozen, learns)
-            leaf.home, leaf.holders = home, holders
+            leaf.holders = holders
             while index and leaf.name in self._keys:
                 leaf.suffix += f"#{index}"
             self._keys.add(leaf.name)
@@ -180,14 +178,15 @@ class _TensorEncoder(Encoder):
             self._tied[identity] = self.leaves[key], node
         return node
 
-    def _spread(self, sharded: Any) -> tuple[int, int]:
-        """A leaf's `home` and `holders`."""
+    def _holders(self, sharded: Any) -> frozenset[int]:
         mesh = sharded.device_mesh
-        if id(mesh) not in self._meshes:
-            self._meshes[id(mesh)] = int(mesh.mesh.min()), mesh.shape
-        home, shape = self._meshes[id(mesh)]
-        splits = zip(shape, sharded.placements, strict=True)
-        return home, math.prod(ranks for ranks, one in splits if not one.is_replicate())
+        copies = tuple(one.is_replicate() for one in sharded.placements)
+        if (id(mesh), copies) not in self._meshes:
+            each = zip(mesh.get_coordinate(), copies, strict=True)
+            ranks = mesh.mesh[tuple(index if is_copy else slice(None) for index, is_copy in each)]
+            holders = ranks.flatten().tolist() if ranks.numel() > 1 else ()
+            self._meshes[id(mesh), copies] = frozenset(holders)
+        return self._meshes[id(mesh), copies]
 
 
 def _identity(t: torch.Tensor) -> object:

@@ -40,7 +40,7 @@ def joined(manifest: Manifest, place: tuple[str, ...], model: str) -> Weights:
         reader = Reader(manifest, rank)
         theirs = reader.entries(*place)
         has_other_keys |= theirs.keys() != first.entries(*place).keys()
-        differing = [key for key in theirs if entries.get(key, theirs[key]) != theirs[key]]
+        differing = [key for key in theirs if not entries.get(key, theirs[key]).equals(theirs[key])]
         clashes = dict.fromkeys(_parameters(reader, model, differing), rank) | clashes
         if new := [key for key in theirs if key not in entries]:
             weights |= {k: v for k, v in weights_at(reader, *place).items() if k not in weights}

@@ -36,6 +36,7 @@ class Reader:
     ) -> None:
         """Unless `lenient`, an instance whose class is not loaded is a ChangeError."""
         self.manifest, self.verified, self.lenient = manifest, verified, lenient
+        self._rank = rank
         self._state, tensors = manifest.view(rank)
         self.tensors = dict(tensors) if manifest.is_partial else tensors
         self.is_partial = manifest.is_partial
@@ -68,11 +69,11 @@ class Reader:
 
     def read_all_indexes(self) -> None:
         """A rank starts with only its own, which is enough unless the sharding has changed."""
-        self.tensors |= {key: self.manifest.whole.tensors[key] for key in self.manifest.indexed}
+        self.tensors |= self.manifest.whole.view(self._rank).tensors
         self.is_partial = False
 
     def entries(self, *place: Hashable) -> dict[Any, Entry]:
-        """Where the tensors of the dict at `place` are stored. Equal entries have equal values."""
+        """Where the tensors of the dict at `place` are stored."""
         nodes = self._children(self._node(place)).items()
         with interpreting(self.manifest.folder):
             tensors = ((k, n) for k, n in nodes if type(n) is dict and n.get("$") == "tensor")
@@ -225,8 +226,8 @@ class Builder(_Outliner):
         return tensor.requires_grad_(node.get("requires_grad", False))
 
     def _has_pieces(self, key: str, destination: torch.Tensor | None) -> bool:
-        if key not in self._manifest.indexed or destination is None:
-            return key not in self._manifest.indexed
+        if not self._tensors[key].indexed or destination is None:
+            return not self._tensors[key].indexed
         found = sum(one.destination.numel() for one in transfers(self._tensors[key], destination))
         return found == local_part(destination).numel()
 

@@ -94,7 +94,7 @@ def commit(
         manifest = mine.merge(meta)
         _publish(manifest if base is None else base.beneath(manifest))
         if meta is not None:
-            differing = {key for own in manifest.ranks.values() for key in own.tensors}
+            differing = {key for own in manifest.others.values() for key in own.tensors}
             for leaf in snapshot.leaves:
                 if leaf.key in differing and leaf.is_replica:
                     name = str(leaf.places[0][0]).removeprefix(AFTER).removeprefix(SCORED)

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import pickle
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-import xxhash
 
 from steadyrun.errors import UsageError
 
@@ -82,16 +81,15 @@ class Team:
         self._wait(dist.gather(mine, received or None, 0, self._group, async_op=True))
         return [value] * self.is_leader + [_unpack(data) for data in received[1:]]
 
-    def collect_distinct(self, value: T, text: Callable[[T], str]) -> list[tuple[T, list[int]]]:
-        """On the leader, each value once, with the ranks whose `text` of it is the same."""
-        if self.size == 1:
-            return [(value, [0])]
+    def collect_distinct(self, values: Mapping[str, T]) -> list[tuple[T, tuple[int, ...]]]:
+        """On the leader, each value once, with the ranks that have its key. Lowest ranks first."""
         ranks: dict[str, list[int]] = {}
-        mine = xxhash.xxh3_128_hexdigest(text(value).encode(errors="backslashreplace"))
-        for rank, mark in enumerate(self.exchange(mine)):
-            ranks.setdefault(mark, []).append(rank)
-        values = self.collect([value] * (ranks[mine][0] == self.rank))
-        return [(values[group[0]][0], group) for group in ranks.values() if values]
+        for rank, keys in enumerate(self.collect(list(values))):
+            for key in keys:
+                ranks.setdefault(key, []).append(rank)
+        senders = self.on_leader(lambda: {key: group[0] for key, group in ranks.items()})
+        sent = self.collect({key: values[key] for key in values if senders[key] == self.rank})
+        return [(sent[group[0]][key], tuple(group)) for key, group in ranks.items()]
 
     def on_leader(self, work: Callable[[], T]) -> T:
         """Run `work` on the leader. All ranks get its result, or its error."""
