@@ -21,12 +21,14 @@ Calls are below. These are names and habits that torch does not document, by who
 - `_session/_stages`: a stage runs its trial pass in `_prepare_forward_infra`, and every
   other in `forward_one_chunk`.
 - `_tracking/_zero`: a ZeroRedundancyOptimizer steps its own parameters with `optim`.
-- `_microbatches/`: FSDP2's groups have `reduce_grads`, and their `fsdp_params` a `device` and an
-  `fsdp_placement`.
+- `_microbatches/`: FSDP2's groups gather in `unshard` and have `reduce_grads`, and their
+  `fsdp_params` a `device` and an `fsdp_placement`.
 - `dist/_rendezvous`: torchrun sets `TORCHELASTIC_USE_AGENT_STORE` when it serves `MASTER_PORT`.
 """
 
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -93,10 +95,33 @@ def has_comm_hook(ddp: Any) -> bool:
     return bool(ddp._comm_hooks or ddp._get_ddp_logging_data().get("comm_hook"))
 
 
-def collectives_begun() -> int:
-    """On the default process group, by this rank."""
-    group: Any = torch.distributed.group.WORLD
-    return int(group._get_sequence_number_for_group())
+def collectives_begun(but_on: str) -> int:
+    """By this rank, on all process groups but those that have this description."""
+    count = 0
+    for group in torch.distributed.distributed_c10d._world.pg_map:
+        with suppress(RuntimeError):  # MPI does not count
+            count += group._get_sequence_number_for_group() * (group.group_desc != but_on)
+    return count
+
+
+@contextmanager
+def dtensor_handlers(handlers: dict[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Compute these operators on DTensors otherwise, in the way of torch's `loss_parallel`."""
+    from torch.distributed.tensor import DTensor
+
+    table = DTensor._op_dispatcher._custom_op_handlers
+    before = {op: table[op] for op in handlers if op in table}
+    table.update(handlers)
+    try:
+        yield
+    finally:
+        for op in handlers:
+            table.pop(op, None)
+        table.update(before)
+
+
+def foreach_norm_op() -> Any:
+    return torch.ops.aten._foreach_norm.Scalar
 
 
 def sparse_parts(tensor: Any) -> tuple[Any, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import weakref
 from functools import partial
 
 import pytest
@@ -12,10 +13,12 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 import steadyrun as sr
 from steadyrun._format import read_manifest
+from steadyrun._microbatches import _sum
 from steadyrun.errors import ChangeError, UsageError
 from tests.run.training import Crash
 from tests.support.bits import bits
@@ -103,6 +106,28 @@ def train(folder, wrap=plain, stop=None, data=Augmented, workers=0, is_nested=Fa
         torch.distributed.barrier()
 
 
+def in_phases(folder, wrap=plain, stop=None):
+    """The head and then all, with torch's own clipping and a sum over a gradient's shards."""
+    with contextlib.suppress(Crash), sr.Run(folder, seed=1, save_every=stop or 99) as run:
+        model = wrap(Net())
+        run.track(model=model)
+        for count, part in ((MICROBATCHES, model.head), (5, model)):
+            opt = torch.optim.AdamW(part.parameters(), 0.01 + torch.rand(()).item() / 100)
+            run.track(opt=opt)
+            loader = DataLoader(Augmented(), 2, shuffle=True)
+            for batches in run.steps(loader, steps=STEPS // 2, microbatches=count):
+                if stop and run.step > stop:
+                    raise Crash
+                for (x, _), scale in sr.accumulate(batches, model):
+                    (model(x).square().mean() * scale).backward()
+                run.log(norm=nn.utils.clip_grad_norm_(model.parameters(), 0.5, foreach=count == 5))
+                run.log(total=model.head.weight.grad.sum())
+                opt.step()
+                model.zero_grad()
+    if sr.dist.is_initialized():
+        torch.distributed.barrier()
+
+
 def outcome(folder):
     state = sr.checkpoint.load(sr.checkpoint.find(folder))
     best = read_manifest(sr.checkpoint.find(folder)).run.best
@@ -115,23 +140,30 @@ def mixed(model):
 
 
 CASES = {
-    "plain": {"workers": 1, "is_nested": True, "cast": True},
-    "ddp": {"wrap": ddp, "data": Streamed},
-    "fsdp": {"wrap": fsdp},
+    "plain": partial(train, workers=1, is_nested=True, cast=True),
+    "ddp": partial(train, wrap=ddp, data=Streamed),
+    "fsdp": partial(train, wrap=fsdp),
+    "phases": partial(in_phases, wrap=fsdp),
 }
 
 
-def go_on(root, stop, names=tuple(CASES)):
+def go_on(root, stop):
     sr.dist.init()
-    for name in names:
-        train(root / name, stop=stop, **CASES[name])
+    _sum._LEAST_BYTES = 512  # so that tensors span buckets, as large ones do
+    for name, case in CASES.items():
+        case(root / name, stop=stop)
 
 
-def test_resumes_on_other_counts_give_the_bits_of_one_plain_process(tmp_path):
-    for ranks, stop in ((2, 2), (3, None)):  # the first step on three ranks has one batch
-        run_ranks(ranks, go_on, tmp_path, stop, env={"OMP_NUM_THREADS": ranks - 1})
-    for name, options in CASES.items():
-        train(tmp_path / f"{name} alone", **options | {"wrap": plain, "workers": 0})
+@pytest.mark.parametrize(
+    "stops",  # by process count; an epoch's third step has one batch
+    [{2: 2, 3: None}, pytest.param({4: 1, 3: 3, 1: 4, 2: None}, marks=pytest.mark.slow)],
+)
+def test_resumes_on_other_counts_give_the_bits_of_one_plain_process(stops, tmp_path):
+    for ranks, stop in stops.items():
+        env = {"OMP_NUM_THREADS": 2 if ranks == 3 else 1, "TORCHELASTIC_RUN_ID": "test"}
+        run_ranks(ranks, go_on, tmp_path, stop, env=env)
+    for name, case in CASES.items():
+        case(tmp_path / f"{name} alone", wrap=plain, **{"workers": 0} if name == "plain" else {})
         assert outcome(tmp_path / name) == outcome(tmp_path / f"{name} alone"), name
         assert len(sr.read_metrics(tmp_path / name)) == STEPS
 
@@ -175,6 +207,7 @@ def refused(folder, match, model, body=usual, loader=None, microbatches=2, **oth
         for batches in run.steps(loader, microbatches=microbatches):
             (partial(body, run) if body is log_the_last else body)(batches, model)
     assert not list(folder.glob("checkpoints/*"))
+    assert not any(file.stat().st_size for file in folder.glob("metrics.jsonl"))
 
 
 def log_the_last(run, batches, model):
@@ -187,6 +220,7 @@ def test_what_would_depend_on_the_count_is_refused_on_one_process_too(tmp_path):
     opt = torch.optim.SGD(model.parameters())
     refused(tmp_path / "a", "SyncBatchNorm", nn.SyncBatchNorm(2))
     refused(tmp_path / "b", "sparse=False", nn.Embedding(2, 2, sparse=True))
+    refused(tmp_path / "k", "max_norm changes", nn.Embedding(2, 2, max_norm=1), pytest.fail)
     refused(tmp_path / "c", "changed inside the loop", model, partial(usual, inside=opt.step))
     draw = partial(usual, inside=lambda: torch.rand(1, generator=generator))
     refused(tmp_path / "d", "draws from noise", model, draw, noise=generator)
@@ -196,6 +230,8 @@ def test_what_would_depend_on_the_count_is_refused_on_one_process_too(tmp_path):
     loader = DataLoader(rows, sampler=DistributedSampler(rows, 1, 0))
     refused(tmp_path / "h", "Leave out the DistributedSampler", model, loader=loader)
     refused(tmp_path / "j", "its own replay", model, replay=sr.per_rank([]))
+    with sr.Run(tmp_path / "c") as run:  # the repair is no change to a stored run
+        assert len(list(run.steps([1, 2], accumulate=2))) == 1
     with sr.Run(tmp_path / "i") as run:
         with pytest.raises(ValueError, match="Leave out accumulate="):
             run.steps([1, 2], accumulate=2, microbatches=2)
@@ -224,11 +260,47 @@ def refusals_on_two_ranks(root):
     refused(root / "f", "models differ", own)
     sharded = fully_shard(nn.Linear(2, 1), mesh=mesh)
     refused(root / "g", "cut otherwise", sharded, opt=torch.optim.Adafactor(sharded.parameters()))
+    refused(root / "h", "exchanged values inside", sharded, joined)
+    pair = partial(torch.distributed.all_reduce, torch.ones(1), group=torch.distributed.new_group())
+    refused(root / "i", "exchanged values inside", sharded, partial(usual, inside=pair))
+    decayed = partial(usual, inside=lambda: sharded.weight.to_local().sum().backward())
+    refused(root / "j", "shard directly", sharded, decayed)
+    with pytest.raises(UsageError, match="'late' is logged outside"), sr.Run(root / "k") as run:
+        for batches in run.steps(list(torch.arange(8.0)), microbatches=2):
+            run.log(**{"late": batches[0]} if run.step == 3 else {})
+
+
+class Memory(TorchDispatchMode):
+    """The most bytes at any time in the tensors that are made under it."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = {}, 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        is_new = isinstance(result, torch.Tensor) and op._schema.returns[0].alias_info is None
+        if is_new and id(storage := result.untyped_storage()) not in self.live:
+            self.live[id(storage)] = storage.nbytes()
+            weakref.finalize(storage, self.live.pop, id(storage))
+            self.peak = max(self.peak, sum(list(self.live.values())))
+        return result
+
+
+def peak_in_gradients(folder):
+    with sr.Run(folder) as run:
+        run.track(model=(model := nn.Linear(2, 2**18, bias=False)))
+        for batches in run.steps(list(torch.ones(6, 1, 2)), microbatches=6):
+            with Memory() as memory:
+                for x, _ in sr.accumulate(batches):
+                    model.weight.grad = x.expand(2**18, 2).clone()
+    return memory.peak / model.weight.nbytes
 
 
 def precisions_and_placements(root):
     """FSDP2's own arithmetic, which a plain process does not have."""
     sr.dist.init()
+    assert 1.5 <= peak_in_gradients(root / "memory") < 2.001  # one is the micro-batch's own
     train(root / "mixed", mixed)
     with sr.Run(root / "columns", seed=0) as run:
         model, mesh = nn.Linear(4, 3), init_device_mesh("cpu", (sr.dist.get_world_size(),))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -59,6 +60,11 @@ def refuse_models(models: Models, team: Team) -> None:
             )
         if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse:
             raise _refusal("it cannot sum an embedding's sparse gradient", "Pass sparse=False")
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+            raise _refusal(
+                "an embedding's max_norm changes the rows that each rank looks up",
+                "Leave it out, and call renorm_ on the weight after the optimizer's step",
+            )
     for wrapper in models.ddp:
         if _torch_private.has_comm_hook(wrapper):
             raise _refusal("DDP's communication hook would never be called", "Remove the hook")
@@ -115,14 +121,18 @@ class Watch:
     """Sees that a micro-batch leaves nothing behind that the next on its rank would find."""
 
     def __init__(self, models: Models, tracked: Mapping[str, Any]) -> None:
-        self._parameters = models.parameters
+        self._models = models
         self._generators = {n: one for n, one in tracked.items() if isinstance(one, GENERATORS)}
-        self._counts_collectives = torch.distributed.is_initialized() and not models.fsdp
+        self._gathers = 0  # FSDP2's own collectives
 
     @contextmanager
     def one_pass(self) -> Iterator[None]:
         versions, states, collectives = self._look()
-        yield
+        with ExitStack() as counting:
+            for group in self._models.fsdp:
+                vars(group)["unshard"] = partial(self._counted, group.unshard)
+                counting.callback(vars(group).pop, "unshard")
+            yield
         now = self._look()
         if now[0] != versions:
             raise _refusal(
@@ -139,8 +149,22 @@ class Watch:
                 "the ranks exchanged values inside the loop over sr.accumulate",
                 "Compute each micro-batch's loss from that batch alone",
             )
+        if any(parameter.grad is not None for parameter in self._models.sharded):
+            raise _refusal(
+                "a loss inside the loop over sr.accumulate uses a parameter's shard directly",
+                "Compute that term in the module's forward, or after that loop",
+            )
+
+    def _counted(self, gather: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        before = _collectives()
+        gather(*args, **kwargs)
+        self._gathers += _collectives() - before
 
     def _look(self) -> tuple[list[int], dict[str, str], int]:
         states = {name: fingerprint(get_state(one)) for name, one in self._generators.items()}
-        collectives = _torch_private.collectives_begun() if self._counts_collectives else 0
-        return _torch_private.versions(self._parameters), states, collectives
+        versions = _torch_private.versions(self._models.parameters)
+        return versions, states, _collectives() - self._gathers
+
+
+def _collectives() -> int:
+    return _torch_private.collectives_begun(but_on=Team.LABEL)

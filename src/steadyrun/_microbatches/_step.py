@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import torch
@@ -13,6 +14,7 @@ from torch import nn
 from steadyrun import _torch_private, seeding
 from steadyrun._microbatches._buffers import Buffers, Changes
 from steadyrun._microbatches._models import Models, Trained
+from steadyrun._microbatches._reductions import whole_reductions
 from steadyrun._microbatches._refusals import Watch, refuse_models
 from steadyrun._microbatches._sum import OrderedSum
 from steadyrun.dist import Team
@@ -47,8 +49,12 @@ class MicroStep:
         self.is_inside = False  # the loop over `sr.accumulate`
         self.is_filler = False  # this rank only keeps the others company, and nothing counts
         _under_way[:] = [self]
+        self._undo = ExitStack()
+        if self._models.fsdp:
+            self._undo.enter_context(whole_reductions())
 
     def close(self) -> None:
+        self._undo.close()
         if under_way() is self:
             _under_way.clear()
 

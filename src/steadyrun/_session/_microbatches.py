@@ -15,6 +15,7 @@ from steadyrun._data import Step
 from steadyrun._format import Phase
 from steadyrun._microbatches import MicroStep, Trained, refuse_what_would_differ
 from steadyrun._session._loop import Loop
+from steadyrun._tensors import whole
 from steadyrun._tracking import Registry
 from steadyrun.dist import Team
 from steadyrun.errors import UsageError
@@ -33,7 +34,8 @@ class Microbatches:
         self._trained = Trained()
         self._checked: Loop | None = None
         self._logged_outside: dict[str, Any] = {}
-        self._compared: set[str] = set()
+        self._warned: set[str] = set()
+        self._threads: int | None = None  # a new phase takes those of the one before
         self._undo = ExitStack()
 
     def set_threads(self, loop: Loop, stored: Phase | None, allowed: list[str]) -> None:
@@ -41,8 +43,10 @@ class Microbatches:
         asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
         loop.threads = max(int(asked), 1) if asked.isdecimal() else 1
         why = "Set OMP_NUM_THREADS for more"
-        if stored and stored.threads and not is_allowed("run.threads", allowed):
-            loop.threads, why = stored.threads, "The run began so"
+        earlier = (stored and stored.threads) or self._threads
+        if earlier and not is_allowed("run.threads", allowed):
+            loop.threads, why = earlier, "The run began so"
+        self._threads = loop.threads
         if loop.threads != (before := torch.get_num_threads()):
             self._undo.callback(torch.set_num_threads, before)
             torch.set_num_threads(loop.threads)
@@ -75,13 +79,14 @@ class Microbatches:
     def begin_step(self, loop: Loop, step: Step) -> None:
         if step.epoch_start or self.step is None:
             self._trained = self._find(loop)
+        self.pause()
         seed = seeding.derive(loop.seed, "micro-batch", loop.step)
         self.step = MicroStep(self._trained, self._team, self._device, seed, step.size, self._fail)
 
     def counts(self, values: Mapping[str, Any]) -> bool:
         """Whether what the script logs now is to be recorded."""
         if self.step is not None and not self.step.is_inside and self._team.size > 1:
-            self._logged_outside |= {k: v for k, v in values.items() if k not in self._compared}
+            self._logged_outside |= values
         return self.step is None or not self.step.is_filler
 
     def end_step(self) -> None:
@@ -89,13 +94,12 @@ class Microbatches:
         if self.step is None:
             return
         self.step.require_a_whole_step()
-        if "step" not in self._compared and self._team.connected:  # no metric has that name
+        if self._team.connected:
             self._refuse_unlike_metrics()
-        self._compared |= {"step", *self._logged_outside}
         self._logged_outside.clear()
 
     def _refuse_unlike_metrics(self) -> None:
-        """Those of an attempt's first step. A plain number may be a time, and is let pass."""
+        """A plain number may be a time, and is let pass."""
         mine = {k: (torch.is_tensor(v), _text(v)) for k, v in self._logged_outside.items()}
         views = self._team.exchange(mine)
         for key, (is_tensor, text) in views[0].items():
@@ -107,7 +111,9 @@ class Microbatches:
                 )
                 if is_tensor:
                     raise UsageError(message)
-                console.warn("%s", message)
+                if key not in self._warned:
+                    console.warn("%s", message)
+                    self._warned.add(key)
 
     def pause(self) -> None:
         """Between loops, `sr.accumulate` works as it does without a run."""
@@ -117,7 +123,7 @@ class Microbatches:
     def close(self) -> None:
         self.pause()
         self.step, self._trained, self._checked = None, Trained(), None
-        self._compared.clear()
+        self._logged_outside.clear()
         self._undo.close()
 
 
@@ -126,4 +132,5 @@ def _values(obj: Any) -> Any:
 
 
 def _text(value: Any) -> str:
+    value = whole(value) if torch.is_tensor(value) else value
     return repr(value.item() if hasattr(value, "item") else value)

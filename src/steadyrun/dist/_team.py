@@ -29,6 +29,8 @@ class Team:
     Every rank must make the same calls in the same order, so a team belongs to one thread.
     """
 
+    LABEL = "steadyrun"  # of its process group
+
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self._group = group
         self.rank = 0 if group is None else group.rank()
@@ -44,7 +46,7 @@ class Team:
         """A new channel among all ranks, on the CPU whatever the training backend is."""
         if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
             try:
-                return cls(dist.new_group(backend="gloo", timeout=_PATIENCE))
+                return cls(dist.new_group(backend="gloo", timeout=_PATIENCE, group_desc=cls.LABEL))
             except RuntimeError as error:
                 raise UsageError(
                     f"The ranks could not connect over gloo, for steadyrun's messages: {error}\n"
