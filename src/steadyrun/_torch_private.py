@@ -28,7 +28,7 @@ Calls are below. These are names and habits that torch does not document, by who
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -95,13 +95,18 @@ def has_comm_hook(ddp: Any) -> bool:
     return bool(ddp._comm_hooks or ddp._get_ddp_logging_data().get("comm_hook"))
 
 
-def collectives_begun(but_on: str) -> int:
-    """By this rank, on all process groups but those that have this description."""
-    count = 0
-    for group in torch.distributed.distributed_c10d._world.pg_map:
-        with suppress(RuntimeError):  # MPI does not count
-            count += group._get_sequence_number_for_group() * (group.group_desc != but_on)
-    return count
+def process_groups(but: str) -> list[Any]:
+    """Those of this rank, oldest first, without those that have this description."""
+    groups = torch.distributed.distributed_c10d._world.pg_map
+    return [group for group in groups if group.group_desc != but]
+
+
+def collectives_begun(group: Any) -> int:
+    """By this rank."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:  # MPI does not count
+        return 0
 
 
 @contextmanager

@@ -241,6 +241,33 @@ def test_what_cannot_be_exact_is_refused(options, arguments, reason):
     assert run.step == 0
 
 
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_epoch_end"])
+def test_a_step_that_replaces_the_optimizer_is_refused_and_not_stored(hook):
+    def replace(trainer, *_):
+        if trainer.global_step == (2 if hook == "on_train_epoch_end" else 1):
+            trainer.strategy.setup_optimizers(trainer)
+
+    job = fitting(
+        data=lambda: loader(4),
+        extras=lambda: callbacks.LambdaCallback(**{hook: replace}),
+        max_epochs=1,
+    )
+    with pytest.raises(UsageError, match="replaced the trainer's opt"):
+        job(sr.Run("run", save_every=1))
+    assert len(list(Path("run").glob("checkpoints/*"))) == (hook == "on_train_epoch_end")
+
+
+def test_float16_with_a_scaler_that_overflows_and_grows(tmp_path):
+    def job(run):
+        scaler = torch.amp.GradScaler("cpu", 2.0**18, growth_interval=2)
+        plugin = pl.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+        seen = fitting(max_epochs=2, plugins=plugin, gradient_clip_val=1)(run)
+        assert scaler.get_scale() < 2.0**18
+        return seen | scaler.state_dict()
+
+    assert_resumes(job, tmp_path, [3, 8])
+
+
 def test_an_unknown_lightning_is_refused(monkeypatch):
     job = fitting(max_steps=1)
     monkeypatch.setattr(pl, "__version__", "2.99.0")

@@ -18,6 +18,18 @@ from tests.trainers.resuming import Noisy, NoisyStream, cut_back
 pytestmark = pytest.mark.slow
 
 
+class Grouped(modules.Rich):
+    def setup(self, stage):
+        self.group, _ = torch.distributed.new_subgroups_by_enumeration([[0, 1], [2]])
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        for key in ("always", "early")[: 1 + (batch_idx == 0)]:
+            options = {"on_step": False, "on_epoch": True, "sync_dist": True}
+            self.log(key, loss, reduce_fx="sum", sync_dist_group=self.group, **options)
+        return loss
+
+
 def lightning(module, options, run):
     trainer = modules.trainer_for(max_epochs=2, devices=3, **options)
     sr.lightning.fit(run, trainer, module(), modules.loader(18), modules.loader(6, shuffle=False))
@@ -31,7 +43,7 @@ def hugging_face(data, run):
 
 
 JOBS = {
-    "rich": partial(lightning, modules.Rich, {"strategy": "ddp", "accumulate_grad_batches": 2}),
+    "rich": partial(lightning, Grouped, {"strategy": "ddp", "accumulate_grad_batches": 2}),
     "mapped": partial(hugging_face, Noisy(34, language.sentence)),
     "stream": partial(hugging_face, NoisyStream(36, language.sentence)),
     "manual": partial(

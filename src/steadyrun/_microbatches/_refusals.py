@@ -167,4 +167,4 @@ class Watch:
 
 
 def _collectives() -> int:
-    return _torch_private.collectives_begun(but_on=Team.LABEL)
+    return sum(map(_torch_private.collectives_begun, _torch_private.process_groups(Team.LABEL)))

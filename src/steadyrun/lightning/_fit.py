@@ -20,7 +20,7 @@ from steadyrun.lightning import _refusals
 from steadyrun.lightning._batches import Fetcher, Unread
 from steadyrun.lightning._files import keep_from_real_files, overwrite_lost_work
 from steadyrun.lightning._private import Internals
-from steadyrun.lightning._state import Progress, objects_of, optimization_of
+from steadyrun.lightning._state import Progress, objects_of
 
 if TYPE_CHECKING:
     import lightning.pytorch
@@ -48,9 +48,9 @@ def fit(
     ...     sr.lightning.fit(run, trainer, model, datamodule=data)
     """
     require_a_run(run, "sr.lightning.fit(run, trainer, model)")
-    inside = Internals(trainer)
-    _refusals.refuse_the_trainer(inside, open_session(run), ckpt_path)
     with Patches() as patches:
+        inside = Internals(trainer, patches)
+        _refusals.refuse_the_trainer(inside, open_session(run), ckpt_path)
         bridge = _Bridge(run, inside, patches)
         try:
             trainer.fit(model, train_dataloaders, val_dataloaders, datamodule, **kwargs)
@@ -76,7 +76,6 @@ class _Bridge:
         self.is_training = False
         patches.wrap(inside.trainer.strategy, "setup_environment", self._open)
         inside.wrap(
-            patches,
             fit=self._fit,
             choose_checkpoint=lambda *_, **__: None,  # it would look for its own under Slurm
             take_signals=lambda _: None,
@@ -123,7 +122,7 @@ class _Bridge:
         inside.load_validation_data()  # later, its random draws would fall into another step
         run_hooks()
         progress = self._progress = Progress(inside)
-        self._optimization = optimization_of(trainer)
+        self._optimization = _refusals.Optimization(trainer)
         epochs, steps = (None if n == -1 else n for n in (trainer.max_epochs, trainer.max_steps))
         objects, total = objects_of(inside, progress), _batches_in_all(trainer)
         self.is_training = True
@@ -152,9 +151,9 @@ class _Bridge:
         run_hooks()
 
     def _next_step(self, data: Data, cap: int | None) -> Step | None:
-        driver, trainer = self._driver, self._trainer
+        driver = self._driver
+        self._optimization.refuse_a_replacement()
         if not driver.loop.has_pass:
-            _refusals.refuse_new_optimizers(self._optimization, optimization_of(trainer))
             driver.enter_pass(data, cap)
             self._go_on(has_begun=True)
         return driver.next_step()
@@ -179,6 +178,7 @@ class _Bridge:
     def _end_epoch(self, run_hooks: Method) -> None:
         inside = self._inside
         run_hooks()
+        self._optimization.refuse_a_replacement()
         is_last = self._progress.has_ended = inside.is_done
         self._driver.end_epoch(is_last=is_last, has_more_data=not inside.is_last_batch)
 

@@ -15,7 +15,9 @@ from typing import Any
 import torch
 from torch.optim.swa_utils import SWALR
 
+from steadyrun import _torch_private
 from steadyrun._trainers import Patches, require_known
+from steadyrun.dist import Team
 
 TESTED = (2, 5), (2, 6)
 _METHODS = {  # that `Internals.wrap` offers
@@ -69,18 +71,19 @@ def package_of(trainer: object) -> ModuleType:
 
 
 class Internals:
-    def __init__(self, trainer: Any) -> None:
-        self.trainer, self.pl = trainer, package_of(trainer)
+    def __init__(self, trainer: Any, patches: Patches) -> None:
+        self.trainer, self.pl, self._patches = trainer, package_of(trainer), patches
         library = self.pl.__name__.partition(".")[0].replace("_", "-")
         names = [*_METHODS.values(), *_ATTRIBUTES]
         require_known(library, self.pl.__version__, TESTED, trainer, names)
         self._fit_loop, self._epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         self._val_loop = self._epoch_loop.val_loop
 
-    def wrap(self, patches: Patches, **arounds: Callable[..., Any]) -> None:
+    def wrap(self, **arounds: Callable[..., Any]) -> None:
         for event, around in arounds.items():
             path, _, name = _METHODS[event].rpartition(".")
-            patches.wrap(attrgetter(path)(self.trainer) if path else self.trainer, name, around)
+            owner = attrgetter(path)(self.trainer) if path else self.trainer
+            self._patches.wrap(owner, name, around)
 
     @property
     def is_done(self) -> bool:
@@ -188,15 +191,41 @@ class Internals:
             reduce_fx = getattr(builtins if state["is_builtin"] else torch, state["reduce_fx"])
             meta = kinds._Metadata(**state["meta"], reduce_fx=reduce_fx)
             meta.sync = kinds._Sync(fn=self.trainer.strategy.reduce, **state["sync"])
+            meta.sync.group = _group_of(state["group"])
             result = results[key] = kinds._ResultMetric(meta, "value" in state["running"])
             result.to(module.device)
             vars(result).update(state["running"])
             if not result.is_tensor:
                 result.value = module.get_submodule(meta.metric_attribute)
+        if any(state["group"] for state in logged["results"].values()):
+            self._take_the_scripts_groups()
         vars(self.trainer._logger_connector).update(logged["logger"])
         self._val_loop._seen_batches_per_dataloader.clear()
         self._val_loop._seen_batches_per_dataloader.update(logged["validated"])
         module._metric_attributes = None  # it holds the ids of another process's objects
+
+    def _take_the_scripts_groups(self) -> None:
+        """A restored `sync_dist_group` is known only by its ranks, until `self.log` names it."""
+        results = self._epoch_loop._results
+
+        @torch.compiler.disable
+        def with_group(log: Callable[..., None], fx: str, name: str, *args: Any, **kw: Any) -> None:
+            if (result := results.get(f"{fx}.{name}")) is not None:
+                result.meta.sync.group = kw.get("sync_dist_group")
+            log(fx, name, *args, **kw)
+
+        if "log" not in vars(results):
+            self._patches.wrap(results, "log", with_group)
+
+
+def _ranks_of(group: Any) -> list[int] | None:
+    is_group = isinstance(group, torch.distributed.ProcessGroup)
+    return torch.distributed.get_process_group_ranks(group) if is_group else None
+
+
+def _group_of(ranks: list[int] | None) -> Any:
+    groups = _torch_private.process_groups(but=Team.LABEL) if ranks else ()
+    return next((group for group in groups if _ranks_of(group) == ranks), None)
 
 
 def _result_state(result: Any) -> dict[str, Any]:
@@ -210,5 +239,6 @@ def _result_state(result: Any) -> dict[str, Any]:
         "reduce_fx": reduce_fx.__name__,
         "is_builtin": reduce_fx in (min, max, sum),
         "sync": {"_should": sync.should, "rank_zero_only": sync.rank_zero_only},
+        "group": _ranks_of(sync.group),
         "running": {name: getattr(result, name) for name in names if hasattr(result, name)},
     }
