@@ -15,7 +15,7 @@ demo: .venv-demo/.installed
 test: .venv/.installed
 	$(PYTEST) -n 3 -m "not slow"
 
-test-slow: .venv/.installed
+test-slow: .venv/.installed .venv-oldest/.installed
 	$(PYTEST) -n 4 -m slow
 
 test-gpu: .venv/.installed
@@ -38,6 +38,12 @@ bench: .venv-bench/.installed
 .venv/.installed: EXTRA = test
 .venv-demo/.installed: EXTRA = examples
 .venv-bench/.installed: EXTRA = bench
+
+# No environment, only packages that one test puts before those of .venv.
+.venv-oldest/.installed: tests/trainers/oldest.txt | .venv/.installed
+	rm -rf $(@D)
+	.venv/bin/python -m pip install --quiet --no-compile --no-deps --target $(@D) -r $<
+	touch $@
 
 # pip would compile on one core, and the packages' own tests too. Some files are for newer Pythons.
 %/.installed: pyproject.toml constraints.txt

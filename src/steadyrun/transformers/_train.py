@@ -9,6 +9,7 @@ from __future__ import annotations
 import numbers
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from accelerate.utils import send_to_device  # type: ignore[import-untyped]
@@ -161,10 +162,11 @@ class _Bridge:
         trainer.control.should_training_stop = True
 
     def _batches(self) -> Iterator[Any]:
-        trainer = self._trainer
+        trainer, device = self._trainer, self._trainer.args.device
+        move = partial(send_to_device, device=device, non_blocking=trainer.accelerator.non_blocking)
         while (step := self._driver.next_step()) is not None:
             self._batches_done += len(step.payload)
-            yield from send_to_device(step.payload, trainer.args.device)
+            yield from step.payload if device.type == "cpu" else move(step.payload)
             if step.epoch_end:
                 return
         trainer.control.should_epoch_stop = True
