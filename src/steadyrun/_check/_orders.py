@@ -15,7 +15,7 @@ from steadyrun._session import OBSERVER_VARIABLE
 _VARIABLE = "STEADYRUN_PRIVATE_PROBE"
 
 Digests = dict[str, str]  # for each key within an object, its value or a hash of it
-HASHED = "#"  # begins a hash, as in `_tensors`, which imports torch
+HASHED = "hash "  # begins a hash, as in `_tensors`, which imports torch
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from steadyrun._tensors._dtypes import READ_AS
     from steadyrun._tensors._files import Content, History, Written, hash_leaves, write_leaves
     from steadyrun._tensors._fill import Transfer, fill, transfers
-    from steadyrun._tensors._fingerprint import HASHED, fingerprint
+    from steadyrun._tensors._fingerprint import fingerprint
     from steadyrun._tensors._memory import (
         blocks,
         dtype_name,

@@ -11,24 +11,27 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 
-from steadyrun._tensors._memory import is_lazy, is_sharded, raw_bytes
+from steadyrun import _torch_private
+from steadyrun._format import digest
+from steadyrun._tensors._memory import is_lazy, local_part, raw_bytes
 
-HASHED = "#"  # begins a fingerprint that is a hash
 _DEEPEST = 12
 _GLANCE_ITEMS, _GLANCE_VALUES, _GLANCE_DEPTH = 8, 4096, 3
 _LONGEST_TEXT = 40
 _LISTS = (list, tuple, deque)
 
 
-def fingerprint(value: Any, *, glance: bool = False) -> str:
+def fingerprint(value: object, *, glance: bool = False, shapeless: bool = False) -> str:
     """A single number as it is written, and a hash of anything larger.
 
     Of a sharded tensor it reads this rank's part. The order of a set or a dict does not count,
     since it may differ between processes. A `glance` reads only a little of each part, so that
     even a dataset costs next to nothing: it can show a change, and never that there was none.
+    A `shapeless` one of a tensor or an array leaves out its shape and dtype.
     """
+    if shapeless and isinstance(value, (torch.Tensor, np.ndarray)):
+        return _bytes(value) if isinstance(value, torch.Tensor) else _hash(value.tobytes())
     return _digest(value, _GLANCE_DEPTH if glance else _DEEPEST, glance)
 
 
@@ -42,9 +45,9 @@ def _digest(value: Any, depth: int, glance: bool) -> str:
         part = array.flat[:_GLANCE_VALUES] if glance else array
         if array.dtype.hasobject:
             return _digest(part.tolist(), depth, glance)
-        return _hash(f"{array.dtype}{array.shape}", part.tobytes())
+        return _hash(f"{array.dtype}{array.shape}{_hash(part.tobytes())}")
     if isinstance(value, (bytes, bytearray)):
-        return _hash(str(len(value)), value[:_GLANCE_VALUES] if glance else value)
+        return _hash(f"{len(value)}{_hash(value[:_GLANCE_VALUES] if glance else value)}")
     if isinstance(value, str):
         text = value[:_GLANCE_VALUES] if glance else value
         return repr(text) if len(text) <= _LONGEST_TEXT else _hash(ascii(text))
@@ -82,17 +85,12 @@ def _items(value: Any, glance: bool) -> list[Any] | None:
 def _tensor(tensor: torch.Tensor, glance: bool) -> str:
     if is_lazy(tensor) or tensor.is_meta:
         return _hash("no values yet")
-    tensor = tensor.detach()
-    if is_sharded(tensor):
-        tensor = tensor.to_local()  # type: ignore[attr-defined]
+    tensor = local_part(tensor)
     if tensor.is_nested:
         return _digest(tensor.unbind(), 1, glance)
-    if tensor.is_sparse:
-        tensor = tensor.coalesce()
-        return _digest([tensor.indices(), tensor.values()], 1, glance)
     form = f"{tensor.dtype}{tuple(tensor.shape)}"
     if tensor.layout != torch.strided or tensor.is_quantized or not _has_memory(tensor):
-        return _hash(form)
+        return _hash(form if glance and not tensor.is_sparse else form + _bytes(tensor))
     if tensor.ndim == 0:
         return repr(tensor.item())
     if glance:
@@ -100,7 +98,18 @@ def _tensor(tensor: torch.Tensor, glance: bool) -> str:
             tensor = tensor[0]
         if tensor.numel() > _GLANCE_VALUES:
             tensor = tensor[: _GLANCE_VALUES * len(tensor) // tensor.numel()]
-    return _hash(form, raw_bytes(tensor))
+    return _hash(form + _bytes(tensor))
+
+
+def _bytes(tensor: torch.Tensor) -> str:
+    """Stored runs hold these values, so they must not change."""
+    if is_lazy(tensor) or tensor.is_meta:
+        return "no values"
+    if parts := _torch_private.inner_tensors(tensor):
+        return _hash(" ".join(map(_bytes, parts)))
+    if tensor.is_nested:
+        return _digest(tensor.unbind(), 1, glance=False)
+    return _hash(raw_bytes(tensor.detach()) if _has_memory(tensor) else b"")
 
 
 def _has_memory(tensor: torch.Tensor) -> bool:
@@ -111,7 +120,6 @@ def _has_memory(tensor: torch.Tensor) -> bool:
         return False
 
 
-def _hash(text: str, data: Any = b"") -> str:
-    state = xxhash.xxh3_64(text.encode(errors="backslashreplace"))
-    state.update(data)
-    return HASHED + state.hexdigest()
+def _hash(data: str | bytes | bytearray | memoryview) -> str:
+    raw = data.encode(errors="backslashreplace") if isinstance(data, str) else memoryview(data)
+    return f"hash {digest(raw)[:12]}"

@@ -23,6 +23,7 @@ from steadyrun._changes import UNSET, Change
 from steadyrun._data import GENERATORS, get_state, set_state
 from steadyrun._nested import same
 from steadyrun._secrets import hide_known
+from steadyrun._tensors import fingerprint
 from steadyrun._torch_private import hook_count, non_persistent_buffers
 from steadyrun._tracking import _torchmetrics
 from steadyrun._tracking._adapter import Surroundings, named_values
@@ -31,7 +32,7 @@ from steadyrun._tracking._containers import refill
 from steadyrun._tracking._helpers import Declared, helpers, is_the_scripts
 from steadyrun._tracking._secrets import replaced, secrets_among
 from steadyrun._tracking._stored import Stored
-from steadyrun._tracking._summaries import SCALARS, can_store, content_hash, summary
+from steadyrun._tracking._summaries import SCALARS, can_store, summary
 from steadyrun._tracking._trees import children
 
 _TORCHS_OWN = {*vars(Module()), *dir(Module)}  # also the methods, which libraries patch
@@ -220,7 +221,7 @@ def mark_of(value: Any, opaque: list[object], depth: int = 0) -> object:
     if kind in SCALARS or isinstance(value, _ATOMS):
         return kind, value
     if kind is torch.Tensor or (kind is np.ndarray and not value.dtype.hasobject):
-        return value.dtype, value.shape, content_hash(value)
+        return value.dtype, value.shape, fingerprint(value, shapeless=True)
     if isinstance(value, (set, frozenset)):
         return frozenset(value)
     if isinstance(value, (dict, list, tuple, deque)) and depth < 100:  # it may contain itself
@@ -236,7 +237,7 @@ def put_back(live: Any, value: Any) -> Any:
         return refill(value, [(value, live)])
     if (live.shape, live.dtype) == (value.shape, value.dtype) and 0 not in live.stride():
         live.detach().copy_(value)
-    elif content_hash(live) != content_hash(value):  # training gave it other `.data`
+    elif fingerprint(live) != fingerprint(value):  # training gave it other `.data`
         live.data = value.to(live.device)
     return live
 

@@ -3,28 +3,20 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
-from steadyrun import _torch_private
 from steadyrun._changes import UNSET
-from steadyrun._format import digest
 from steadyrun._tensors import (
     fingerprint,
     is_lazy,
     is_sharded,
-    raw_bytes,
     take_snapshot,
-    wait_for_gpus,
 )
-from steadyrun._threads import in_threads
 from steadyrun._tracking._trees import children
 from steadyrun.errors import StateError
-
-K = TypeVar("K")
 
 SCALARS = {bool, int, float, str, type(None)}
 ARRAYS = (torch.Tensor, np.ndarray)
@@ -41,14 +33,15 @@ def summary(value: Any) -> Any:
     if isinstance(value, ARRAYS):
         is_one = type(value) in (*ARRAYS, torch.nn.Parameter) and set(value.shape) <= {1}
         is_one = is_one and not getattr(value, "is_sparse", False)
-        return value.item() if is_one and type(value.item()) in SCALARS else content_hash(value)
+        is_one = is_one and type(value.item()) in SCALARS
+        return value.item() if is_one else fingerprint(value, shapeless=True)
     if type(value) in (list, tuple) and set(map(type, value)) <= SCALARS:
         text = repr(list(value))
-        return value[:] if len(text) <= _SHOWN else _hash(text.encode())
+        return value[:] if len(text) <= _SHOWN else fingerprint(text)
     is_atom = not (children(value) or isinstance(value, (set, frozenset)))
     if is_atom and len(text := repr(value)) <= _SHOWN:
         return text
-    return _hash(fingerprint(value).encode())
+    return fingerprint([value])
 
 
 def is_plain(value: Any) -> bool:
@@ -64,25 +57,3 @@ def can_store(value: object) -> bool:
     except StateError:
         return False
     return True
-
-
-def content_hashes(tensors: Mapping[K, torch.Tensor]) -> dict[K, str]:
-    wait_for_gpus(tensors.values())
-    return dict(zip(tensors, in_threads(content_hash, list(tensors.values())), strict=True))
-
-
-def content_hash(array: Any) -> str:
-    """Of every byte that this rank holds."""
-    if isinstance(array, np.ndarray):
-        return _hash(array.tobytes())
-    if is_lazy(array) or array.is_meta:
-        return "no values"
-    if parts := _torch_private.inner_tensors(array):
-        return _hash(" ".join(map(content_hash, parts)).encode())
-    tensor = array.detach()
-    is_ordinary = type(tensor) is torch.Tensor and (tensor.data_ptr() or not tensor.numel())
-    return _hash(raw_bytes(tensor) if is_ordinary else fingerprint(tensor).encode())
-
-
-def _hash(data: bytes | memoryview) -> str:
-    return f"hash {digest(data)[:12]}"

@@ -8,12 +8,12 @@ import torch
 
 from steadyrun import _torch_private
 from steadyrun._changes import Change
-from steadyrun._tensors import is_sharded, whole
+from steadyrun._tensors import fingerprint, is_sharded, wait_for_gpus, whole
+from steadyrun._threads import in_threads
 from steadyrun._tracking._adapter import Surroundings
 from steadyrun._tracking._markers import Trainable
 from steadyrun._tracking._modules import ModuleAdapter
 from steadyrun._tracking._stored import Stored
-from steadyrun._tracking._summaries import content_hash, content_hashes
 from steadyrun._wording import abridged
 from steadyrun.errors import ChangeError
 
@@ -34,16 +34,16 @@ class TrainableAdapter(ModuleAdapter):
     def note_as_built(self) -> None:
         super().note_as_built()
         weights = self._left_out_weights()
-        hashes = content_hashes(weights)
+        hashes = _hashes(weights)
         self._marks = _marks(weights, hashes)
         self._built = hashes | {
-            k: content_hash(whole(w)) for k, w in weights.items() if is_sharded(w)
+            k: fingerprint(whole(w)) for k, w in weights.items() if is_sharded(w)
         }
 
     def capture(self) -> dict[str, Any]:
         if self._marks:  # a write through `.data` shows in nothing but the bytes
             weights = self._left_out_weights()
-            marks = _marks(weights, content_hashes(weights))
+            marks = _marks(weights, _hashes(weights))
             self._left_out -= {key for key, mark in marks.items() if mark != self._marks.get(key)}
         return self._stored_state()
 
@@ -89,6 +89,11 @@ class TrainableAdapter(ModuleAdapter):
         frozen_then = set(notes["flags"]["frozen"])
         now_training = {k: value for k, value in self._stored_state().items() if k in frozen_then}
         super()._prepare(now_training | outline, notes)
+
+
+def _hashes(weights: dict[str, torch.Tensor]) -> dict[str, str]:
+    wait_for_gpus(weights.values())
+    return dict(zip(weights, in_threads(fingerprint, list(weights.values())), strict=True))
 
 
 def _marks(weights: dict[str, torch.Tensor], hashes: dict[str, str]) -> dict[str, tuple[str, int]]:
