@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import steadyrun as sr
+from steadyrun._tensors import _fingerprint
 from steadyrun.errors import ChangeError
 from tests.run.training import record
 
@@ -175,3 +176,26 @@ def test_an_expanded_tensor_is_restored_in_place(tmp_path):
             for _ in run.steps(steps=steps):
                 row += torch.tensor([1, 2])
     assert row.tolist() == [2, 4]
+
+
+def test_a_large_trained_weight_is_read_whole_only_where_it_could_take_effect(
+    tmp_path, capsys, monkeypatch
+):
+    def start(edit, **options):
+        model = torch.nn.Embedding.from_pretrained(torch.zeros(512, 512), freeze=False)
+        model.weight.data[edit] = 1
+        with sr.Run(tmp_path, **options) as run:
+            run.track(model=model)
+            for _ in run.steps(steps=2):
+                pass
+        return model.weight.sum().item(), "model.weight: " in capsys.readouterr().err
+
+    read, hash_bytes, nothing = [], _fingerprint._bytes, slice(0)
+    monkeypatch.setattr(_fingerprint, "_bytes", lambda t: read.append(t.numel()) or hash_bytes(t))
+    assert start(nothing) == (0, False)
+    assert max(read) == 512 * 512
+    read.clear()
+    assert start(nothing) == (0, False)
+    assert max(read) < 600
+    assert start(300) == (0, True)  # one row is enough to be listed
+    assert start((300, 7), allow_change="model.weight")[0] == 1

@@ -74,8 +74,9 @@ class Resume:
 
     def objects(self, index: int, *, again: bool = False) -> None:
         """Restore the tracked objects for this phase, if it has a checkpoint and they are not."""
-        self._registry.begin_phase()
-        if (reader := self.reader(index)) is None:
+        reader = self.reader(index)
+        self._registry.begin_phase(None if self.changes or self._allowed else reader)
+        if reader is None:
             return
         meta, waived = reader.manifest.run, self.phases[index].waived
         if self._restored != index or again:

@@ -131,6 +131,10 @@ class Adapter:
     def frozen_keys(self) -> Iterable[Hashable]:
         return ()
 
+    def trained(self) -> Iterable[Place]:
+        """The places of the weights that take gradients."""
+        return ()
+
     def close(self) -> None:
         """Take away what was attached to the object."""
 

@@ -6,7 +6,7 @@ Comparing the two tells the user's changes from training's own, such as a decaye
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -16,20 +16,30 @@ from steadyrun._changes import UNSET, Change
 from steadyrun._format import Place
 from steadyrun._nested import same
 from steadyrun._secrets import hide_known
+from steadyrun._tensors import fingerprint
 from steadyrun._tracking._adapter import Adapter, Settings
 from steadyrun._tracking._secrets import secrets_among
 from steadyrun._tracking._stored import Stored
 from steadyrun._tracking._summaries import is_plain, summary
 from steadyrun._tracking._trees import find
 
+_LARGE = 2**20  # bytes
+_STRIDE = 509  # a prime, and less than most rows of a large weight
+
 
 class AsBuilt:
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, adapter: Adapter, by_sample: Mapping[str, str]) -> None:
+        """`by_sample` is an earlier start's. It spares reading the large weights that training is
+        about to overwrite, whose difference could only be listed.
+        """
         self._adapter = adapter
         values = adapter.settings()
         self.secrets = secrets_among(values)
         values |= {place: hide_known(value) for place, value in self.secrets.items()}
-        self.summaries = {place: summary(value) for place, value in values.items()}
+        samples = {p: _sample(p, values[p]) for p in adapter.trained() if _is_large(values.get(p))}
+        known = {place: by_sample[one] for place, one in samples.items() if one in by_sample}
+        self.summaries = {p: known.get(p) or summary(value) for p, value in values.items()}
+        self.by_sample = {sample: self.summaries[place] for place, sample in samples.items()}
         self.plain = {place for place, value in values.items() if is_plain(value)}
         self.in_force = self.summaries  # what checkpoints note: for state, the first start's
         self.values: Settings | None = None
@@ -109,6 +119,14 @@ class Compared:
     @cached_property
     def _outline(self) -> Any:
         return self.stored.outline()
+
+
+def _is_large(value: object) -> bool:
+    return type(value) is torch.Tensor and value.layout == torch.strided and value.nbytes >= _LARGE
+
+
+def _sample(place: Place, weight: torch.Tensor) -> str:
+    return fingerprint([place, weight.shape, weight.flatten()[::_STRIDE]])
 
 
 def _copy(value: Any) -> Any:

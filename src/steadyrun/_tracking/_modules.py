@@ -94,6 +94,9 @@ class ModuleAdapter(Adapter):
     def frozen_keys(self) -> Iterable[Hashable]:
         return self._frozen()
 
+    def trained(self) -> Iterable[Place]:
+        return [(name,) for name, p in self.parameters().items() if p.requires_grad]
+
     def parameters(self) -> dict[str, torch.nn.Parameter]:
         return self._contents().parameters if self._held is not None else _parameters(self.obj)
 

@@ -145,14 +145,17 @@ class Registry:
         )
 
     @without_collections()
-    def note_as_built(self) -> None:
-        """On all ranks, as a loop is entered. An object is noted when it is first seen here."""
+    def note_as_built(self, unchanged: Reader | None = None) -> None:
+        """On all ranks, as a loop is entered. An object is noted when it is first seen here.
+
+        `unchanged` is the checkpoint that is restored next, if no change is made or allowed.
+        """
         self._complete()
         for name, adapter in self._objects.items():
             if name not in self._as_built:
                 _check_storable(adapter)  # the script may have added to it since
                 adapter.note_as_built()
-                self._as_built[name] = AsBuilt(adapter)
+                self._as_built[name] = AsBuilt(adapter, _by_sample(unchanged, name))
             adapter.enter_loop()
 
     def spread(self) -> Spread:
@@ -171,10 +174,10 @@ class Registry:
         for built in self._as_built.values():
             built.end_phase()
 
-    def begin_phase(self) -> None:
+    def begin_phase(self, unchanged: Reader | None = None) -> None:
         for built in self._as_built.values():
             built.begin_phase()
-        self.note_as_built()
+        self.note_as_built(unchanged)
 
     def _covers(self, part: Any) -> bool:
         """Whether it is tracked already, perhaps with or without a wrapper."""
@@ -213,6 +216,7 @@ class Registry:
                 name: {
                     "notes": a.notes(),
                     "as_built": self._as_built[name].in_force,
+                    "by_sample": self._as_built[name].by_sample,
                     "is_whole": True,
                 }
                 for name, a in objects.items()
@@ -258,6 +262,12 @@ class Registry:
             adapter.close()
         self._objects.clear()
         self._as_built.clear()
+
+
+def _by_sample(reader: Reader | None, name: str) -> dict[str, str]:
+    if reader is None or name not in reader.manifest.run.kinds:
+        return {}
+    return dict(reader.outline(NOTES, name, "by_sample"))
 
 
 def _check_storable(adapter: Adapter) -> None:

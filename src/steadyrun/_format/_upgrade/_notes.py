@@ -9,6 +9,7 @@ def complete_notes(document: Json) -> None:
     for state in (document["state"], *(view["state"] for view in document["ranks"].values())):
         for name, record in state.get("steadyrun.notes", {}).items():
             record["is_whole"] = False  # it left out the values of large objects
+            record["by_sample"] = {}
             notes = record["notes"]
             if kinds[name] in ("module", "trainable"):
                 notes |= {"attributes": {}, "left_out": {}}
