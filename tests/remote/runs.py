@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import steadyrun as sr
 from steadyrun import cli
+from steadyrun._format._contents import AFTER
 from steadyrun._format._layout import checkpoint_folders, folder_for, has_manifest
-from steadyrun._format._manifest import AFTER, read_manifest
+from steadyrun._format._manifest import read_manifest
 from steadyrun._format._verify import verify_checkpoint
 from steadyrun.metrics._journal import Journal
 

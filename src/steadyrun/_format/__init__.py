@@ -5,6 +5,18 @@ from steadyrun._lazy import lazy_names
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from steadyrun._format._clean import cleaned_manifest
+    from steadyrun._format._contents import (
+        AFTER,
+        SCORED,
+        Entry,
+        File,
+        Manifest,
+        Piece,
+        Shards,
+        View,
+        write_index,
+    )
+    from steadyrun._format._damage import MANIFEST, damaged, digest, interpreting, reading
     from steadyrun._format._decoder import Decoder, Shared
     from steadyrun._format._encoder import Encoder
     from steadyrun._format._layout import (
@@ -21,24 +33,10 @@ if TYPE_CHECKING:
         is_run,
     )
     from steadyrun._format._manifest import (
-        AFTER,
         FORMAT,
-        MANIFEST,
-        SCORED,
-        Entry,
-        File,
-        Manifest,
-        Piece,
-        Shards,
-        View,
-        damaged,
-        digest,
-        interpreting,
         is_foreign,
         parse_manifest,
         read_manifest,
-        reading,
-        write_index,
         write_manifest,
     )
     from steadyrun._format._meta import Ending, Mark, Meta, Phase, Score, Seeding, Sum, as_plain

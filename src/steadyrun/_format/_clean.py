@@ -5,7 +5,8 @@ from __future__ import annotations
 import json
 from pathlib import Path
 
-from steadyrun._format._manifest import FORMAT, parse_manifest, reading, seal
+from steadyrun._format._damage import reading
+from steadyrun._format._manifest import FORMAT, parse_manifest, seal
 from steadyrun._format._upgrade._secrets import hide_config
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-from steadyrun._format._manifest import MANIFEST, is_foreign
+from steadyrun._format._damage import MANIFEST
+from steadyrun._format._manifest import is_foreign
 
 RECORD = "run.json"
 CONFIG = "config.yaml"

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import xxhash
 
-from steadyrun._format._manifest import File, Manifest, Piece, damaged, reading
+from steadyrun._format._contents import File, Manifest, Piece
+from steadyrun._format._damage import damaged, reading
 from steadyrun._threads import in_threads
 
 _CHUNK = 2**20  # small enough to be hashed straight from the processor's cache
