@@ -29,6 +29,12 @@ def lazy_names(package: str) -> tuple[Callable[[str], object], Callable[[], list
     return get, lambda: sorted(getattr(module, "__all__", ()))
 
 
+def loaded_types(module: str, *names: str) -> tuple[type, ...]:
+    """For `isinstance` with no import: a module that is not loaded has made no objects."""
+    found = (getattr(sys.modules.get(module), name, None) for name in names)
+    return tuple(kind for kind in found if kind is not None)
+
+
 def _declared(source: str) -> dict[str, str]:
     import ast
 

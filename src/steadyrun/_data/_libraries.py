@@ -6,15 +6,12 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
-
-def _types(module: str, *names: str) -> tuple[type, ...]:
-    found = (getattr(sys.modules.get(module), name, None) for name in names)
-    return tuple(kind for kind in found if kind is not None)
+from steadyrun._lazy import loaded_types
 
 
 def is_prepared(part: object) -> bool:
     """Whether it is a loader from `accelerator.prepare`, which deals out its batches itself."""
-    return issubclass(type(part), _types("accelerate.data_loader", "DataLoaderStateMixin"))
+    return issubclass(type(part), loaded_types("accelerate.data_loader", "DataLoaderStateMixin"))
 
 
 def show_step(prepared: Any, last: bool) -> None:
@@ -37,12 +34,12 @@ def unprepared(loader: Any) -> tuple[Any, Callable[[Any], Any]]:
 
 
 def unsharded(sampler: Any) -> Any:
-    is_shard = isinstance(sampler, _types("accelerate.data_loader", "BatchSamplerShard"))
+    is_shard = isinstance(sampler, loaded_types("accelerate.data_loader", "BatchSamplerShard"))
     return sampler.batch_sampler if is_shard else sampler
 
 
 def stage_types() -> tuple[type, ...]:
-    return _types("webdataset", "PipelineStage", "ResampledShards")
+    return loaded_types("webdataset", "PipelineStage", "ResampledShards")
 
 
 def set_stages_epoch(parts: Iterable[Any], epoch: int) -> None:
@@ -54,19 +51,19 @@ def set_stages_epoch(parts: Iterable[Any], epoch: int) -> None:
 
 def drop_first_pass(parts: Iterable[Any]) -> None:
     """Accelerate has a `StatefulDataLoader` begin its first epoch as soon as it is prepared."""
-    kinds = _types("torchdata.stateful_dataloader", "StatefulDataLoader")
+    kinds = loaded_types("torchdata.stateful_dataloader", "StatefulDataLoader")
     for part in parts:
         if issubclass(type(part), kinds) and vars(part).get("_initial_iter_for_state_dict"):
             part.load_state_dict({})
 
 
 def is_hugging_face_stream(part: object) -> bool:
-    return issubclass(type(part), _types("datasets", "IterableDataset"))
+    return issubclass(type(part), loaded_types("datasets", "IterableDataset"))
 
 
 def has_shuffle_buffer(part: object) -> bool:
     """Whether it is a Hugging Face stream with samples that its `state_dict` leaves out."""
-    buffers = _types("datasets.iterable_dataset", "BufferShuffledExamplesIterable")
+    buffers = loaded_types("datasets.iterable_dataset", "BufferShuffledExamplesIterable")
     pending = [vars(part).get("_ex_iterable")] if is_hugging_face_stream(part) else []
     while pending:
         if isinstance(stage := pending.pop(), buffers):

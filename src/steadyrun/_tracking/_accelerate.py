@@ -2,29 +2,22 @@
 
 from __future__ import annotations
 
-import sys
 from functools import cached_property
 from typing import Any
 
 from torch.optim.lr_scheduler import LRScheduler
 
 from steadyrun._collector import instances_of
+from steadyrun._lazy import loaded_types
 from steadyrun._tracking._adapter import Adapter, Settings
 from steadyrun._tracking._optimizers import OptimizerAdapter
 from steadyrun._tracking._schedulers import SchedulerAdapter
 from steadyrun._tracking._stored import Stored
 
 
-def _is(obj: object, module: str, name: str) -> bool:
-    return isinstance(obj, getattr(sys.modules.get(f"accelerate.{module}"), name, ()))
-
-
 class AcceleratorAdapter(Adapter):
+    adapts = "accelerate.accelerator:Accelerator"
     follows_config = True
-
-    @staticmethod
-    def accepts(obj: object) -> bool:
-        return _is(obj, "accelerator", "Accelerator")
 
     def capture(self) -> dict[str, Any]:
         steps = self.obj.gradient_accumulation_steps
@@ -50,9 +43,7 @@ class AcceleratorAdapter(Adapter):
 class AcceleratedOptimizerAdapter(OptimizerAdapter):
     """When it steps depends on its accelerator's count and scaler, tracked or not."""
 
-    @staticmethod
-    def accepts(obj: object) -> bool:
-        return _is(obj, "optimizer", "AcceleratedOptimizer")
+    adapts = "accelerate.optimizer:AcceleratedOptimizer"
 
     @property
     def core(self) -> Any:
@@ -70,18 +61,18 @@ class AcceleratedOptimizerAdapter(OptimizerAdapter):
 
     @cached_property
     def _accelerator(self) -> Any:
-        found = instances_of(sys.modules["accelerate.accelerator"].Accelerator)
+        found = instances_of(*loaded_types("accelerate.accelerator", "Accelerator"))
         return next((a for a in found if self.obj in getattr(a, "_optimizers", ())), None)
 
 
 class AcceleratedSchedulerAdapter(SchedulerAdapter):
+    adapts = "accelerate.scheduler:AcceleratedScheduler"
     kind = "object"  # as stored runs have it
     counters = ("last_epoch",)  # the wrapper adds the batches that it skips to `_step_count`
 
-    @staticmethod
-    def accepts(obj: Any) -> bool:
-        is_wrapper = _is(obj, "scheduler", "AcceleratedScheduler")
-        return is_wrapper and isinstance(obj.scheduler, LRScheduler)
+    @classmethod
+    def accepts(cls, obj: Any) -> bool:
+        return super().accepts(obj) and isinstance(obj.scheduler, LRScheduler)
 
     @property
     def core(self) -> Any:

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 from steadyrun._changes import Change
 from steadyrun._data import has_state
 from steadyrun._format import Place
+from steadyrun._lazy import loaded_types
 from steadyrun._tensors import is_sharded
 from steadyrun._tracking._stored import Stored
 from steadyrun._tracking._trees import children, find, is_record, shaped_for
@@ -42,14 +43,17 @@ class Adapter:
     Its interface is `scope`, `capture`, `settings` and `restore`. The rest has defaults.
     """
 
+    adapts: type | tuple[type, ...] | str = ()  # as "module:name", a library is not imported
     kind = "object"  # checkpoints store it
     scope: Scope = "shared"
     role: Literal["optimizer", "scheduler"] | None = None  # its part in setting the learning rate
     follows_config = False  # any accepted change accounts for its new settings
 
-    @staticmethod
-    def accepts(obj: object) -> bool:
-        return has_state(obj)
+    @classmethod
+    def accepts(cls, obj: object) -> bool:
+        if isinstance(cls.adapts, str):
+            return isinstance(obj, loaded_types(*cls.adapts.split(":")))
+        return isinstance(obj, cls.adapts) if cls.adapts else has_state(obj)
 
     def __init__(self, name: str, obj: Any, around: Surroundings) -> None:
         self.name, self.obj = name, obj

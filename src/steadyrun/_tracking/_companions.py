@@ -69,11 +69,8 @@ class Companion:
 
 
 class CompanionAdapter(Adapter):
+    adapts = Companion
     obj: Companion
-
-    @staticmethod
-    def accepts(obj: object) -> bool:
-        return isinstance(obj, Companion)
 
     def __init__(self, name: str, obj: Companion, around: Surroundings) -> None:
         super().__init__(name, obj, around)

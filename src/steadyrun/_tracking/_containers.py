@@ -26,8 +26,8 @@ class ContainerAdapter(Adapter):
 
     kind = "value"
 
-    @staticmethod
-    def accepts(obj: object) -> bool:
+    @classmethod
+    def accepts(cls, obj: object) -> bool:
         return isinstance(obj, _MUTABLE) or is_record(obj)
 
     def capture(self) -> Any:

@@ -40,8 +40,8 @@ _NO_STATE |= {"episode_start_time", "episode_start_times", "time_queue"}
 class EnvironmentAdapter(Adapter):
     scope = "rank"
 
-    @staticmethod
-    def accepts(obj: object) -> bool:
+    @classmethod
+    def accepts(cls, obj: object) -> bool:
         return "gymnasium" in sys.modules and _is_env(obj) and not has_state(obj)
 
     def __init__(self, name: str, obj: Any, around: Surroundings) -> None:

@@ -28,13 +28,10 @@ class _Contents(NamedTuple):
 
 
 class ModuleAdapter(Adapter):
+    adapts = torch.nn.Module
     kind = "module"
     scope = "replica"
     obj: torch.nn.Module
-
-    @staticmethod
-    def accepts(obj: object) -> bool:
-        return isinstance(obj, torch.nn.Module)
 
     def __init__(self, name: str, obj: Any, around: Surroundings) -> None:
         super().__init__(name, obj, around)

@@ -33,13 +33,10 @@ _STATE_OF_OPTIONS = [
 
 
 class OptimizerAdapter(Adapter):
+    adapts = Optimizer
     kind = "optimizer"
     role = "optimizer"
     follows_config = True
-
-    @staticmethod
-    def accepts(obj: object) -> bool:
-        return isinstance(obj, Optimizer)
 
     def __init__(self, name: str, obj: Any, around: Surroundings) -> None:
         super().__init__(name, obj, around)

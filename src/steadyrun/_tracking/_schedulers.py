@@ -20,14 +20,11 @@ from steadyrun.errors import ChangeError
 
 
 class SchedulerAdapter(Adapter):
+    adapts = LRScheduler
     kind = "scheduler"
     role = "scheduler"
     follows_config = True
     counters: tuple[str, ...] = ("last_epoch", "_step_count")  # each step() adds one to these
-
-    @staticmethod
-    def accepts(obj: object) -> bool:
-        return isinstance(obj, LRScheduler)
 
     def capture(self) -> Any:
         return _torch_private.without_anneal_func(super().capture())

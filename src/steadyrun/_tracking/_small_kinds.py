@@ -14,23 +14,17 @@ from steadyrun.optim import EMA
 
 
 class ScalerAdapter(Adapter):
+    adapts = torch.amp.GradScaler
     kind = "scaler"
     follows_config = True
 
-    @staticmethod
-    def accepts(obj: object) -> bool:
-        return isinstance(obj, torch.amp.GradScaler)
-
 
 class EMAAdapter(Adapter):
+    adapts = EMA
     kind = "ema"
     scope = "replica"
     follows_config = True
     obj: EMA
-
-    @staticmethod
-    def accepts(obj: object) -> bool:
-        return isinstance(obj, EMA)
 
     def settings(self) -> Settings:
         return dict(named_values(self.capture() | {"weights": {}}))  # those are the model's
@@ -40,11 +34,8 @@ class EMAAdapter(Adapter):
 
 
 class GeneratorAdapter(Adapter):
+    adapts = GENERATORS
     kind = "generator"
-
-    @staticmethod
-    def accepts(obj: object) -> bool:
-        return isinstance(obj, GENERATORS)
 
     def capture(self) -> Any:
         return get_state(self.obj)

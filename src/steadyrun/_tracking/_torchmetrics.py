@@ -14,6 +14,7 @@ import torch
 
 from steadyrun import console
 from steadyrun._changes import Change
+from steadyrun._lazy import loaded_types
 from steadyrun._tracking._buffers import submodules
 from steadyrun.checkpoint import cleaner
 
@@ -83,9 +84,9 @@ def load(name: str, module: torch.nn.Module, stored: dict[str, Any], has_changes
 
 
 def _metrics(module: torch.nn.Module) -> dict[str, Any]:
-    if (library := sys.modules.get("torchmetrics")) is None:
+    if not (kinds := loaded_types("torchmetrics", "Metric", "MetricCollection")):
         return {}
-    clean, kinds = cleaner(module), (library.Metric, library.MetricCollection)
+    clean = cleaner(module)
     return {clean(path): m for path, m in module.named_modules() if isinstance(m, kinds)}
 
 

@@ -19,11 +19,8 @@ from steadyrun.errors import ChangeError
 
 
 class TrainableAdapter(ModuleAdapter):
+    adapts = Trainable
     kind = "trainable"
-
-    @staticmethod
-    def accepts(obj: object) -> bool:
-        return isinstance(obj, Trainable)
 
     def __init__(self, name: str, obj: Trainable, around: Surroundings) -> None:
         super().__init__(name, obj.model, around)

@@ -6,7 +6,6 @@ optimizer. So any rank can find any parameter's state, also on another process c
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 import torch
@@ -20,12 +19,8 @@ from steadyrun.errors import StateError
 
 
 class ZeroAdapter(OptimizerAdapter):
+    adapts = "torch.distributed.optim:ZeroRedundancyOptimizer"
     scope = "replica"
-
-    @staticmethod
-    def accepts(obj: object) -> bool:
-        module = sys.modules.get("torch.distributed.optim")
-        return module is not None and isinstance(obj, module.ZeroRedundancyOptimizer)
 
     def __init__(self, name: str, obj: Any, around: Surroundings) -> None:
         if not isinstance(getattr(obj, "optim", None), Optimizer):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 
+from steadyrun._lazy import loaded_types
 from steadyrun.checkpoint._wrappers import cleaner
 
 # Constants that older versions stored as buffers.
@@ -17,11 +17,11 @@ _OBSOLETE = (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", r"\.masked_bias$"
 
 def pretrained_model(module: torch.nn.Module) -> Any | None:
     """`module` without its wrappers, if it is a transformers model."""
-    if (library := sys.modules.get("transformers.modeling_utils")) is None:
+    if not (kinds := loaded_types("transformers.modeling_utils", "PreTrainedModel")):
         return None
     clean = cleaner(module)
     cores = (core for name, core in module.named_modules() if not clean(name))
-    return next((core for core in cores if isinstance(core, library.PreTrainedModel)), None)
+    return next((core for core in cores if isinstance(core, kinds)), None)
 
 
 def under_own_keys(weights: dict[str, Any], model: Any, keys: Collection[str]) -> dict[str, Any]:

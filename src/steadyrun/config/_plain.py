@@ -5,11 +5,11 @@ from __future__ import annotations
 import datetime
 import enum
 import os
-import sys
 import types
 from collections.abc import Mapping
 from typing import Any
 
+from steadyrun._lazy import loaded_types
 from steadyrun.config._limits import MAX_DEPTH, TOO_DEEP
 from steadyrun.config._trees import dotted, mixed_order
 from steadyrun.errors import ConfigError
@@ -54,7 +54,7 @@ def plain(value: Any, path: tuple[Any, ...] = (), *, resolve: bool = True) -> An
 
 def unpack(value: Any, *, resolve: bool = True) -> Any:
     """The dict or list that a settings object stands for. Other values are returned as given."""
-    if _is(value, "omegaconf", "DictConfig", "ListConfig"):
+    if isinstance(value, loaded_types("omegaconf", "DictConfig", "ListConfig")):
         from omegaconf import OmegaConf
         from omegaconf.errors import OmegaConfBaseException
 
@@ -68,9 +68,9 @@ def unpack(value: Any, *, resolve: bool = True) -> Any:
 
         names = [field.name for field in dataclasses.fields(value)]
         return {name: getattr(value, name) for name in names if hasattr(value, name)}
-    if isinstance(value, types.SimpleNamespace) or _is(value, "argparse", "Namespace"):
+    if isinstance(value, (types.SimpleNamespace, *loaded_types("argparse", "Namespace"))):
         return vars(value)
-    return value.tolist() if _is(value, "numpy", "ndarray") else value
+    return value.tolist() if isinstance(value, loaded_types("numpy", "ndarray")) else value
 
 
 def _leaf(value: Any, path: tuple[Any, ...]) -> Any:
@@ -79,9 +79,9 @@ def _leaf(value: Any, path: tuple[Any, ...]) -> Any:
     if isinstance(value, enum.Enum):
         simple = isinstance(value.value, str | int | float)
         return _leaf(value.value, path) if simple else value.name
-    if _is(value, "numpy", "floating"):
+    if isinstance(value, loaded_types("numpy", "floating")):
         return float(value)
-    if _is(value, "numpy", "generic"):
+    if isinstance(value, loaded_types("numpy", "generic")):
         return _leaf(value.item(), path)
     if isinstance(value, str):
         return str.__str__(value)
@@ -91,7 +91,7 @@ def _leaf(value: Any, path: tuple[Any, ...]) -> Any:
         return os.fsdecode(value)
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
-    if _is(value, "torch", "dtype", "device") or _is(value, "numpy", "dtype"):
+    if isinstance(value, loaded_types("torch", "dtype", "device") + loaded_types("numpy", "dtype")):
         return str(value)
     if isinstance(value, _NAMED):
         # torch.relu's qualified name holds a private class, by which it cannot be imported.
@@ -102,12 +102,6 @@ def _leaf(value: Any, path: tuple[Any, ...]) -> Any:
         f"{_place(path)} is of type {type(value).__qualname__}, which has no plain form. "
         "Use text, numbers, bools, None, lists and dicts, or leave it out of the config."
     )
-
-
-def _is(value: object, module: str, *classes: str) -> bool:
-    """`isinstance` with no import: a module that is not loaded has made no objects."""
-    loaded = sys.modules.get(module)
-    return any(isinstance(value, getattr(loaded, name, ())) for name in classes)
 
 
 def _place(path: tuple[Any, ...]) -> str:

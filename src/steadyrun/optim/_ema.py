@@ -1,13 +1,13 @@
 """An exponential moving average of a model's weights."""
 
 import contextlib
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from steadyrun._lazy import loaded_types
 from steadyrun._numbers import real_number, whole_number
 from steadyrun._tensors import is_sharded
 from steadyrun._torch_private import foreach_copy, foreach_lerp
@@ -207,5 +207,5 @@ def _move_towards(kept: list[Tensor], live: list[Tensor], weight: float) -> None
 
 
 def _sharded_modules(model: nn.Module) -> list[Any]:
-    fsdp = sys.modules.get("torch.distributed.fsdp")  # slow to import, and then not in use
-    return [m for m in model.modules() if isinstance(m, fsdp.FSDPModule)] if fsdp else []
+    kinds = loaded_types("torch.distributed.fsdp", "FSDPModule")
+    return [module for module in model.modules() if isinstance(module, kinds)]
