@@ -17,10 +17,10 @@ def abridged(items: Iterable[object], most: int, separator: str = ", ") -> str:
     return separator.join(texts[:most]) + more
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str:
+def did_you_mean(name: str, known: Iterable[str], cutoff: float = 0.5) -> str:
     """A sentence, after a space, that offers the nearest known name; empty if none is near."""
     import difflib
 
     by_folded = {candidate.casefold(): candidate for candidate in known}
-    near = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.5)
+    near = difflib.get_close_matches(name.casefold(), by_folded, n=1, cutoff=cutoff)
     return f" Did you mean {by_folded[near[0]]!r}?" if near else ""

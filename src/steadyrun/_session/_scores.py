@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from steadyrun import console
 from steadyrun._format import SCORED, Meta, Score
 from steadyrun._tensors import Snapshot, fingerprint, take_snapshot
+from steadyrun._wording import did_you_mean
 from steadyrun.dist import Team
 from steadyrun.errors import UsageError
 from steadyrun.metrics import Best
@@ -93,7 +93,7 @@ class Scores:
     def hint(self, keys: set[str]) -> None:
         """Warn early of a key that looks misspelt."""
         if self.best is not None and not self._was_logged and self.best.key not in keys:
-            if near := _nearest(self.best.key, keys - self._hinted, 0.8):
+            if near := did_you_mean(self.best.key, keys - self._hinted - {"step"}, 0.8):
                 console.warn("The best key %r has not been logged so far.%s", self.best.key, near)
             self._hinted |= keys
 
@@ -102,7 +102,7 @@ class Scores:
         if best is not None and not self._was_logged:
             raise ValueError(
                 f"best='{best.mode}:{best.key}', but the loop never logged {best.key!r}, only "
-                f"{sorted(keys)}.{_nearest(best.key, keys, 0.5)} The last checkpoint is saved; "
+                f"{sorted(keys)}.{did_you_mean(best.key, keys)} The last checkpoint is saved; "
                 "correct the key, or log it inside the loop."
             )
         if best is not None and best.value is None and self._was_logged_now:
@@ -110,8 +110,3 @@ class Scores:
                 f"best='{best.mode}:{best.key}', but {best.key!r} was NaN each time it was logged, "
                 "so the run has no best. The last checkpoint is saved; mend the metric."
             )
-
-
-def _nearest(key: str, keys: Collection[str], cutoff: float) -> str:
-    near = difflib.get_close_matches(key, set(keys) - {"step"}, 1, cutoff)
-    return f" Did you mean {near[0]!r}?" if near else ""

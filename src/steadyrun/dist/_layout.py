@@ -25,10 +25,6 @@ class Layout:
     by_rank: bool = False
 
     @classmethod
-    def of_replicas(cls, team: Team) -> Layout:
-        return cls(team.rank, tuple(range(team.size)))
-
-    @classmethod
     def joining(cls, rank: int, partners: Sequence[Collection[int]]) -> Layout:
         """Each rank is in one share with its `partners`, and with theirs."""
         lowest = list(range(len(partners)))
