@@ -7,12 +7,8 @@ the script.
 
 from __future__ import annotations
 
-from collections import deque
-from enum import Enum
-from random import SystemRandom
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.distributions import Distribution
 from torch.nn import Module
@@ -23,27 +19,22 @@ from steadyrun._changes import UNSET, Change
 from steadyrun._data import GENERATORS, get_state, set_state
 from steadyrun._nested import same
 from steadyrun._secrets import hide_known
-from steadyrun._tensors import fingerprint
 from steadyrun._torch_private import hook_count, non_persistent_buffers
 from steadyrun._tracking import _torchmetrics
 from steadyrun._tracking._adapter import Surroundings, named_values
 from steadyrun._tracking._buffers import submodules
-from steadyrun._tracking._containers import refill
 from steadyrun._tracking._helpers import Declared, helpers, is_the_scripts
+from steadyrun._tracking._marks import Marked, put_back
 from steadyrun._tracking._secrets import replaced, secrets_among
 from steadyrun._tracking._stored import Stored
-from steadyrun._tracking._summaries import SCALARS, can_store, summary
-from steadyrun._tracking._trees import children
 
 _TORCHS_OWN = {*vars(Module()), *dir(Module)}  # also the methods, which libraries patch
 _OPTIMIZERS_OWN = {"defaults", "state", "param_groups", *dir(Optimizer)}
-_ATOMS = (bytes, complex, range, np.generic, Enum, torch.dtype, torch.device)
 
 
 class _Built(NamedTuple):
     holder: object  # keeps its id from being used again
-    values: dict[str, Any]
-    marks: dict[str, object]
+    marked: Marked
     hooks: int
 
 
@@ -59,12 +50,10 @@ class Attributes:
     def note_as_built(self) -> None:
         self._helpers = helpers(self._holders(), _values, self._around)
         for holder in self._holders().values():
-            values = _values(holder)
-            marks = {key: mark_of(value, []) for key, value in values.items()}
             hooks = hook_count(holder) if isinstance(holder, Module) else 0
-            self._built[id(holder)] = _Built(holder, values, marks, hooks)
+            self._built[id(holder)] = _Built(holder, Marked(_values(holder)), hooks)
         dicts = {
-            holder: {key: value for key, value in built.values.items() if isinstance(value, dict)}
+            holder: {k: v for k, v in built.marked.values.items() if isinstance(v, dict)}
             for holder, built in self._built.items()
         }
         self._secrets = secrets_among(dict(named_values(dicts)))
@@ -88,11 +77,9 @@ class Attributes:
         state: dict[str, dict[str, Any]] = {}
         for path, holder in self._holders().items():
             if changed := self._changed(path, holder):
-                state[path] = {}
+                state[path], marked = {}, self._marked(holder)
                 for key, value in changed.items():
-                    start = self._first_starts.get(
-                        self._name_of(path, key), self._start(holder, key)
-                    )
+                    start = self._first_starts.get(self._name_of(path, key), marked.start(key))
                     how, value = self._entry(holder, key, value)
                     state[path][key] = how, self._swap_secrets(holder, key, value, hide=True), start
         return state
@@ -102,7 +89,9 @@ class Attributes:
         holders, named = self._holders(), []
         for path, entries in stored.notes["attributes"].items():
             for key, (*_, then) in list(entries.items()) if path in holders else ():
-                change = Change(self._name_of(path, key), then, self._start(holders[path], key))
+                change = Change(
+                    self._name_of(path, key), then, self._marked(holders[path]).start(key)
+                )
                 if same(change.old, change.new):
                     continue
                 if change.name in stored.allowed:
@@ -116,21 +105,19 @@ class Attributes:
     def _name_of(self, *parts: str) -> str:
         return ".".join(filter(None, (self._name, *parts)))
 
-    def _start(self, holder: Any, key: str) -> Any:
-        """A summary of a number or a tensor as built."""
+    def _marked(self, holder: object) -> Marked:
         built = self._built.get(id(holder))
-        mark = built.marks.get(key) if built else None
-        return summary(mark[-1]) if isinstance(mark, tuple) else None
+        return built.marked if built else Marked({})  # a module that was added since
 
     def restore(self, source: Stored) -> None:
         for path, holder in self._holders().items():
-            built, stored = self._built.get(id(holder)), source.notes["attributes"].get(path, {})
+            is_built, stored = id(holder) in self._built, source.notes["attributes"].get(path, {})
             if isinstance(holder, Declared):
                 if stored:
                     holder.load({key: value for key, (_, value, _) in stored.items()})
                 continue
-            as_built = built.values if built else {}
-            for key in self._changed(path, holder).keys() - stored.keys() if built else ():
+            as_built = self._marked(holder).values
+            for key in self._changed(path, holder).keys() - stored.keys() if is_built else ():
                 if key in as_built:  # it has changed since an earlier restore
                     _set(holder, key, as_built[key])
                 else:
@@ -148,27 +135,18 @@ class Attributes:
     def _entry(self, holder: Any, key: str, value: Any) -> tuple[str, Any]:
         if isinstance(value, GENERATORS):
             return "generator", get_state(value)
-        built = self._built.get(id(holder))
-        if built and value is built.values.get(key):
+        if value is self._marked(holder).values.get(key, UNSET):
             return "in place", value
         return "attribute" if key in vars(holder) else "buffer", value
 
     def _changed(self, path: str, holder: Any) -> dict[str, Any]:
-        built = self._built.get(id(holder))  # None for a module that was added since
-        changed, unstorable = {}, []
-        for key, value in _values(holder).items():
-            was = built.values.get(key, UNSET) if built else UNSET
-            if value is was and type(value) in SCALARS:
-                continue
+        marked, changed, unstorable = self._marked(holder), {}, []
+        for key, value, is_storable in marked.changes(_values(holder)):
             if isinstance(value, Distribution):  # as a policy keeps its last output
                 continue
-            opaque: list[object] = []
-            mark = mark_of(value, opaque)
-            if built and was is not UNSET and mark == built.marks[key]:
-                continue
-            if value is was if isinstance(value, GENERATORS) else not opaque and can_store(value):
+            if value is marked.values.get(key) if isinstance(value, GENERATORS) else is_storable:
                 changed[key] = value
-            elif built:
+            elif id(holder) in self._built:
                 unstorable.append(key)
         if not changed:
             return changed
@@ -213,33 +191,6 @@ def _values(holder: Any) -> dict[str, Any]:
     theirs = _torchmetrics.own_attributes(holder)
     values = {k: v for k, v in vars(holder).items() if k not in _TORCHS_OWN and k not in theirs}
     return values | non_persistent_buffers(holder)
-
-
-def mark_of(value: Any, opaque: list[object], depth: int = 0) -> object:
-    """Equal only while the value is the same. What we do not look into is added to `opaque`."""
-    kind = type(value)
-    if kind in SCALARS or isinstance(value, _ATOMS):
-        return kind, value
-    if kind is torch.Tensor or (kind is np.ndarray and not value.dtype.hasobject):
-        return value.dtype, value.shape, fingerprint(value, shapeless=True)
-    if isinstance(value, (set, frozenset)):
-        return frozenset(value)
-    if isinstance(value, (dict, list, tuple, deque)) and depth < 100:  # it may contain itself
-        return [(key, mark_of(item, opaque, depth + 1)) for key, item in children(value)]
-    if isinstance(value, GENERATORS) and kind is not SystemRandom and not depth:
-        return [mark_of(get_state(value), opaque, 1)]
-    opaque.append(value)
-    return id(value)
-
-
-def put_back(live: Any, value: Any) -> Any:
-    if not (torch.is_tensor(live) and torch.is_tensor(value)):
-        return refill(value, [(value, live)])
-    if (live.shape, live.dtype) == (value.shape, value.dtype) and 0 not in live.stride():
-        live.detach().copy_(value)
-    elif fingerprint(live) != fingerprint(value):  # training gave it other `.data`
-        live.data = value.to(live.device)
-    return live
 
 
 def _set(holder: Any, key: str, value: Any) -> None:

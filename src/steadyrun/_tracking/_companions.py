@@ -9,13 +9,11 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from steadyrun._changes import UNSET
 from steadyrun._data import GENERATORS, get_state, set_state
 from steadyrun._tracking._adapter import Adapter, Settings, Surroundings, named_values
-from steadyrun._tracking._attributes import mark_of, put_back
 from steadyrun._tracking._markers import Trainable
+from steadyrun._tracking._marks import Marked, put_back
 from steadyrun._tracking._stored import Stored
-from steadyrun._tracking._summaries import can_store
 
 
 class Companion:
@@ -75,8 +73,7 @@ class CompanionAdapter(Adapter):
     def __init__(self, name: str, obj: Companion, around: Surroundings) -> None:
         super().__init__(name, obj, around)
         self.follows_config = obj.follows_config
-        self._built: dict[str, Any] = {}
-        self._marks: dict[str, object] = {}
+        self._built = Marked({})
 
     def settings(self) -> Settings:
         values = named_values(self.capture())
@@ -86,28 +83,23 @@ class CompanionAdapter(Adapter):
         return False
 
     def note_as_built(self) -> None:
-        self._built = self.obj.attributes()
-        self._marks = {key: mark_of(value, []) for key, value in self._built.items()}
+        self._built = Marked(self.obj.attributes())
 
     def notes(self) -> Any:
         changed, generators = {}, {}
-        for key, value in self.obj.attributes().items():
-            opaque: list[object] = []
-            if mark_of(value, opaque) == self._marks.get(key, UNSET):
-                continue
+        for key, value, is_storable in self._built.changes(self.obj.attributes()):
             if isinstance(value, GENERATORS):
                 generators[key] = get_state(value)
-            elif not opaque and can_store(value):
+            elif is_storable:
                 changed[key] = value
         return {"attributes": changed, "generators": generators, "own": self.obj.notes()}
 
     def restore(self, stored: Stored) -> None:
-        notes, live = stored.notes, self.obj.attributes()
+        notes, live, built = stored.notes, self.obj.attributes(), self._built.values
         # Hooks that ran again since an earlier restore may have changed these.
-        undone = self.notes()["attributes"].keys() & self._built.keys()
-        values = {key: self._built[key] for key in undone}
+        values = {key: built[key] for key in self.notes()["attributes"].keys() & built.keys()}
         for key, value in notes["attributes"].items():
-            is_as_built = key in self._built and live.get(key) is self._built[key]
+            is_as_built = key in built and live.get(key) is built[key]
             values[key] = put_back(live[key], value) if is_as_built else value
         self.obj.set_attributes(values)
         for key, state in notes["generators"].items():
