@@ -7,6 +7,7 @@ import sys
 TYPE_CHECKING = False  # importing `typing` would double the time of `import steadyrun`
 if TYPE_CHECKING:
     from collections.abc import Callable
+    from typing import Any
 
 
 def lazy_names(package: str) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
@@ -29,7 +30,7 @@ def lazy_names(package: str) -> tuple[Callable[[str], object], Callable[[], list
     return get, lambda: sorted(getattr(module, "__all__", ()))
 
 
-def loaded_types(module: str, *names: str) -> tuple[type, ...]:
+def loaded_types(module: str, *names: str) -> tuple[type[Any], ...]:
     """For `isinstance` with no import: a module that is not loaded has made no objects."""
     found = (getattr(sys.modules.get(module), name, None) for name in names)
     return tuple(kind for kind in found if kind is not None)

@@ -21,6 +21,7 @@ from steadyrun.checkpoint import Into
 from steadyrun.errors import ChangeError
 
 Settings = dict[Place, Any]
+Types = type | tuple[type, ...] | str  # "module:name" names one without importing its library
 Scope = Literal[
     "shared",  # the same on all ranks, unless it proves to differ
     "replica",  # a model: on another process count all ranks take rank 0's, buffers and all
@@ -43,7 +44,7 @@ class Adapter:
     Its interface is `scope`, `capture`, `settings` and `restore`. The rest has defaults.
     """
 
-    adapts: type | tuple[type, ...] | str = ()  # as "module:name", a library is not imported
+    adapts: Types = ()
     kind = "object"  # checkpoints store it
     scope: Scope = "shared"
     role: Literal["optimizer", "scheduler"] | None = None  # its part in setting the learning rate

@@ -38,7 +38,7 @@ class AsBuilt:
         values |= {place: hide_known(value) for place, value in self.secrets.items()}
         samples = {p: _sample(p, values[p]) for p in adapter.trained() if _is_large(values.get(p))}
         known = {place: by_sample[one] for place, one in samples.items() if one in by_sample}
-        self.summaries = {p: known.get(p) or summary(value) for p, value in values.items()}
+        self.summaries: Settings = {p: known.get(p) or summary(v) for p, v in values.items()}
         self.by_sample = {sample: self.summaries[place] for place, sample in samples.items()}
         self.plain = {place for place, value in values.items() if is_plain(value)}
         self.in_force = self.summaries  # what checkpoints note: for state, the first start's

@@ -89,9 +89,8 @@ class Attributes:
         holders, named = self._holders(), []
         for path, entries in stored.notes["attributes"].items():
             for key, (*_, then) in list(entries.items()) if path in holders else ():
-                change = Change(
-                    self._name_of(path, key), then, self._marked(holders[path]).start(key)
-                )
+                now = self._marked(holders[path]).start(key)
+                change = Change(self._name_of(path, key), then, now)
                 if same(change.old, change.new):
                     continue
                 if change.name in stored.allowed:

@@ -13,7 +13,7 @@ from steadyrun._changes import Change, refuse_unless_allowed
 from steadyrun._format import Place
 from steadyrun._tensors import is_lazy
 from steadyrun._tracking import _torchmetrics
-from steadyrun._tracking._adapter import Adapter, Settings, Surroundings, named_values
+from steadyrun._tracking._adapter import Adapter, Settings, Surroundings, Types, named_values
 from steadyrun._tracking._attributes import Attributes
 from steadyrun._tracking._buffers import Buffers, submodules
 from steadyrun._tracking._stored import Stored
@@ -28,7 +28,7 @@ class _Contents(NamedTuple):
 
 
 class ModuleAdapter(Adapter):
-    adapts = torch.nn.Module
+    adapts: Types = torch.nn.Module
     kind = "module"
     scope = "replica"
     obj: torch.nn.Module

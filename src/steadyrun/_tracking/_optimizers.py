@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from steadyrun._changes import Change
 from steadyrun._format import Place
 from steadyrun._tensors import is_lazy
-from steadyrun._tracking._adapter import Adapter, Settings, Surroundings
+from steadyrun._tracking._adapter import Adapter, Settings, Surroundings, Types
 from steadyrun._tracking._attributes import Attributes
 from steadyrun._tracking._gradients import AppliedGradients
 from steadyrun._tracking._stored import Stored
@@ -33,7 +33,7 @@ _STATE_OF_OPTIONS = [
 
 
 class OptimizerAdapter(Adapter):
-    adapts = Optimizer
+    adapts: Types = Optimizer
     kind = "optimizer"
     role = "optimizer"
     follows_config = True

@@ -13,14 +13,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from steadyrun import _torch_private
 from steadyrun._changes import Change
 from steadyrun._format import Place
-from steadyrun._tracking._adapter import Adapter, Settings
+from steadyrun._tracking._adapter import Adapter, Settings, Types
 from steadyrun._tracking._optimizers import hyperparameters
 from steadyrun._tracking._stored import Stored
 from steadyrun.errors import ChangeError
 
 
 class SchedulerAdapter(Adapter):
-    adapts = LRScheduler
+    adapts: Types = LRScheduler
     kind = "scheduler"
     role = "scheduler"
     follows_config = True
