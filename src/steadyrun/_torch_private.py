@@ -34,6 +34,11 @@ from typing import Any
 import torch
 
 
+def note_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Or a scheduler whose first step comes right after a resume warns that it is too early."""
+    vars(optimizer)["_opt_called"] = True
+
+
 def shard_offset(sharded: Any) -> list[int]:
     """Where this rank's part of a DTensor begins within the whole."""
     (chunk,) = sharded.__create_chunk_list__()

@@ -136,6 +136,11 @@ class Attributes:
     def start_over(self) -> None:
         self.restore(self._at["start"])
 
+    def rewind(self) -> bool:
+        """To before the first epoch. False if a sampler holds an iterator, which cannot go back."""
+        self.restore(self._at["first"])
+        return not any(isinstance(slot.get(), Iterator) for slot in self._slots().values())
+
     def snapshot(self, only: Callable[[Any], bool] | None = None) -> Copies:
         """The live values. An unchanged one is not copied again, nor packed again."""
         copies, last = {}, self._at["now"]

@@ -180,6 +180,12 @@ class Feed:
         for stream in self._streams.values():
             stream.leave()
 
+    def rewind(self) -> bool:
+        """Close, and leave the loaders as they were before it read them, if that can be done."""
+        attributes = [source.attributes for source in self._sources]
+        self.close()
+        return all([one.rewind() for one in attributes])  # noqa: C419
+
     def close(self) -> None:
         """Also lets go of the loaders: the garbage collector ends their workers only slowly."""
         self._running, self._streams = None, {}

@@ -28,6 +28,7 @@ from steadyrun._format import (
     first_error,
     has_manifest,
     read_record,
+    rollbacks_set_aside,
 )
 from steadyrun._secrets import hide, hide_settings
 from steadyrun._wording import abridged
@@ -88,6 +89,8 @@ class Folder:
             "seed": seed,
             "attempts": [],
         }
+        if rollbacks := rollbacks_set_aside(self.path):
+            self.record["rollbacks"] = rollbacks
 
     def _refuse_strangers(self) -> None:
         found = sorted(self.path.iterdir()) if self.path.is_dir() else []
@@ -116,11 +119,15 @@ class Folder:
         except ConfigError:
             return None  # it is only a copy, and is about to be written again
 
-    def begin(self, attempt: dict[str, Any]) -> None:
+    def close_the_last_attempt(self) -> None:
+        """We hold the lock, so one that says "running" is dead."""
         attempts = self.record["attempts"]
         if attempts and attempts[-1].get("status") == "running":
             self.record = _liveness.after_death(self.record, self.path)
             self._status_before = self.record["status"]
+
+    def begin(self, attempt: dict[str, Any]) -> None:
+        self.close_the_last_attempt()
         self.record["attempts"].append(cast(AttemptRecord, attempt))
         self.record["format"], self.record["status"] = FORMAT, "running"
         record = self.path / RECORD
@@ -162,6 +169,14 @@ class Folder:
                     paths.write_json(self.record, self.path / RECORD)
             except OSError as error:
                 console.get_logger().warning("%s", self.unwritable(error))
+
+    def rewrite(self, **fields: Any) -> None:
+        """Change run.json, or raise OSError and leave it as it was."""
+        with self._writing:
+            record = cast(Record, {**self.record, **fields, "format": FORMAT})
+            clean_attempts(record["attempts"])
+            paths.write_json(record, self.path / RECORD)
+            self.record = record
 
     def end(self, status: str | None, attempt: dict[str, Any], **fields: Any) -> None:
         """Close the attempt. Without a `status`, the run stays as this attempt found it."""

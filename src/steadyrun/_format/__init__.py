@@ -20,11 +20,13 @@ if TYPE_CHECKING:
     from steadyrun._format._decoder import Decoder, Shared
     from steadyrun._format._encoder import Encoder
     from steadyrun._format._layout import (
+        ABANDONED,
         CHECKPOINTS,
         CONFIG,
         LOG,
         METRICS,
         RECORD,
+        ROLLBACK,
         STEP_FOLDER,
         checkpoint_folders,
         folder_for,
@@ -53,7 +55,9 @@ if TYPE_CHECKING:
         first_error,
         last_trained,
         read_record,
+        rollbacks_set_aside,
     )
+    from steadyrun._format._skips import Stretches, joined, skipped_by, steps_in, stretches_text
     from steadyrun._format._values import Json, Place, describe, unstorable
     from steadyrun._format._verify import (
         Span,

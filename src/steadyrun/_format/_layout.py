@@ -13,6 +13,8 @@ CONFIG = "config.yaml"
 METRICS = "metrics.jsonl"
 LOG = "log.txt"
 CHECKPOINTS = "checkpoints"
+ABANDONED = "abandoned"  # has a numbered folder for each rollback
+ROLLBACK = "rollback.json"  # in that folder: a copy of its entry in run.json
 STEP_FOLDER = re.compile(r"step-(\d{8,})", re.ASCII)
 
 

@@ -3,11 +3,11 @@
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, TypedDict, cast, get_args
+from typing import Annotated, Any, Literal, TypedDict, cast, get_args
 
 import msgspec
 
-from steadyrun._format._layout import RECORD
+from steadyrun._format._layout import ABANDONED, RECORD, ROLLBACK
 from steadyrun._format._manifest import FORMAT
 from steadyrun._format._meta import Count
 from steadyrun.errors import FolderError
@@ -64,7 +64,8 @@ class Rollback(TypedDict):
     by: Literal["command", "script"]
     from_step: Count  # where the run had got to
     to_step: Count  # the checkpoint that it went back to
-    skipped: list[list[Count]]  # the first and last step of each stretch that it leaves out
+    # The first and last step of each stretch that it leaves out.
+    skipped: list[Annotated[list[Count], msgspec.Meta(min_length=2, max_length=2)]]
     abandoned: str  # the folder, within the run's, of the rows and checkpoints after `to_step`
 
 
@@ -128,6 +129,15 @@ def first_error(folder: Path) -> Failure | None:
         return msgspec.convert(json.loads((folder / FIRST_ERROR).read_bytes()), Failure)
     except (OSError, ValueError, RecursionError, msgspec.ValidationError):
         return None
+
+
+def rollbacks_set_aside(folder: Path) -> list[Rollback]:
+    """For a run that has lost its run.json, and must still leave out the same steps."""
+    found = []
+    for path in (folder / ABANDONED).glob(f"*/{ROLLBACK}"):
+        with suppress(OSError, ValueError, msgspec.MsgspecError):
+            found.append(msgspec.json.decode(path.read_bytes(), type=Rollback))
+    return sorted(found, key=lambda one: (len(one["abandoned"]), one["abandoned"]))
 
 
 def last_trained(attempts: list[AttemptRecord]) -> AttemptRecord | None:

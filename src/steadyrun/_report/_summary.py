@@ -18,6 +18,7 @@ from steadyrun._format import (
     BestRecord,
     Failure,
     Record,
+    Rollback,
     is_run,
     read_record,
 )
@@ -41,6 +42,7 @@ class Summary:
     best: BestRecord | None = None
     updated: float | None = None  # when it last wrote, in seconds since the epoch
     attempts: list[AttemptRecord] = field(default_factory=list)
+    rollbacks: list[Rollback] = field(default_factory=list)
     config: dict[str, Any] = field(default_factory=dict)  # by dotted key
     problem: str | None = None  # what could not be read
 
@@ -83,6 +85,7 @@ def summarize(folder: Path) -> Summary:
         best=record["best"],
         updated=max(_modified(folder / name) for name in (RECORD, METRICS)),
         attempts=record["attempts"],
+        rollbacks=record.get("rollbacks", []),
     )
     try:
         if (row := last_row(folder / METRICS)) and run.status != "finished":

@@ -315,6 +315,23 @@ class Run:
         """Make this step the last of its phase, as in early stopping. One rank may call it."""
         self._open().wishes.finish = True
 
+    def rollback(self, steps: int = 1) -> None:
+        """When this step ends, go back to a checkpoint, and on without the last `steps` steps.
+
+        They include this one. Their batches are never trained on, and the run ends as if the loop
+        had passed over them with `continue`. One rank may call it.
+
+        >>> import steadyrun as sr
+        >>> with sr.Run("runs/healed", save_every=2) as run:
+        ...     for loss in run.steps([3.0, 2.0, 1.0, 99.0, 0.5]):
+        ...         run.log(loss=loss)
+        ...         if loss > 10:
+        ...             run.rollback(steps=1)
+        >>> [row["step"] for row in sr.read_metrics("runs/healed")]
+        [1, 2, 3, 5]
+        """
+        self._open().ask_to_roll_back(whole_number("steps", steps, 1))
+
     def _session(self) -> Session:
         if self._entered is None:
             raise UsageError("This Run is not open yet. Use it as `with sr.Run(...) as run:`.")

@@ -24,25 +24,28 @@ class Wishes:
     report: bool = False  # move the pending metrics to the leader
     failed: bool = False  # a background save has failed, in a way that needs acting on
     left: int = 0  # ranks that have left their loop, or its epoch
+    rollback: bool = False
     best_total: float = 0.0
     best_count: int = 0
 
     def take(self) -> Wishes:
         """A copy. The requests that hold for only one step are then withdrawn from this one."""
         flags = self.save, self.keep, self.finish, self.report, self.failed, self.left
-        self.save = self.keep = self.finish = self.report = False
-        return Wishes(self.stop, *flags, self.best_total, self.best_count)
+        taken = Wishes(self.stop, *flags, self.rollback, self.best_total, self.best_count)
+        self.save = self.keep = self.finish = self.report = self.rollback = False
+        return taken
 
     def numbers(self) -> list[float]:
         flags = [self.save, self.keep, self.finish, self.report, self.failed, self.left]
-        return [*(self.stop == r for r in REASONS), *flags, self.best_total, self.best_count]
+        stops = [self.stop == reason for reason in REASONS]
+        return [*stops, *flags, self.rollback, self.best_total, self.best_count]
 
     @classmethod
     def of(cls, numbers: list[float]) -> Wishes:
         stop = next((reason for reason, n in zip(REASONS, numbers, strict=False) if n), None)
-        save, keep, finish, report, failed, left, total, count = numbers[len(REASONS) :]
+        save, keep, finish, report, failed, left, rollback, total, count = numbers[len(REASONS) :]
         flags = save > 0, keep > 0, finish > 0, report > 0, failed > 0
-        return cls(stop, *flags, int(left), total, int(count))
+        return cls(stop, *flags, int(left), rollback > 0, total, int(count))
 
 
 class Agreement:
@@ -69,7 +72,7 @@ class Agreement:
         self.finishing = False
         if self._team.size == 1 or not self._team.connected:
             return wishes
-        numbers, wait = wishes.numbers(), wait or wishes.finish
+        numbers, wait = wishes.numbers(), wait or wishes.finish or wishes.rollback
         if self._earlier is not None:
             *earlier, _ = self._earlier()
             _refuse_what_needed_all(earlier)

@@ -7,9 +7,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from steadyrun import console, dist
+from steadyrun import console, dist, seeding
 from steadyrun._data import Context, Feed
-from steadyrun._format import Meta, Phase, as_plain
+from steadyrun._format import Manifest, Meta, Phase, as_plain
 from steadyrun._session import _positions, _provenance
 from steadyrun._session._attempt import Attempt
 from steadyrun._session._history import History
@@ -22,6 +22,7 @@ from steadyrun._session._scores import Scores
 from steadyrun._session._seeds import Seeds
 from steadyrun._tracking import DATA, DDP, Registry, wrappers_of
 from steadyrun.checkpoint import Checkpoints
+from steadyrun.errors import ChangeError
 
 
 class Entry:
@@ -90,7 +91,9 @@ class Entry:
     def enter(self, loop: Loop, *, is_finished: bool) -> Meta | None:
         """Put `loop` where the stored run was in it, and return that checkpoint's meta."""
         resume = self.begin_resume()
-        if (meta := resume.enter(loop)) is not None:
+        with seeding.preserved(self._attempt.device):  # the script may draw before it iterates
+            meta = resume.enter(loop)
+        if meta is not None:
             self._history.load(meta)
             self._scores.load(meta)
             self._saver.step = meta.step
@@ -105,8 +108,20 @@ class Entry:
                 self.settle(loop)
         return meta
 
+    def go_back(self, loop: Loop, target: Manifest) -> None:
+        """After a rollback: enter `loop` again. Raises ChangeError if only a new process can."""
+        (resume := self.begin_resume()).go_back(target)
+        if resume.stored(loop.number) is None:
+            raise ChangeError("That checkpoint is from before this loop.")
+        if not all(self._team.exchange(loop.start_over())):
+            raise ChangeError("The loader's sampler holds an iterator, which cannot go back.")
+        if loop.plan.data is not None:
+            self._connect(loop, loop.plan.data)
+        self.enter(loop, is_finished=False)
+
     def enter_pass(self, loop: Loop, data: Data, cap: int | None) -> None:
-        self._connect(loop, data, cap)
+        with seeding.preserved(self._attempt.device):
+            self._connect(loop, data, cap)
         self._share_out(loop, self.begin_resume())
 
     def _share_out(self, loop: Loop, resume: Resume) -> None:

@@ -34,6 +34,9 @@ def leave(session: Session, error: BaseException | None) -> None:
         try:
             signal = _finish(session)
         except BaseException as failure:
+            if session.stopped_by:  # for a rollback
+                leave(session, failure)
+                raise
             _leave_alone(session, failure)
             if isinstance(failure, Exception) or failure is not session.failure:
                 raise

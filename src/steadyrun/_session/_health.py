@@ -31,7 +31,7 @@ class Health:
         self._at_first = {} if set(found.values()) == {_NAN} else found
 
     def check_for(
-        self, snapshot: Snapshot, step: int, healthy: Callable[[], int | None], prefix: str = ""
+        self, snapshot: Snapshot, step: int, advice: Callable[[int], str], prefix: str = ""
     ) -> Callable[[Sequence[Leaf]], None]:
         """Call this before `snapshot` is copied. The check reads the copy, in the background."""
         keys, at_first = self._weights_in(snapshot), self._at_first
@@ -40,7 +40,7 @@ class Health:
             for leaf in leaves:
                 name = leaf.key.removeprefix(prefix)
                 if leaf.key in keys and (worst := _worst(leaf.tensor)) > at_first.get(name, 0):
-                    raise _diverged(name, worst, step, healthy())
+                    raise _diverged(name, worst, step, advice(step))
 
         return check
 
@@ -80,11 +80,8 @@ def _worst(tensor: torch.Tensor) -> int:
     return _NAN if highest > infinity else _INFINITE * (highest == infinity)
 
 
-def _diverged(name: str, worst: int, step: int, healthy: int | None) -> DivergedError:
-    kept = f"The last healthy checkpoint is that of step {healthy}, and a rerun goes on from it."
+def _diverged(name: str, worst: int, step: int, advice: str) -> DivergedError:
     return DivergedError(
         f"Training has diverged: at step {step}, {name} holds "
-        f"{'NaN' if worst == _NAN else 'an infinity'}, so that step is not saved. "
-        f"{'The run has no checkpoint yet.' if healthy is None else kept} To take another way, "
-        "change a setting such as the learning rate or the seed, and name it in allow_change."
+        f"{'NaN' if worst == _NAN else 'an infinity'}, so that step is not saved. {advice}"
     )

@@ -82,7 +82,9 @@ class Loop:
         self.in_epoch = False  # between the begin and the end of a nested epoch
         self.has_pass = False  # and its inner loop has been entered
         self.pass_has_begun = False
-        self._cap: int | None = None
+        # A rollback has gone to an earlier epoch, and the script has yet to come out of this one.
+        self.is_abandoned = False
+        self.cap: int | None = None
         self._batches: Iterator[Step] | None = None
 
     def as_phase(self) -> Phase:
@@ -160,9 +162,9 @@ class Loop:
 
     def length_of_pass(self) -> int | None:
         if self.feed is None:
-            return self._cap
+            return self.cap
         whole = self.feed.steps_per_epoch
-        return whole if whole is None or self._cap is None else min(whole, self._cap)
+        return whole if whole is None or self.cap is None else min(whole, self.cap)
 
     def length(self) -> int | None:
         """The steps of the whole of a flat loop, wherever it stands."""
@@ -177,7 +179,7 @@ class Loop:
             if feed is not None:
                 feed.follow(self.feed)
             self.feed.close()
-        self.data, self.feed, self._cap, self.has_pass = data, feed, cap, self.is_nested
+        self.data, self.feed, self.cap, self.has_pass = data, feed, cap, self.is_nested
         facts = feed.facts if feed else {"dataset_length": None, "batch_size": None}
         self.settings = {"accumulate": data.accumulate or 1, **facts}
         if data.microbatches is not None:
@@ -185,7 +187,7 @@ class Loop:
 
     def advance(self) -> Step | None:
         """Take the next step of the loop, or in a nested one, of this epoch."""
-        if self.is_nested and self._cap is not None and (self.epoch_steps or 0) >= self._cap:
+        if self.is_nested and self.cap is not None and (self.epoch_steps or 0) >= self.cap:
             return None
         step = self._read() if self.feed else self._number()
         if step is not None:
@@ -194,7 +196,7 @@ class Loop:
             self.index = 0 if step.epoch_start else self.epoch_steps
             self.epoch_steps = None if self.index is None else self.index + 1
             if self.is_nested:
-                step.epoch_end |= self.epoch_steps == self._cap
+                step.epoch_end |= self.epoch_steps == self.cap
             elif self.feed and step.epoch_end:
                 self.epochs_done, self.epoch_steps = self.epochs_done + 1, 0
         return step
@@ -235,6 +237,13 @@ class Loop:
         self.step -= self.current is not None
         self.current, self.in_epoch = None, False
         self.close()
+
+    def start_over(self) -> bool:
+        """For a rollback: be as on entry, loaders too. False if they cannot be put back."""
+        feed, self.feed, self.data, self._batches = self.feed, None, None, None
+        self.current, self.ended_by, self.is_abandoned = None, None, False
+        self.in_epoch = self.has_pass = self.pass_has_begun = False
+        return feed is None or feed.rewind()
 
     def release(self) -> None:
         """Let go of the loaders, and end their workers."""

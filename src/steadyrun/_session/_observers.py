@@ -21,6 +21,7 @@ class _Sinks(Observer):
     _sinks: Sinks | None = None
 
     def history_opened(self, step: int, newest: Row | None) -> None:
+        self.close()  # after a rollback, it comes a second time
         self._sinks = Sinks(self.session.options.log_to, self.session.options.dir, step, newest)
 
     def reported(self, rows: list[Row]) -> None:

@@ -62,6 +62,7 @@ class Options:
     watchdog: float | None
     data_mesh: object = None
     heeds_slurm: bool = True  # whether the job's time limit stops the run
+    may_roll_back: bool = True  # whether run.rollback() takes effect
     is_rehearsal: bool = False  # nothing of it may reach the user's files or services
 
 

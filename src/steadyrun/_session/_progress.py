@@ -46,6 +46,9 @@ class Progress(Observer):
             if self._is_terminal:
                 self._live = _live_display()
 
+    def history_opened(self, step: int, newest: Row | None) -> None:
+        self._latest, self._seen = {}, (time.monotonic(), step)  # a rollback goes back
+
     def reported(self, rows: list[Row]) -> None:
         for row in rows:
             self._latest |= row

@@ -54,6 +54,14 @@ class Resume:
         self._restored: int | None = None  # the phase whose objects are in place
         self.position: Position | None = None  # of the nested loop that was entered last
         self._unclaimed: list[Position] = []  # of nested loops before it
+        self.has_gone_back = False  # so the objects have been trained past the checkpoint
+
+    def go_back(self, manifest: Manifest) -> None:
+        """After a rollback, `manifest` is the newest. The loop is then entered again."""
+        self._newest, self.meta, self.phases = manifest, manifest.run, [*manifest.run.phases]
+        self.changes = self._changes_since(manifest.run)
+        self._opened = self._restored = self.position = None
+        self.has_gone_back = True
 
     def _changes_since(self, meta: Meta) -> list[Change]:
         seeds = {"seed": meta.seeding.seed}, {"seed": self._found.seeding.seed}
@@ -84,6 +92,8 @@ class Resume:
             allowed = [*self._allowed, *waived]
             self._note(index, self._on_all(lambda: self._registry.restore(reader, causes, allowed)))
             self._restored = index
+            if self.has_gone_back:
+                self._team.on_all(lambda: self._registry.refuse_leftovers(reader))
 
     def reader(self, index: int) -> Reader | None:
         """Of the newest checkpoint, or for a finished phase, of its last."""
@@ -216,6 +226,8 @@ class Resume:
         )
 
     def _check_settings(self, loop: Loop, stored: Phase) -> None:
+        if self.has_gone_back:  # this script has trained on from there with them
+            return
         changes = list(changes_between(stored.settings, loop.settings, "run."))
         newer = self._found.meta.phases[loop.number :] if self._found.meta else []
         accepted = (newer or [stored])[0].settings  # those differ if the newest was damaged

@@ -15,6 +15,7 @@ from steadyrun._session._health import Health
 from steadyrun._session._history import History
 from steadyrun._session._options import Options
 from steadyrun._session._scores import Scores
+from steadyrun._session._way_out import way_out
 from steadyrun._tensors import Leaf, Snapshot, fingerprint
 from steadyrun._tracking import Registry
 from steadyrun.checkpoint import Checkpoints, Save
@@ -59,7 +60,7 @@ class Saver:
         """It shares memory with the state, so commit it inside the block."""
         scored = self._scores.scored_weights()
         with self._registry.snapshot(ours, prefix) as snapshot:
-            check = self._health.check_for(snapshot, step, self._healthy_step, prefix)
+            check = self._health.check_for(snapshot, step, self._advice, prefix)
             yield Capture(snapshot, self._registry.kinds(), check, scored)
 
     def hold(self, step: int, ours: dict[str, Any]) -> Capture:
@@ -136,5 +137,6 @@ class Saver:
                 error,
             )
 
-    def _healthy_step(self) -> int | None:
-        return self._checkpoints.newest.step if self._checkpoints.newest else None
+    def _advice(self, step: int) -> str:
+        newest = self._checkpoints.newest
+        return way_out(self._options.dir, newest.step if newest else None, step)

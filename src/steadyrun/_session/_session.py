@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NoReturn
 
 from steadyrun import console, dist
 from steadyrun._data import Step
@@ -25,6 +25,7 @@ from steadyrun._session._observer import Broadcast, Observer
 from steadyrun._session._options import Options
 from steadyrun._session._parallel import Parallel
 from steadyrun._session._resume import Resume
+from steadyrun._session._rollbacks import Rollbacks
 from steadyrun._session._saver import Capture, Saver
 from steadyrun._session._scores import Scores
 from steadyrun._session._seeds import Seeds
@@ -81,6 +82,7 @@ class Session:
             self._micro,
             self._replaying,
         )
+        self._rollbacks = Rollbacks(attempt, self.checkpoints)
         saving[home := options.dir.resolve()] = self
         cleanup.callback(saving.pop, home, None)
 
@@ -162,6 +164,8 @@ class Session:
 
     def log(self, values: Mapping[str, Any]) -> None:
         loop, pending = self.loop, self.history.pending
+        if loop is not None and loop.is_abandoned:
+            return
         if loop is None or self._held or (loop.current is None and not loop.in_epoch):
             pending.add(self.step, values, replace=True)
             if self.team.size == 1 and self.history.is_open:
@@ -231,6 +235,7 @@ class Session:
             wishes.save |= earlier.save
             wishes.keep |= earlier.keep
             wishes.finish |= earlier.finish
+            wishes.rollback |= earlier.rollback
         is_first = not loop.has_begun
         loop.has_begun = self.signals.in_loop = True
         if is_first:
@@ -246,16 +251,20 @@ class Session:
 
     def begin_step(self, loop: Loop) -> Step | None:
         """None if the loop is over, or in a nested one, this epoch's pass."""
-        if loop.current is not None or loop.is_over or (step := loop.advance()) is None:
-            return None
-        if step.epoch_start:
-            self.history.begin_epoch(loop.step - 1)
-        self._means = None
-        self._seeds.next_step()
-        if self.history.is_exact:
-            self._micro.begin_step(loop, step)
-        self.events.step_began()
-        return step
+        while loop.current is None and not (loop.is_over or loop.is_abandoned):
+            if (step := loop.advance()) is None:
+                break
+            if step.epoch_start:
+                self.history.begin_epoch(loop.step - 1)
+            self._means = None
+            self._seeds.next_step()
+            if self.history.is_exact:
+                self._micro.begin_step(loop, step)
+            self.events.step_began()
+            if not self._rollbacks.skips(loop.step):
+                return step
+            self.end_step(loop)  # as if the script's part of it began with `continue`
+        return None
 
     def end_step(self, loop: Loop) -> None:
         step = loop.current
@@ -263,7 +272,9 @@ class Session:
             return
         self.events.step_ending()
         agreed = self._agree(loop, meets=step.epoch_end and self.scores.best is not None)
-        if loop.is_nested and agreed.finish:  # but the code after the pass belongs to this step
+        if agreed.rollback:
+            self._roll_back(loop)
+        elif loop.is_nested and agreed.finish:  # but the code after the pass belongs to this step
             self.wishes.save, self.wishes.keep, self.wishes.finish = agreed.save, agreed.keep, True
             step.epoch_end = True
         else:
@@ -334,7 +345,7 @@ class Session:
             "finishing": self._agreement.finishing,
         }
 
-    def _stop(self, reason: str) -> None:
+    def _stop(self, reason: str) -> NoReturn:
         self._pause()
         self.checkpoints.wait(last=True)
         self.stopped_by = reason
@@ -370,6 +381,8 @@ class Session:
             self._entry.enter_pass(loop, data, cap)
             self._seeds.count_from(loop.step + 1)
         except SteadyrunError as error:
+            if isinstance(error, ChangeError) and self.resume and self.resume.has_gone_back:
+                self._start_again(str(error))
             self.fail(error)
             raise
         self._entry.settle(loop)
@@ -387,6 +400,8 @@ class Session:
     def end_epoch(self, loop: Loop, *, keep_place: bool = False) -> None:
         """With `keep_place`, a loop that finishes here can be reopened within this epoch."""
         self._raise_any_failure()
+        if loop.is_abandoned:  # once more, to undo what the rest of this epoch's code did
+            return self._go_back(loop)
         if loop.epoch_steps and not loop.has_pass:
             raise ChangeError(
                 f"The run in {self.options.dir} stopped within epoch {loop.epoch}, but this time "
@@ -404,13 +419,69 @@ class Session:
         # All ranks are here, so one rank's finish() need not wait for another step.
         agreed.finish |= self._agreement.finishing
         self._agreement.finishing = False
-        self._act(loop, agreed)
+        if agreed.rollback:
+            self._roll_back(loop)
+        else:
+            self._act(loop, agreed)
 
     def _take_own_step(self, loop: Loop) -> None:
         if not loop.epoch_steps:
             self.history.begin_epoch(loop.step)
         loop.take_own_step()
         self._seeds.count_from(loop.step + 1)
+
+    # Rolling back.
+
+    def ask_to_roll_back(self, steps: int) -> None:
+        loop = self.loop
+        if not self.options.may_roll_back or (loop is not None and loop.is_abandoned):
+            return
+        if loop is None or self.current is None:
+            raise UsageError(
+                "run.rollback() counts back from the step in progress, and there is none. Call it "
+                "inside run.steps, or after an inner loop."
+            )
+        self._rollbacks.ask(loop.step, steps)
+        self.wishes.rollback = True
+
+    def _roll_back(self, loop: Loop) -> None:
+        """In place of closing the step."""
+        epochs_done, data, cap = loop.epochs_done, loop.data, loop.cap
+        is_in_pass = loop.in_epoch
+        self._record_rollback(loop)
+        if loop.plan.its_limits is not None:
+            self._start_again("A trainer's loop cannot be entered twice.")
+        self._go_back(loop)
+        if is_in_pass and data is not None:
+            loop.in_epoch = True
+            if loop.epochs_done == epochs_done and loop.epoch_steps:
+                self.enter_pass(loop, data, cap)
+            else:  # only the script can leave this epoch, through the code after its inner loop
+                loop.is_abandoned = loop.has_pass = True
+            loop.pass_has_begun = True
+
+    def _record_rollback(self, loop: Loop) -> None:
+        self.history.flush()  # so that these rows are set aside too
+        self._rollbacks.commit(loop.step)
+        meta = self._rollbacks.target.run
+        loop.step, loop.current = meta.step, None
+        self.history.open(meta)
+
+    def _go_back(self, loop: Loop) -> None:
+        self._micro.pause()
+        self.wishes, self._agreement, self._means = Wishes(), Agreement(self.team), None
+        self.scores.forget_step()
+        try:
+            self._entry.go_back(loop, self._rollbacks.target)
+        except ChangeError as error:
+            self._start_again(str(error))
+        self._agreement.finishing = self._rollbacks.target.run.finishing
+        self._seeds.count_from(loop.step + 1)
+
+    def _start_again(self, why: str) -> NoReturn:
+        """The folder is rolled back, so a rerun gets there."""
+        console.warn("The rollback needs a new process. %s", why.partition("\n")[0])
+        self._stop("rollback")
 
     # Leaving a loop.
 
@@ -472,11 +543,16 @@ class Session:
         held, self._held = self._held, None
         if not isinstance(held, Capture):
             raise held or self.failure or AssertionError
+        if loop.is_abandoned:
+            self._start_again("The script has left its loop.")
         self._entry.settle(loop)
         if early := self.history.pending.values.pop(loop.step + 1, None):
             self.history.pending.values.setdefault(loop.step, {}).update(early)
         later, self.wishes = self.wishes, self._held_wishes
         agreed, self.wishes = self._agree(loop, meets=True, left=True), later
+        if agreed.rollback:
+            self._record_rollback(loop)
+            self._start_again("The script has left its loop.")
         self._agreement.finishing, loop.in_epoch, loop.current = False, False, None
         loop.ended_by = "limit" if loop.is_at_limit else "break"
         self.saver.make_way()

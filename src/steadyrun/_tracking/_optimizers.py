@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
+from steadyrun import _torch_private
 from steadyrun._changes import Change
 from steadyrun._format import Place
 from steadyrun._tensors import is_lazy
@@ -116,6 +117,7 @@ class OptimizerAdapter(Adapter):
         self._in_new_layout = {id(p) for p, old in pairs if old != self._built_strides.get(id(p))}
         stored.read_extras(self._parameter_at)
         self._take_state(stored)
+        _torch_private.note_stepped(self.optimizer)
         self._attributes.restore(stored)
         self.applied.start_over(are_kept=notes["keeps_gradients"])
 

@@ -32,7 +32,7 @@ from steadyrun._tracking._trainable import TrainableAdapter
 from steadyrun._tracking._zero import ZeroAdapter
 from steadyrun.checkpoint import Reader
 from steadyrun.dist import Team
-from steadyrun.errors import StateError, UsageError
+from steadyrun.errors import ChangeError, StateError, UsageError
 
 # The first that accepts an object adapts it.
 _ADAPTERS: list[type[Adapter]] = [
@@ -255,6 +255,20 @@ class Registry:
                 self._warned.add(warning)
                 console.warn("%s", warning)
         return restore.changes
+
+    def refuse_leftovers(self, reader: Reader) -> None:
+        """After a restore of objects that had trained on.
+
+        What was still as built is not in the checkpoint, so a later change in place has stayed.
+        """
+        records = reader.read(NOTES, device=self._device)
+        for name, adapter in self._objects.items():
+            if name in records and isinstance(adapter, (ModuleAdapter, OptimizerAdapter)):
+                then, now = records[name]["notes"]["attributes"], adapter.notes()["attributes"]
+                for path in now:
+                    if keys := now[path].keys() - then.get(path, ()):
+                        place = ".".join(filter(None, (name, path, min(keys))))
+                        raise ChangeError(f"{place} has changed in place since the checkpoint.")
 
     def close(self) -> None:
         """Also lets go of the objects, whose device memory the next fold may need."""

@@ -19,6 +19,12 @@ if TYPE_CHECKING:
     from steadyrun.checkpoint._peft import PeftAdapter, peft_adapter
     from steadyrun.checkpoint._reader import Into, Reader
     from steadyrun.checkpoint._recovery import committed, newest_readable
+    from steadyrun.checkpoint._rewind import (
+        rewind,
+        rollback_candidates,
+        rollback_target,
+        rollback_text,
+    )
     from steadyrun.checkpoint._series import remove_checkpoint
     from steadyrun.checkpoint._strip import strip_wrappers
     from steadyrun.checkpoint._weights import load_weights

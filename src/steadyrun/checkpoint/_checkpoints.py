@@ -14,13 +14,22 @@ import msgspec
 
 from steadyrun import console
 from steadyrun._folder import Folder
-from steadyrun._format import Manifest, Meta, as_plain, folder_for, read_manifest, write_manifest
+from steadyrun._format import (
+    Manifest,
+    Meta,
+    Stretches,
+    as_plain,
+    folder_for,
+    read_manifest,
+    write_manifest,
+)
 from steadyrun._tensors import History, Leaf, Snapshot, Staging
 from steadyrun.checkpoint import _recovery
+from steadyrun.checkpoint._rewind import rewind, rollback_candidates, rollback_target
 from steadyrun.checkpoint._series import Standing, remove_checkpoint, surplus
 from steadyrun.checkpoint._writer import commit, save_error
 from steadyrun.dist import Team
-from steadyrun.errors import LockedError, SaveError
+from steadyrun.errors import DivergedError, LockedError, SaveError
 
 _RETRY_AFTER = (0.1, 0.5)  # seconds
 _FAILURES_IN_A_ROW = 3
@@ -61,6 +70,12 @@ class Checkpoints:
     def open(self, folders: list[Path], known: Manifest | None = None) -> Manifest | None:
         """The first of `folders` that is intact, on every rank. One manifest may be `known`."""
         return _recovery.newest_intact(folders, self._team, known)
+
+    def open_before(self, step: int) -> Manifest:
+        """For a rollback, on every rank: the newest intact one that is older than `step`."""
+        self.join()
+        folders = self._team.on_leader(lambda: rollback_candidates(self._run_dir, step - 1))
+        return rollback_target(folders, lambda folder: _recovery.verified(folder, self._team))
 
     def pin(self, step: int) -> None:
         """Never prune this step's checkpoint."""
@@ -116,6 +131,21 @@ class Checkpoints:
             self._refuse_if_taken_over()
             manifest = read_manifest(folder_for(self._run_dir, self.newest.step), shards=False)
             write_manifest(dataclasses.replace(manifest, meta=self.newest))
+
+    def go_back(self, to: Meta, skipped: Stretches, from_step: int) -> None:
+        """On every rank: set aside all that came after `to`, and record what the run leaves out."""
+        if self.fatal is not None and not isinstance(self.fatal, DivergedError):
+            raise self.fatal
+
+        def on_leader() -> None:
+            self._refuse_if_taken_over()
+            if self._folder is not None:
+                rewind(self._folder, to, skipped, from_step, "script")
+
+        self._team.on_leader(on_leader)
+        self.newest, self.fatal, self._history = to, None, History()
+        self.unsaved = {step for step in self.unsaved if step < to.step}
+        self._standings = [standing for standing in self._standings if standing.step <= to.step]
 
     @property
     def writer(self) -> threading.Thread | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,7 +17,7 @@ from steadyrun._format import (
     verify_checkpoint,
 )
 from steadyrun.checkpoint._choice import read_step
-from steadyrun.checkpoint._series import Standing, remove_checkpoint
+from steadyrun.checkpoint._series import Standing, free_name, remove_checkpoint
 from steadyrun.dist import Team
 from steadyrun.errors import DamagedCheckpointError
 
@@ -56,8 +55,7 @@ def newest_intact(folders: list[Path], team: Team, first_look: Manifest | None) 
     causes, known = [], {first_look.folder: first_look} if first_look else {}
     for folder in folders:
         try:
-            root = team.on_leader(lambda: known.get(folder) or _read(folder))  # noqa: B023
-            manifest = _verified(root, team)
+            manifest = verified(folder, team, known.get(folder))
         except DamagedCheckpointError as error:
             causes.append(str(error))
             continue
@@ -68,9 +66,9 @@ def newest_intact(folders: list[Path], team: Team, first_look: Manifest | None) 
     return None
 
 
-def _verified(root: Manifest, team: Team) -> Manifest:
+def verified(folder: Path, team: Team, known: Manifest | None = None) -> Manifest:
     """Each rank reads only its share of the indexes."""
-    found = []
+    root, found = team.on_leader(lambda: known or _read(folder)), []
 
     def verify() -> None:
         found.append(root.with_shards(team.rank, team.size))
@@ -122,9 +120,7 @@ def tidy(run_dir: Path, folders: list[Path], meta: Meta | None) -> list[Standing
 
 def _set_aside(folder: Path) -> None:
     """Move a damaged checkpoint out of the series, where its owner can still salvage it."""
-    suffixes = itertools.chain([""], (f"-{count}" for count in itertools.count(2)))
-    names = (folder.with_name(f"damaged-{folder.name}{suffix}") for suffix in suffixes)
-    target = next(name for name in names if not name.exists())
+    target = free_name(folder.with_name(f"damaged-{folder.name}"))
     folder.rename(target)
     paths.sync_dir(folder.parent)
     console.get_logger().warning("Moved the damaged %s to %s.", folder.name, target)

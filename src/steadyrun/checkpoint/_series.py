@@ -5,6 +5,7 @@ This module imports no torch.
 
 from __future__ import annotations
 
+import itertools
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,6 +34,12 @@ def surplus(oldest_first: Sequence[Standing], keep: int, pinned: set[int]) -> li
     bests = {old.best_of: old.step for old in oldest_first if old.best_of is not None}
     needed = pinned | set(bests.values())
     return [old for old in oldest_first[:-keep] if not old.kept and old.step not in needed]
+
+
+def free_name(wanted: Path) -> Path:
+    """`wanted`, or with a number if that is taken."""
+    others = (wanted.with_stem(f"{wanted.stem}-{count}") for count in itertools.count(2))
+    return next(name for name in itertools.chain([wanted], others) if not name.exists())
 
 
 def remove_checkpoint(folder: Path) -> None:

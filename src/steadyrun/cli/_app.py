@@ -21,6 +21,7 @@ from steadyrun.errors import ConfigError, SteadyrunError
 _COMMANDS = (
     *("check", "sweep"),
     *("ls", "show", "diff", "summary", "plot", "report", "verify"),
+    "rollback",
     *("export", "pull", "push"),
 )
 _SHARED_MODULES = {"pull": "transfer", "push": "transfer"}

@@ -17,7 +17,7 @@ from rich.text import Text
 
 from steadyrun import _report
 from steadyrun._folder import clean_attempts
-from steadyrun._format import Failure
+from steadyrun._format import Failure, stretches_text
 from steadyrun._report import Checkpoint, Summary, format_number, format_setting, format_span
 from steadyrun.cli import _runs
 from steadyrun.cli._output import Json, console, print_json, table, text, warn, wrong_call
@@ -49,6 +49,7 @@ def show(
     damage = [each.problem for each in checkpoints] + [_report.record_problem(found.dir)]
     if as_json:
         details = {"attempts": found.attempts, "checkpoints": list(map(asdict, checkpoints))}
+        details["rollbacks"] = found.rollbacks
         print_json(_runs.describe(found) | details | {"metrics": last, "error": found.error})
     else:
         terminal = console()
@@ -56,6 +57,7 @@ def show(
         sections = {
             "Config": _config(found),
             "Attempts": _attempts(found),
+            "Rollbacks": _rollbacks(found),
             "Checkpoints": _checkpoint_table(found, checkpoints),
             "Metrics": _metrics(found, last, bool(metric), min(terminal.width, _WIDTH)),
             "Error": _error(found.error) if found.error else [],
@@ -112,6 +114,21 @@ def _attempts(run: Summary) -> list[RenderableType]:
     words = run.attempts[-1].get("command") if run.attempts else None
     command = [text(f"$ {shlex.join(words)}", "dim")] if words else []
     return [rows, *_earlier(len(run.attempts)), *command]
+
+
+def _rollbacks(run: Summary) -> list[RenderableType]:
+    rows = table("#", "when", "steps", "skipped", "by", "set aside in", right=("#",))
+    for count, each in list(enumerate(run.rollbacks, 1))[-_ROWS:]:
+        when = _moment(each["time"])
+        rows.add_row(
+            text(count, "dim"),
+            text(f"{when:%b %d %H:%M}" if when else ""),
+            text(f"{each['from_step']:,} → {each['to_step']:,}"),
+            text(stretches_text(each["skipped"]), "yellow"),
+            text(each["by"]),
+            text(each["abandoned"], "dim"),
+        )
+    return [rows, *_earlier(len(run.rollbacks))] if run.rollbacks else []
 
 
 def _moment(stamp: str | None) -> datetime | None:
