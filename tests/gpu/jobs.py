@@ -46,6 +46,15 @@ class Recurrent(nn.Module):
         return self.lstm(x.flatten(2))[0]
 
 
+class OnTwoGpus(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = conv().cuda(0), nn.Linear(4, 4).cuda(1)
+
+    def forward(self, x):
+        return self.second(self.first(x.cuda(0)).cuda(1)).to(x.device)
+
+
 def graphed(device):
     model = nn.Sequential(nn.Flatten(), nn.Linear(768, 64), nn.Dropout(), nn.Linear(64, 4))
     return torch.cuda.make_graphed_callables(model.to(device), (torch.ones(4, 3, 16, 16).cuda(),))
@@ -59,6 +68,7 @@ MODELS = {
     "graphed": graphed,
     "compiled": lambda device: torch.compile(Attention().to(device), dynamic=False),
     "ddp": lambda device: DistributedDataParallel(conv().to(device), bucket_cap_mb=0.01),
+    "ddp on two GPUs": lambda device: DistributedDataParallel(OnTwoGpus(), bucket_cap_mb=0.01),
     "fsdp": lambda device: fully_shard(conv().to(device)),
 }
 

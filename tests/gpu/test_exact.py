@@ -71,9 +71,12 @@ def test_over_nccl_on_every_gpu(tmp_path, model):
     assert_alike(tmp_path)
 
 
-def test_three_ddp_ranks_that_share_a_gpu(tmp_path):
+@pytest.mark.parametrize("model", ["ddp", "ddp on two GPUs"])
+def test_three_ddp_ranks_that_share_the_gpus(tmp_path, model):
+    if model != "ddp" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
     for job, folder in ((jobs.train, "a"), (jobs.stumble, "b")):
-        children = start_ranks(3, jobs.sharing_a_gpu, job, tmp_path / folder, "ddp")
+        children = start_ranks(3, jobs.sharing_a_gpu, job, tmp_path / folder, model)
         assert results(children) == 3 * ["cuda"]
     assert_alike(tmp_path)
 

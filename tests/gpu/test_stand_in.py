@@ -1,6 +1,7 @@
 """The copies off a GPU, with a stand-in that records what a real one would be asked to do."""
 
 import contextlib
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from steadyrun._tensors import _files
 from steadyrun._tensors._snapshot import take_snapshot
 from steadyrun._tensors._staging import Staging
+from steadyrun._tracking import _ddp
 from steadyrun.checkpoint import _writer
 from steadyrun.dist._team import Team
 from steadyrun.metrics._pending import Pending
@@ -29,7 +31,7 @@ def events(monkeypatch):
 
     stream = SimpleNamespace(wait_stream=note("wait for the step"), synchronize=note("sync"))
     runtime = SimpleNamespace(cudaHostRegister=note("pin", 0), cudaHostUnregister=note("unpin"))
-    stand_ins = {"Stream": stream, "cudart": runtime, "current_device": 0}
+    stand_ins = {"Stream": stream, "cudart": runtime, "device": contextlib.nullcontext()}
     for name, result in (stand_ins | {"current_stream": None, "set_device": None}).items():
         monkeypatch.setattr(torch.cuda, name, lambda *args, result=result: result)
     monkeypatch.setattr(torch.cuda, "stream", on_stream)
@@ -60,6 +62,25 @@ def test_one_pinned_block_one_copy_a_tensor_and_one_wait_a_save(events):
     staging.release()
     save = ["wait for the step", "enter", *3 * [("copy_", {"non_blocking": True})], "leave", "sync"]
     assert events == ["pin", *save, *save, "unpin"]
+
+
+def test_a_block_that_is_dropped_is_unpinned_before_it_is_freed(events):
+    staging, snapshot = Staging(), take_snapshot({"a": torch.ones(9)})
+    [leaf] = snapshot.leaves
+    leaf.tensor = leaf.tensor.as_subclass(on_gpu(events))
+    staging.stage(snapshot)
+    weakref.finalize(staging._block, events.append, "free")
+    del snapshot, leaf, staging
+    assert events[-2:] == ["unpin", "free"]
+
+
+def test_ddps_first_passes_are_repeated_in_order_across_devices():
+    parameters = [torch.ones(2, device=name, requires_grad=True) for name in 2 * ["cpu", "meta"]]
+    ready = []
+    for index, parameter in enumerate(parameters):
+        parameter.register_post_accumulate_grad_hook(lambda _, index=index: ready.append(index))
+    _ddp._backward(_ddp._zero_losses(parameters, [(index, False) for index in (1, 2, 0, 3)]))
+    assert ready == [1, 2, 0, 3]
 
 
 def test_logged_values_set_off_in_one_copy_and_are_awaited_a_report_later(events, monkeypatch):

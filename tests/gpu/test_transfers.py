@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 import steadyrun as sr
 from steadyrun import seeding
 from steadyrun._session._progress import Progress
-from steadyrun._tensors import _staging
+from steadyrun._tensors import _staging, take_snapshot
 from tests.run.training import column
 from tests.support.bits import bits
 from tests.support.processes import start
@@ -55,10 +55,20 @@ def test_a_checkpoint_holds_its_own_step_however_late_the_device_is(
                 keep_busy()
                 for count in counts:
                     count.fill_(run.step)
-            assert run._entered.checkpoints._staging._pinned == room
+            block = run._entered.checkpoints._staging._block
+            assert block.is_pinned() if room else block is None
     for step in (1, 2, 3):
         stored = sr.checkpoint.load(tmp_path / f"checkpoints/step-{step:08d}")["counts"]
         assert [count.unique().tolist() for count in stored] == 5 * [[step]]
+
+
+def test_a_block_that_is_dropped_is_no_longer_pinned():
+    staging, snapshot = _staging.Staging(), take_snapshot({"a": torch.ones(2**20, device="cuda")})
+    assert staging.stage(snapshot)
+    [copy] = [leaf.tensor for leaf in snapshot.leaves]
+    assert copy.is_pinned()
+    del staging
+    assert not copy.is_pinned() and copy.sum() == 2**20
 
 
 def test_a_restore_comes_after_the_kernels_that_build_the_model(tmp_path):
@@ -141,6 +151,18 @@ def test_the_devices_generator_is_reseeded_and_preserved():
     drawn = sr.predict(lambda x: torch.rand(len(x), device=device), DataLoader(range(5), 2))
     assert (drawn.device, len(drawn.unique())) == (device, 5)
     assert torch.equal(torch.rand(4, device=device), expected)
+
+
+def test_reseeding_decides_cudnns_recurrent_dropout():
+    device = sr.dist.init()
+    lstm, x = nn.LSTM(8, 8, num_layers=2, dropout=0.5).to(device), torch.ones(5, 8, device=device)
+
+    def two_passes(step):
+        seeding.reseed(seeding.derive(step), device)
+        return [lstm(x)[0].tolist() for _ in range(2)]
+
+    first, other, again = map(two_passes, (1, 2, 1))
+    assert first == again != other and first[0] != first[1]
 
 
 def test_the_helpers_see_the_device():

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import mmap
+import os
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -23,7 +26,7 @@ class Staging:
     def __init__(self, ranks_on_host: int = 1) -> None:
         self._ranks_on_host = ranks_on_host
         self._block: torch.Tensor | None = None
-        self._pinned = False
+        self._unpin: weakref.finalize[Any, Staging] | None = None
         self._layout: list[tuple[torch.dtype, torch.Size]] = []
         self._buffers: list[torch.Tensor] = []
 
@@ -51,9 +54,9 @@ class Staging:
         return True
 
     def release(self) -> None:
-        if self._pinned and self._block is not None:
-            torch.cuda.cudart().cudaHostUnregister(self._block.data_ptr())
-        self._block, self._pinned, self._layout, self._buffers = None, False, [], []
+        if self._unpin is not None:
+            self._unpin()
+        self._block, self._unpin, self._layout, self._buffers = None, None, [], []
 
     def _lay_out(self, tensors: list[torch.Tensor]) -> bool:
         sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
@@ -64,8 +67,11 @@ class Staging:
             if needed * self._ranks_on_host > 0.8 * available_memory():
                 return False
             self._block = _allocate(needed)
-            if any(tensor.is_cuda for tensor in tensors):
-                self._pinned = _pin(self._block, torch.cuda.current_device())
+            gpu = next((tensor.get_device() for tensor in tensors if tensor.is_cuda), None)
+            if gpu is not None and _pin(self._block, gpu):
+                # CUDA would take whatever gets a freed block's address for the pinned pages.
+                self._unpin = weakref.finalize(self, _unpin, self._block, gpu, os.getpid())
+                self._unpin.atexit = False
         self._buffers, start = [], 0
         for tensor, size in zip(tensors, sizes, strict=True):
             memory = self._block[start : start + tensor.nbytes]
@@ -96,6 +102,12 @@ def _pin(block: torch.Tensor, device: int) -> bool:
     # CUDA keeps a failure as the thread's last error, which the next kernel launch would raise.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(register).result()
+
+
+def _unpin(block: torch.Tensor, device: int, pid: int) -> None:
+    if os.getpid() == pid:  # a forked worker cannot use CUDA
+        with torch.cuda.device(device):  # another thread would make a context on the first GPU
+            torch.cuda.cudart().cudaHostUnregister(block.data_ptr())
 
 
 def available_memory(root: Path = Path("/")) -> float:

@@ -81,10 +81,10 @@ class Wrapper:
             try:
                 for order in state["passes"]:
                     self._set_gradients([None] * len(gradients))
-                    self.ddp.module = _StandIn(partial(_zero_loss, self._parameters, order))
+                    self.ddp.module = _StandIn(partial(_zero_losses, self._parameters, order))
                     self.ddp.require_forward_param_sync = False
                     with torch.enable_grad():
-                        self.ddp(torch.zeros(())).backward()
+                        _backward(self.ddp(torch.zeros(())))
             finally:
                 self.ddp.module = module
                 self._set_gradients(gradients)
@@ -97,20 +97,26 @@ class Wrapper:
 
 
 class _StandIn(torch.nn.Module):
-    def __init__(self, loss: Callable[[], torch.Tensor]) -> None:
+    def __init__(self, losses: Callable[[], list[torch.Tensor]]) -> None:
         super().__init__()
-        self._loss = loss
+        self._losses = losses
 
-    def forward(self, _: torch.Tensor) -> torch.Tensor:
-        return self._loss()
+    def forward(self, _: torch.Tensor) -> list[torch.Tensor]:
+        return self._losses()
 
 
-def _zero_loss(parameters: list[torch.nn.Parameter], order: Pass) -> torch.Tensor:
+def _zero_losses(parameters: list[torch.nn.Parameter], order: Pass) -> list[torch.Tensor]:
+    """One for each parameter, since they may be on several devices."""
     terms = []
     for index, sparse in reversed(order):  # autograd runs the newest node first
         used: torch.Tensor = parameters[index]
         if sparse:
             first_row = torch.zeros(1, dtype=torch.long, device=used.device)
             used = torch.nn.functional.embedding(first_row, used, sparse=True)
-        terms.append(used.sum().real.float())
-    return torch.stack(terms).sum() * 0
+        terms.append(used.sum().real.float() * 0)
+    return terms
+
+
+def _backward(losses: list[torch.Tensor]) -> None:
+    with torch.autograd.set_multithreading_enabled(False):  # or each GPU's thread has its own order
+        torch.autograd.backward(losses)
