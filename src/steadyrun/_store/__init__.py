@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from steadyrun._store._address import open_store
     from steadyrun._store._folder import FolderStore
     from steadyrun._store._rsync import check_host, rsync_copy
+    from steadyrun._store._ssh import SshStore
     from steadyrun._store._store import TRANSIT, Progress, Stat, Store, folders_above, unwatched
 else:
     __getattr__, __dir__ = lazy_names(__name__)

@@ -3,6 +3,8 @@
 rsync expands wildcards in remote arguments even with `--secluded-args`, and versions before 3.2.4
 pass them to the remote shell unquoted. So no name is an argument: the remote shell changes into
 the quoted folder, and the names travel in a list.
+
+Only options that macOS's rsync has are used, be it 2.6.9 or openrsync.
 """
 
 import os
@@ -18,8 +20,13 @@ from steadyrun.errors import CommandError
 from steadyrun.paths import StrPath
 
 _HOST = re.compile(r"(\w[\w.@-]*@)?(\w[\w.+-]*|\[[0-9A-Fa-f:.]+\])")
-_VANISHED = 24  # rsync's status when a file was deleted between being listed and being sent
+_PARTIAL = 23  # rsync's status when some files were not sent, as when a name is not there
+_VANISHED = 24  # and when a file was deleted between being listed and being sent
+_COMPLAINT = re.compile(r"^(?:rsync: |ERROR: |rsync\(\d+\): error: ).*", re.MULTILINE)
+_NOT_THERE = re.compile(r".* link_stat .* \(2\)")  # ENOENT, in any language
 _NO_FOLDER = "steadyrun-found-no-folder"
+# openrsync drops the quotes in an --rsync-path, so we call ssh ourselves, in place of its `rsync`.
+_RSH = r"""--rsh=sh -c 'shift; eval "exec $_STEADYRUN_SSH \"\$@\""'"""
 
 Watch = Callable[[str], object]  # gets each line of output as it comes
 
@@ -48,19 +55,21 @@ def rsync_copy(
     local_dir: StrPath,
     options: Sequence[str],
     watch: Watch | None = None,
+    *,
+    missing_ok: bool = False,
 ) -> None:
     """Copy files and folders from or to `host`. Their names are relative to both folders.
 
     Copying to it makes `remote_dir` if need be.
     """
     folder = quote_folder(remote_dir)
-    here, there = os.path.join(os.path.abspath(local_dir), ""), f"{host}:."
+    here, there = os.path.join(os.path.abspath(local_dir), ""), "there:."
     if way == "to":
         prepare, ends = f"mkdir -p {folder}", [here, there]
     else:  # dash's cd would not say why it failed
         prepare, ends = f"ls -d {folder} >/dev/null", [there, here]
     with _listed(names) as selection:
-        _rsync(host, f"{prepare} && cd {folder}", [*selection, *options, *ends], watch)
+        _rsync(host, f"{prepare} && cd {folder}", [*selection, *options, *ends], watch, missing_ok)
 
 
 def listing(host: str, remote_dir: str, names: Iterable[str]) -> list[str]:
@@ -70,8 +79,8 @@ def listing(host: str, remote_dir: str, names: Iterable[str]) -> list[str]:
     enter = f"test -e {folder} || echo {_NO_FOLDER} >&2; cd {folder}"
     try:
         with _listed(names) as selection:
-            options = [*selection, "--list-only", "--ignore-missing-args"]
-            _rsync(host, enter, [*options, f"{host}:.", "."], lines.append)
+            arguments = [*selection, "--list-only", "there:.", "."]
+            _rsync(host, enter, arguments, lines.append, missing_ok=True)
     except CommandError as error:
         if _NO_FOLDER not in str(error):
             raise
@@ -80,16 +89,16 @@ def listing(host: str, remote_dir: str, names: Iterable[str]) -> list[str]:
 
 def run_there(host: str, remote_dir: str, script: str) -> list[str]:
     """The output of a shell script that runs in `remote_dir`, by the ssh that rsync would use."""
-    check_host(host)
-    ssh, lines = shlex.split(os.environ.get("RSYNC_RSH") or "ssh"), list[str]()
-    command = _in_sh(f"cd {quote_folder(remote_dir)} && {script}")
-    _run(host, [*ssh, host.replace("[", "").replace("]", ""), command], lines.append)
+    lines = list[str]()
+    _run(host, _ssh(host, f"cd {quote_folder(remote_dir)} && {script}"), lines.append)
     return lines
 
 
-def _in_sh(script: str) -> str:
-    """The login shell may be tcsh or fish."""
-    return shlex.join(["sh", "-c", script, "sh"])
+def _ssh(host: str, script: str) -> list[str]:
+    check_host(host)
+    ssh = shlex.split(os.environ.get("RSYNC_RSH") or "ssh")
+    in_sh = shlex.join(["sh", "-c", script, "sh"])  # the login shell may be tcsh or fish
+    return [*ssh, host.replace("[", "").replace("]", ""), in_sh]
 
 
 @contextmanager
@@ -102,15 +111,23 @@ def _listed(names: Iterable[str]) -> Iterator[list[str]]:
         yield ["--from0", f"--files-from={path}"]
 
 
-def _rsync(host: str, enter: str, arguments: Sequence[str], watch: Watch | None) -> None:
-    check_host(host)
-    there = _in_sh(f'{enter} && exec rsync "$@"')
-    command = ["rsync", "--recursive", "--times", "--no-human-readable", f"--rsync-path={there}"]
-    harmless = [_VANISHED] if "--ignore-missing-args" in arguments else []
-    _run(host, [*command, *arguments], watch, harmless)
+def _rsync(
+    host: str, enter: str, arguments: Sequence[str], watch: Watch | None, missing_ok: bool
+) -> None:
+    ssh = shlex.join(_ssh(host, f'{enter} && exec rsync "$@"'))
+    command = ["rsync", "--recursive", "--times", _RSH, *arguments]
+    _run(host, command, watch, missing_ok, _STEADYRUN_SSH=ssh)
 
 
-def _run(host: str, words: list[str], watch: Watch | None, harmless: Sequence[int] = ()) -> None:
+def _only_lacks_files(status: int, said: str) -> bool:
+    complaints = _COMPLAINT.findall(said)
+    are_harmless = bool(complaints) and all(map(_NOT_THERE.fullmatch, complaints))
+    return status == _VANISHED or (status == _PARTIAL and are_harmless)
+
+
+def _run(
+    host: str, words: list[str], watch: Watch | None, missing_ok: bool = False, **variables: str
+) -> None:
     """Unlike `shell.run`, this shows output as it comes, and keeps names that are not UTF-8."""
     with tempfile.TemporaryFile() as errors:
         try:
@@ -119,7 +136,7 @@ def _run(host: str, words: list[str], watch: Watch | None, harmless: Sequence[in
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=errors,
-                env=os.environ | {"TZ": "UTC0"},
+                env=os.environ | variables | {"TZ": "UTC0"},
             )
         except OSError as error:
             raise CommandError(
@@ -133,9 +150,8 @@ def _run(host: str, words: list[str], watch: Watch | None, harmless: Sequence[in
             except BaseException:
                 process.terminate()
                 raise
-        if process.returncode not in (0, *harmless):
-            errors.seek(0)
-            raise CommandError(
-                f"{os.path.basename(words[0])} to {host} failed with status {process.returncode}:"
-                f"\n{errors.read().decode(errors='replace').strip()}"
-            )
+        errors.seek(0)
+        status, said = process.returncode, errors.read().decode(errors="replace").strip()
+    if status and not (missing_ok and _only_lacks_files(status, said)):
+        program = os.path.basename(words[0])
+        raise CommandError(f"{program} to {host} failed with status {status}:\n{said}")

@@ -10,17 +10,19 @@ import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
 from steadyrun._store import _rsync
 from steadyrun._store._rsync import rsync_copy
 from steadyrun._store._store import Advance, Stat, Store, folders_above
 
-# A live run deletes files at any moment. Modes follow the umask, whatever they are at the source.
-_OPTIONS = ["--ignore-missing-args", "--ignore-times", "--omit-dir-times", "--chmod=ugo=rwX"]
+# Modes follow the umask, whatever they are at the source.
+_OPTIONS = ["--ignore-times", "--omit-dir-times", "--chmod=ugo=rwX"]
 # With %b in it, rsync prints the line when the file has moved, and not before.
 _OPTIONS += ["--out-format=%i %l %b"]
 _MOVED = re.compile(r"[<>]f\S* +(\d+) ")
-_LISTED = re.compile(r"([^d])\S{9} +(\d+) (\d+/\d+/\d+ \d+:\d+:\d+) (.*)")
+# rsync 3 groups a size's digits as the locale does, and openrsync leaves a size of 0 blank.
+_LISTED = re.compile(r"([^d])\S{9} +([\d,.]*) (\d+/\d+/\d+ \d+:\d+:\d+) (.*)")
 _NAMES_A_COMMAND = 200
 
 
@@ -39,16 +41,14 @@ class SshStore(Store):
             if match := _LISTED.fullmatch(line):
                 kind, size, modified, name = match.groups()
                 seconds = calendar.timegm(time.strptime(modified, "%Y/%m/%d %H:%M:%S"))
-                found[_unescape(name)] = Stat(int(size), seconds, kind == "-")
+                found[_unescape(name)] = Stat(_number(size), seconds, kind == "-")
         return found
 
     def get(self, names: Sequence[str], local: Path, advance: Advance) -> None:
-        if names:
-            rsync_copy("from", self._host, self._folder, names, local, _OPTIONS, _watcher(advance))
+        self._copy("from", names, local, advance)
 
     def put(self, names: Sequence[str], local: Path, advance: Advance) -> None:
-        if names:
-            rsync_copy("to", self._host, self._folder, names, local, _OPTIONS, _watcher(advance))
+        self._copy("to", names, local, advance)
 
     def sync(self, names: Sequence[str]) -> None:
         # rsync's own --fsync is newer than many clusters' rsync, and leaves the folders out.
@@ -63,6 +63,13 @@ class SshStore(Store):
 
     def now(self) -> float:
         return float(self._run("date +%s")[-1])
+
+    def _copy(
+        self, way: Literal["from", "to"], names: Sequence[str], local: Path, advance: Advance
+    ) -> None:
+        if names:  # of which a live run may delete any, at any moment
+            ends = self._host, self._folder, names, local
+            rsync_copy(way, *ends, _OPTIONS, _watcher(advance), missing_ok=True)
 
     def _run(self, script: str) -> list[str]:
         return _rsync.run_there(self._host, self._folder, script)
@@ -80,6 +87,10 @@ def _batches(names: Iterable[str]) -> Iterator[str]:
     words = [f"./{name}" for name in names]
     for start in range(0, len(words), _NAMES_A_COMMAND):
         yield shlex.join(words[start : start + _NAMES_A_COMMAND])
+
+
+def _number(size: str) -> int:
+    return int(re.sub(r"\D", "", size) or 0)
 
 
 def _unescape(name: str) -> str:

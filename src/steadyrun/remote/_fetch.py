@@ -4,7 +4,7 @@ import os
 import tempfile
 from pathlib import PurePath, PurePosixPath
 
-from steadyrun._store import check_host, rsync_copy
+from steadyrun._store import SshStore, check_host, rsync_copy
 from steadyrun.errors import CommandError
 from steadyrun.paths import Path, StrPath, absolute, ensure_dir, sync_dir, sync_file
 
@@ -33,6 +33,9 @@ def fetch(path: StrPath, remote_dir: StrPath, local_dir: StrPath, host: str) -> 
         options = ["--copy-links", "--checksum", f"--compare-dest={local}"]
         try:
             rsync_copy("from", host, remote, [name], staging, options)
+            # Nothing comes if our copy is the same, or if openrsync passes over a missing name.
+            if not Path(staging, name).exists() and not SshStore(host, remote).stat([name]):
+                raise CommandError("There is no such file or folder.")
         except CommandError as error:
             raise CommandError(f"Cannot fetch {name!r} from {host}:{remote}. {error}") from None
         _publish(Path(staging), local)
