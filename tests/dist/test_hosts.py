@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from steadyrun.dist import first_host
+from steadyrun.dist._hosts import is_this_host
 from tests.support.require import program
 
 CASES = {
@@ -85,3 +86,7 @@ def test_the_default_is_the_jobs_list(monkeypatch):
     assert first_host() == "gpu3"
     with pytest.raises(TypeError, match=r"\['a'\]"):
         first_host(["a"])
+
+
+def test_a_machine_knows_its_own_addresses():
+    assert is_this_host("localhost") and not is_this_host("192.0.2.1")  # nothing is sent

@@ -2,12 +2,13 @@ import socket
 import threading
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 
 from steadyrun import dist
-from steadyrun.dist import _port_discovery
+from steadyrun.dist import _group, _port_discovery, _rendezvous
 from steadyrun.dist._broadcast import broadcast
 from steadyrun.errors import UsageError
 from tests.support.processes import free_port, results, run_ranks, start, start_ranks, wait_until
@@ -152,6 +153,25 @@ def test_address_on_several_nodes(variables):
     [job] = unused_job_ids(1)
     env = variables | {"SLURM_STEP_NUM_NODES": 2}
     assert results([start_task(job, rank, env=env) for rank in (0, 1)]) == joined()
+
+
+def join_from(node, names):
+    """All nodes are this machine, so each is told which addresses count as its own."""
+    with mock.patch.object(_group, "is_this_host", lambda address: address == names[node]):
+        found = join()
+    return found, bool(_rendezvous._servers)
+
+
+@pytest.mark.parametrize(("address", "host"), [("", 1), ("127.0.0.1", 1), ("localhost", 0)])
+def test_task_0_need_not_be_on_the_first_node(address, host):
+    [job], names = unused_job_ids(1), ["127.0.0.1", "localhost"]
+    env = {"SLURM_STEP_NODELIST": ",".join(names), "SLURM_STEP_NUM_NODES": 2, "SLURM_LOCALID": 0}
+    env["MASTER_ADDR"] = address
+    tasks = [
+        start_task(job, rank, join_from, node, names, env=env | {"SLURM_NODEID": node})
+        for rank, node in enumerate([1, 0])
+    ]
+    assert results(tasks) == [(found, rank == host) for rank, found in enumerate(joined())]
 
 
 def test_an_explicit_port_that_is_held_fails_clearly():

@@ -14,6 +14,7 @@ def task_variables(job, rank, tasks, step=0):
         "SLURM_NTASKS": tasks,
         "SLURM_STEP_NUM_TASKS": tasks,
         "SLURM_STEP_NUM_NODES": 1,
+        "SLURM_NODEID": 0,
         "SLURM_PROCID": rank,
         "SLURM_LOCALID": rank,
     }

@@ -8,7 +8,7 @@ import torch
 from steadyrun.dist import _launcher
 from steadyrun.dist._port_discovery import LOOPBACK
 from steadyrun.dist._devices import backend_for, claim_device
-from steadyrun.dist._hosts import first_host
+from steadyrun.dist._hosts import first_host, is_this_host
 from steadyrun.dist._ranks import get_rank, get_world_size, is_initialized
 
 _START_TIMEOUT = timedelta(minutes=30)
@@ -56,7 +56,7 @@ def init(
         from steadyrun.dist._rendezvous import Meeting
         from steadyrun.dist._rendezvous import meet
 
-        place = _place(address, port, world_size)
+        place = _place(address, port, rank, world_size)
         store = meet(Meeting(*place, rank, world_size, timeout or _START_TIMEOUT))
     elif _launcher.is_torchrun():  # a script written for torchrun expects a group, even of one
         store = torch.distributed.HashStore()
@@ -110,23 +110,42 @@ def _position(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return rank or 0, world_size
 
 
-def _place(address: str | None, port: int | None, world_size: int) -> tuple[str, int | None, str]:
-    """The address, the port if one is named, and the job step if srun started the ranks."""
+def _place(
+    address: str | None, port: int | None, rank: int, world_size: int
+) -> tuple[str, int | None, str, bool]:
+    """The address, the port if one is named, srun's job step, and whether this rank is the host."""
     if not isinstance(address, str | None):
         raise TypeError(f"address must be a host name or IP address as text, but is {address!r}.")
     address = address or os.environ.get("MASTER_ADDR")
     port = port or _launcher.number("MASTER_PORT")
     _check("MASTER_PORT", port, 1, 65535)
     if _launcher.srun_tasks() == world_size and not _launcher.is_torchrun():
+        is_host = _hosts_the_step(address, rank)
         if not address:
             one_node = _launcher.number("SLURM_STEP_NUM_NODES") == 1
             # A step can use fewer nodes than its job.
             address = LOOPBACK if one_node else first_host(os.environ.get("SLURM_STEP_NODELIST"))
-        return address, port, f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}"
+        step = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ.get('SLURM_STEP_ID')}"
+        return address, port, step, is_host
     if not address or not port:
         raise ValueError(
             f"{world_size} ranks need a place to meet, but the address is {address!r} and the "
             f"port is {port!r}. Start them with torchrun or srun, set MASTER_ADDR and "
             "MASTER_PORT, or pass address and port to dist.init()."
         )
-    return address, port, ""
+    return address, port, "", rank == 0
+
+
+def _hosts_the_step(address: str | None, rank: int) -> bool:
+    """Slurm may put task 0 on any node, and tells the other tasks only which node is the first."""
+    node = _launcher.number("SLURM_NODEID")
+    if node is None:
+        return rank == 0
+    is_first = node == 0 and _launcher.number("SLURM_LOCALID") == 0
+    if not address:
+        return is_first
+    if rank == 0 and node == 0:
+        return True
+    # Scripts name the first node, or rank 0's. Whichever of the two is there is the host.
+    stands_in = is_first and _launcher.number("SLURM_PROCID") != 0
+    return (rank == 0 or stands_in) and is_this_host(address)

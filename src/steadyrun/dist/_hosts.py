@@ -1,7 +1,9 @@
-"""Slurm's host lists."""
+"""Slurm's host lists, and whether a name is this machine's."""
 
 import os
 import re
+import socket
+from contextlib import suppress
 
 _TEXT = r"[^\s,\[\]]"
 _RANGE = r"[0-9]+(?:-[0-9]+)?"
@@ -34,3 +36,13 @@ def first_host(nodelist: str | None = None) -> str:
             "with numbers and rising ranges in brackets, such as 'login,gpu[01-04,07]'."
         )
     return re.sub(r"\[([0-9]+)[^\]]*\]", r"\1", match[1])
+
+
+def is_this_host(address: str) -> bool:
+    """Only a machine's own addresses can be bound."""
+    with suppress(socket.gaierror):
+        for family, kind, _, _, place in socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.bind(place)
+                return True
+    return False

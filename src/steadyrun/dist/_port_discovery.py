@@ -1,7 +1,7 @@
-"""How srun's tasks find rank 0 when nobody has named a port.
+"""How srun's tasks find their meeting's host when nobody has named a port.
 
 Slurm gives tasks no channel to agree on one, and any port computed from the job's number may be
-taken. So the job step maps to a few ports. Rank 0 takes the first that is free, and tells each
+taken. So the job step maps to a few ports. The host takes the first that is free, and tells each
 caller the step's name and where its store listens. Callers send nothing, and believe only an
 answer with their own step's name, so they neither disturb nor join what holds the other ports.
 """
@@ -32,7 +32,7 @@ def _greeting(step: str) -> bytes:
 
 @contextlib.contextmanager
 def announcing(address: str, step: str, store_port: int) -> Iterator[None]:
-    """On rank 0: answer callers until the block ends."""
+    """On the host: answer callers until the block ends."""
     done = threading.Event()
 
     def answer(listener: socket.socket) -> None:
@@ -62,25 +62,25 @@ def _listen(address: str, step: str) -> socket.socket:
                 (host, port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=dual
             )
     raise UsageError(
-        f"Rank 0 cannot listen on any of the ports {ports} on {address}. "
+        f"The ranks cannot meet on {address}: all of the ports {ports} are taken. "
         "Set MASTER_PORT to a free port."
     )
 
 
 def find_store(address: str, step: str, deadline: float) -> int:
-    """On the other ranks: wait for rank 0, and return its store's port."""
+    """On the other ranks: wait for the host, and return its store's port."""
     greeting = _greeting(step)
     ports = candidate_ports(step)
     pause = 0.02
     while time.monotonic() < deadline:
         for port in ports:
             try:
-                with socket.create_connection((address, port), timeout=1 + pause) as rank_zero:
-                    line = rank_zero.recv(256)
+                with socket.create_connection((address, port), timeout=1 + pause) as host:
+                    line = host.recv(256)
             except socket.gaierror as error:
                 if error.errno != socket.EAI_AGAIN:
                     raise UsageError(
-                        f"Cannot look up rank 0's host {address!r}: {error.strerror}. "
+                        f"Cannot look up the ranks' meeting place {address!r}: {error.strerror}. "
                         "Set MASTER_ADDR to an address of the job's first node."
                     ) from None
             except OSError:
@@ -91,6 +91,6 @@ def find_store(address: str, step: str, deadline: float) -> int:
         time.sleep(pause)
         pause = min(2 * pause, 1)
     raise UsageError(
-        f"Rank 0 did not answer in time at {address}, on any of the ports {ports}. Look for an "
-        "error on rank 0. If a firewall is in the way, set MASTER_ADDR and MASTER_PORT."
+        f"The first task on {address} did not answer in time, on any of the ports {ports}. Look for "
+        "an error there. If a firewall is in the way, set MASTER_ADDR and MASTER_PORT."
     )

@@ -18,7 +18,7 @@ from torch.distributed import (  # public, but not in its __all__
 from steadyrun.dist import _port_discovery
 from steadyrun.errors import UsageError
 
-# Rank 0 keeps its servers until it exits. A quicker rank may still use one after rank 0's
+# The host keeps its servers until it exits. A quicker rank may still use one after the host's
 # `cleanup()`, or already be back at it for the next `init()`.
 _servers: dict[int | None, TCPStore] = {}
 
@@ -28,6 +28,7 @@ class Meeting:
     address: str
     port: int | None  # None only under srun
     step: str  # srun's job step, or ""
+    is_host: bool  # true of one rank, which is at `address`
     rank: int
     world_size: int
     timeout: timedelta
@@ -41,7 +42,7 @@ class Meeting:
 def meet(meeting: Meeting) -> Store:
     """Wait for all ranks, and return a part of their store that has never been used."""
     deadline = time.monotonic() + meeting.timeout.total_seconds()
-    return (_host if meeting.rank == 0 else _visit)(meeting, deadline)
+    return (_host if meeting.is_host else _visit)(meeting, deadline)
 
 
 def _host(meeting: Meeting, deadline: float) -> Store:
@@ -75,21 +76,22 @@ def _serve(meeting: Meeting) -> TCPStore:
             )
         except DistError as error:
             raise UsageError(
-                f"Rank 0 cannot listen at {meeting.address}, port {meeting.port or 'any'}: "
-                f"{_summary(error)}. The address must be rank 0's own, and the port free. "
-                "Change MASTER_ADDR or MASTER_PORT; under srun you can leave both unset."
+                f"Rank {meeting.rank} cannot listen at {meeting.address}, port "
+                f"{meeting.port or 'any'}: {_summary(error)}. The address must be its own, and the "
+                "port free. Change MASTER_ADDR or MASTER_PORT; under srun you can leave both unset."
             ) from None
     return _servers[meeting.port]
 
 
 # torchrun's store outlives a restart, and still holds the addresses of the dead ranks. Its count
 # of restarts can differ between nodes, so that cannot name a fresh prefix. Instead each rank
-# draws a ticket, and rank 0 answers every ticket with a prefix that it has just made up.
+# draws a ticket, and the host answers every ticket with a prefix that it has just made up.
 
 
 def _admit_all(store: Store, meeting: Meeting, deadline: float) -> Store:
     prefix = uuid.uuid4().hex
     fresh = PrefixStore(prefix, store)
+    fresh.add(f"rank/{meeting.rank}", 1)
     answered = 0
     while (joined := 1 + fresh.add("joined", 0)) < meeting.world_size:
         if time.monotonic() > deadline:
@@ -113,11 +115,11 @@ def _visit(meeting: Meeting, deadline: float) -> Store:
             client = TCPStore(meeting.address, port, timeout=meeting.timeout)
             return _get_admitted(PrefixStore("steadyrun", client), meeting)
         except DistError as error:
-            # A lost connection may be rank 0 of the job's previous script, which was just ending.
+            # A lost connection may be the host of the job's previous script, which was just ending.
             if not isinstance(error, DistNetworkError) or time.monotonic() > deadline:
                 raise UsageError(
                     f"Rank {meeting.rank} could not meet the others at {meeting.address}, port "
-                    f"{port}: {_summary(error)}. Look for an error on rank 0, and check that all "
+                    f"{port}: {_summary(error)}. Look for an error there, and check that all "
                     "ranks have the same MASTER_ADDR and MASTER_PORT."
                 ) from None
             time.sleep(0.5)
