@@ -33,9 +33,21 @@ def set_lock(descriptor: int, *, held: bool) -> None:
 
 def locks_are_local(path: str) -> bool:
     """Whether the options of the mount that holds `path` keep its locks to this host."""
+    return not _LOCAL_ONLY.isdisjoint(_mount(path)[1].split(","))
+
+
+def locks_outlive_hosts(path: str) -> bool:
+    """NFS before version 4 has no leases: a lock stays until its host reports a reboot."""
+    return _mount(path)[0] == "nfs"  # Linux calls the later versions nfs4
+
+
+def _mount(path: str) -> tuple[str, str]:
+    """The type and the options of the file system that holds `path`."""
     import psutil
 
-    mounts = {each.mountpoint: each.opts for each in psutil.disk_partitions(all=True)}
+    mounts = {
+        each.mountpoint: (each.fstype, each.opts) for each in psutil.disk_partitions(all=True)
+    }
     while path not in mounts and path != os.path.dirname(path):
         path = os.path.dirname(path)
-    return not _LOCAL_ONLY.isdisjoint(mounts.get(path, "").split(","))
+    return mounts.get(path, ("", ""))

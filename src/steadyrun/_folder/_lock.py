@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from steadyrun import console
-from steadyrun._folder._file_lock import locks_are_local, set_lock
+from steadyrun._folder._file_lock import locks_are_local, locks_outlive_hosts, set_lock
 from steadyrun._folder._process import is_alive, process_identity
 from steadyrun.errors import LockedError
 
@@ -29,7 +29,8 @@ class Lock:
     """The kernel's lock on a file, which dies with its process.
 
     The file also names its owner, who keeps touching it. That keeps a second writer out where the
-    file system has no locks, or keeps them to one host.
+    file system has no locks, or keeps them to one host, and tells a dead host's lock from a live
+    one's.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -101,7 +102,10 @@ class Lock:
         self._released.set()
 
     def _claim(self) -> None:
-        locked = self._try_lock()
+        try:
+            locked = self._try_lock()
+        except BlockingIOError:
+            locked = self._outwait_holder()
         reaches = locked and not locks_are_local(self._key)
         if (owner := self._read_owner()) and self._is_at_work(owner, reaches):
             raise self._refusal(owner)
@@ -119,13 +123,49 @@ class Lock:
             set_lock(self._fd, held=True)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):
-                raise self._refusal(self._read_owner()) from None
+                raise BlockingIOError from None
             console.get_logger().warning(
                 "%s cannot be locked (%s), so only its heartbeat keeps a second writer out.",
                 self._folder,
                 error.strerror,
             )
             return False
+        return True
+
+    def _outwait_holder(self) -> bool:
+        """A dead host's lock stays until its lease ends, and for good where there are none."""
+        is_stuck = locks_outlive_hosts(self._key)
+        last, owner = self._last_beat(), self._read_owner()
+        is_elsewhere = bool(owner) and is_alive(owner) is None
+        has_just_beaten = abs(time.time() - last) < 2 * HEARTBEAT
+        if has_just_beaten or is_alive(owner) or not (is_stuck or is_elsewhere):
+            raise self._refusal(owner)
+        console.get_logger().info("Waiting to see whether the lock's holder is still alive.")
+        deadline = time.monotonic() + SILENCE  # by our own clock alone, since the lock is held
+        while time.monotonic() < deadline:
+            time.sleep(HEARTBEAT / 2)
+            with suppress(BlockingIOError):
+                return self._try_lock()
+            if self._last_beat() != last:
+                break
+        if not (is_stuck and self._replace_file(last)):
+            raise self._refusal(self._read_owner())
+        return True
+
+    def _replace_file(self, last_beat: float) -> bool:
+        """Leave the stuck lock on the old file. The new file's own lock picks one of many heirs."""
+        heir = self._path.with_name(f"{LOCK}.next")
+        old, self._fd = self._fd, os.open(heir, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            self._try_lock()
+            if self._last_beat() != last_beat:  # its owner woke, or another heir was quicker
+                heir.unlink(missing_ok=True)
+                return False
+            heir.replace(self._path)
+        except BlockingIOError:
+            return False
+        finally:
+            os.close(old)
         return True
 
     def _is_at_work(self, owner: dict[str, Any], locks_reach: bool) -> bool:
