@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from steadyrun._data._order import in_bursts
     from steadyrun._data._parts import Parts
     from steadyrun._data._predict import predict
-    from steadyrun._data._source import Context, length_of
+    from steadyrun._data._source import Context, Drawn, length_of
     from steadyrun._data._workers import STOP_SIGNALS, shield
 else:
     __getattr__, __dir__ = lazy_names(__name__)

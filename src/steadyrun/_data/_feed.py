@@ -16,7 +16,7 @@ from steadyrun._data import _libraries
 from steadyrun._data._mapped import Mapped
 from steadyrun._data._parts import Parts
 from steadyrun._data._ranks import Batch, ending_together, refusing_identical, refusing_unlike
-from steadyrun._data._source import Context, Epoch, Position, Source
+from steadyrun._data._source import Context, Drawn, Epoch, Position, Source
 from steadyrun._data._stream import Stream
 from steadyrun._data._stream_parts import has_distributed_sampler, iterates_as_torch_does
 from steadyrun.errors import ChangeError
@@ -185,6 +185,21 @@ class Feed:
         attributes = [source.attributes for source in self._sources]
         self.close()
         return all([one.rewind() for one in attributes])  # noqa: C419
+
+    def note_samples(self) -> None:
+        """Before an epoch's first batch is asked for: make `drawn` possible."""
+        for source in self._sources:
+            source.note_samples()
+
+    def drawn(self, step: Step) -> list[tuple[Any, list[Drawn]]]:
+        """This rank's batches in the newest step, each with its origin in every loader."""
+        team, is_picked = self._context.team, self._context.microbatches is not None
+        batches = step.payload if self._accumulate else [step.payload]
+        count = step.size if is_picked else len(batches)
+        each = (s.drawn(n, count) for s, n in zip(self._sources, step.offsets, strict=True))
+        origins = list(map(list, zip(*each, strict=True)))
+        mine = origins[team.rank :: team.size] if is_picked else origins
+        return list(zip(batches, mine, strict=True))
 
     def close(self) -> None:
         """Also lets go of the loaders: the garbage collector ends their workers only slowly."""

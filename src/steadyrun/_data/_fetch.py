@@ -120,6 +120,11 @@ class Fetcher:
                     seen.append(look(loader.dataset[index]))
         return seen
 
+    def samples(self, indices: Any, seed: int) -> Any:
+        """What `collate_fn` gets for a batch, read in this process. It reseeds the generators."""
+        with seeded(self._seeded, seeding.derive(seed, self._salt)):
+            return self._samples(indices, seed)
+
     def close(self) -> None:
         """Let persistent workers go now, and not whenever the garbage collector runs."""
         self._queue.items, self._inner = iter(()), None
@@ -142,13 +147,17 @@ class Fetcher:
         if self._table is not None and set(map(type, indices)) == {int}:
             rows = torch.tensor(indices, device="cpu")
             return [column[rows] for column in self._table.tensors]
+        collate = self._loader.collate_fn if self._loader.batch_sampler is None else self._collate
+        return collate(self._samples(indices, seed))
+
+    def _samples(self, indices: Any, seed: int) -> Any:
         seeding.reseed(seed, self._device)
-        dataset, collate = self._loader.dataset, self._collate
+        dataset = self._loader.dataset
         if self._loader.batch_sampler is None:
-            return self._loader.collate_fn(dataset[indices])
+            return dataset[indices]
         if read_many := getattr(dataset, "__getitems__", None):
-            return collate(read_many(indices))
-        return collate([dataset[index] for index in indices])
+            return read_many(indices)
+        return [dataset[index] for index in indices]
 
     def _through(
         self, inner: DataLoader[Any], tasks: Iterable[tuple[Any, int, Label]], workers_seed: int

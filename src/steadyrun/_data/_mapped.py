@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, cycle, tee
 from typing import Any
 
@@ -18,7 +20,7 @@ from steadyrun._data._order import Order, fingerprint_of, in_bursts, reordered, 
 from steadyrun._data._outline import Outline
 from steadyrun._data._parts import Parts
 from steadyrun._data._recognition import Recognition
-from steadyrun._data._source import Context, Epoch, Position, length_of
+from steadyrun._data._source import Context, Drawn, Epoch, Position, length_of
 from steadyrun._tensors import fingerprint
 from steadyrun.errors import UsageError
 
@@ -55,6 +57,8 @@ class Mapped:
         self._workers_saw: dict[str, str] | None = None
         self._order_hash: str | None = None
         self._drawn: tuple[Iterator[Any], Copies] | None = None  # by `load`, for `epoch`
+        self._noted: deque[Drawn] = deque()
+        self._notes_samples = False
 
         self.facts = {
             "dataset_length": length_of(loader.dataset),
@@ -70,6 +74,22 @@ class Mapped:
 
     def batches_after(self, offset: int) -> int | None:
         return self._order.rounds_after(offset)
+
+    def note_samples(self) -> None:
+        self._notes_samples = True
+
+    def drawn(self, offset: int, count: int) -> list[Drawn]:
+        taken = []
+        while self._noted and self._noted[0].offset <= offset:
+            taken.append(self._noted.popleft())
+        return taken[-count:]
+
+    def _noting(self, tasks: Iterator[Any]) -> Iterator[Any]:
+        self._noted.clear()
+        for indices, seed, label in tasks:
+            reread = partial(self._fetcher.samples, indices, seed)
+            self._noted.append(Drawn(self._loader, label[0], indices, reread))
+            yield indices, seed, label
 
     def close(self) -> None:
         self._fetcher.close()
@@ -153,6 +173,8 @@ class Mapped:
             (indices, seed_at(after), (after, last))
             for (indices, after), last in with_last(self._order.rounds(items, offset))
         )
+        if self._notes_samples:
+            tasks = self._noting(tasks)
         if self._order.is_drawn_whole:  # so working ahead runs none of the user's code
             tasks = in_bursts(tasks)
         if self._context.microbatches is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -51,6 +51,15 @@ class Position:
 Epoch = Iterator[tuple[Any, tuple[int, bool]]]
 
 
+class Drawn(NamedTuple):
+    """Where one batch came from."""
+
+    loader: Any
+    offset: int  # after it; for a stream, its number in the epoch
+    indices: Any = None  # as the sampler gave them
+    reread: Callable[[], Any] | None = None  # its samples before collating; None for a stream
+
+
 class Source(Protocol):
     """One loader. `state` is called only between steps.
 
@@ -74,6 +83,12 @@ class Source(Protocol):
 
     def end_epoch(self) -> None:
         """Drop what was read ahead."""
+
+    def note_samples(self) -> None:
+        """Remember what `drawn` needs, from the next call of `epoch` on."""
+
+    def drawn(self, offset: int, count: int) -> list[Drawn]:
+        """The last `count` batches up to `offset`. They and the earlier ones are forgotten."""
 
     def batches_after(self, offset: int) -> int | None: ...
 

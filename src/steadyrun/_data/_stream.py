@@ -18,7 +18,7 @@ from steadyrun._data._edits import Edits
 from steadyrun._data._order import with_last
 from steadyrun._data._outline import Outline, split_of
 from steadyrun._data._parts import Parts, is_live
-from steadyrun._data._source import Context, Epoch, Position, length_of
+from steadyrun._data._source import Context, Drawn, Epoch, Position, length_of
 from steadyrun._data._stream_parts import (
     attributes_within,
     batches_of,
@@ -78,6 +78,12 @@ class Stream:
     def batches_after(self, offset: int) -> int | None:
         length = length_of(self._loader)
         return None if length is None else max(length - offset, 0)
+
+    def note_samples(self) -> None:
+        """The offset says it all."""
+
+    def drawn(self, offset: int, count: int) -> list[Drawn]:
+        return [Drawn(self._loader, number + 1) for number in range(offset - count, offset)]
 
     def commit(self, offset: int, last: bool) -> None:
         for prepared in self._prepared if self._shows_ends else ():

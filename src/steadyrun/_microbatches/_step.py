@@ -48,6 +48,7 @@ class MicroStep:
         self._loops = 0
         self.is_inside = False  # the loop over `sr.accumulate`
         self.is_filler = False  # this rank only keeps the others company, and nothing counts
+        self.when_summed: Callable[[], None] | None = None  # for whoever watches the gradients
         _under_way[:] = [self]
         self._undo = ExitStack()
         if self._models.fsdp:
@@ -128,6 +129,8 @@ class MicroStep:
             used, kept = zip(*team.exchange((total.used, changes)), strict=True)
             total.finish(set().union(*used))
             buffers.apply(kept[0])
+            if self.when_summed is not None:
+                self.when_summed()
         except Exception as error:
             self._fail(error)
             raise
