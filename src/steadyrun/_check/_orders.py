@@ -8,7 +8,7 @@ import socket
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 from steadyrun._session import OBSERVER_VARIABLE
 
@@ -16,10 +16,14 @@ _VARIABLE = "STEADYRUN_PRIVATE_PROBE"
 
 Digests = dict[str, str]  # for each key within an object, its value or a hash of it
 HASHED = "hash "  # begins a hash, as in `_tensors`, which imports torch
+AnyOrders = TypeVar("AnyOrders", bound="Orders")
 
 
 @dataclass(frozen=True)
 class Orders:
+    command: ClassVar[str] = "check"
+    observer: ClassVar[str] = "_probe:Probe"  # who carries them out
+
     mailbox: str  # a folder for this start's events; once it is gone, nobody is listening
     checker: dict[str, Any]  # its `_process.identity()`
     scratch: str  # where runs go; a bare name means beside the script's own folder
@@ -35,11 +39,11 @@ class Orders:
     def as_environment(self) -> dict[str, str]:
         return {
             _VARIABLE: json.dumps(asdict(self)),
-            OBSERVER_VARIABLE: f"{__package__}._probe:Probe",
+            OBSERVER_VARIABLE: f"{__package__}.{self.observer}",
         }
 
     @classmethod
-    def received(cls) -> Orders:
+    def received(cls: type[AnyOrders]) -> AnyOrders:
         return cls(**json.loads(os.environ[_VARIABLE]))
 
     def scratch_for(self, real: Path) -> Path:

@@ -2,27 +2,19 @@
 
 from __future__ import annotations
 
-import dis
-import faulthandler
-import inspect
 import math
-import os
-import signal
 import time
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from steadyrun import _torch_private
 from steadyrun._check._orders import Digests, Orders
 from steadyrun._check._probe import _joined, _variables
 from steadyrun._check._probe._digests import by_key
-from steadyrun._check._probe._lookahead import Lookahead
-from steadyrun._folder import is_alive
-from steadyrun._session import Loop, Observer, Options
+from steadyrun._check._probe._rehearsal import Rehearsal, is_breaking
+from steadyrun._session import Loop, Options
 
 _FEWEST_STEPS = 4  # however slow they are: two kills need that many
 _ENOUGH_STEPS = 100
@@ -34,24 +26,19 @@ _stand_ins: dict[Path, Path] = {}  # the scratch folder for each that the script
 _runs = count(1)
 
 
-class Probe(Observer):
+class Probe(Rehearsal[Orders]):
     def __init__(self) -> None:
-        self._orders, self._lookahead = Orders.received(), Lookahead()
+        super().__init__(Orders.received())
         self._is_recording: bool | None = None  # an earlier Run is let pass
         self._origin: int | None = None  # the step that this start went on from
-        self._loop: Loop | None = None
         self._batch: Digests = {}
-        self._has_loader = self._is_cut = False
+        self._is_cut = False
         # Of the present loop:
         self._began, self._timed_from = 0, 0.0
         self._first_epoch_end: int | None = None
-        self._is_followed = self._was_left = False
         self._names: dict[str, str] = {}  # the variables that held tracked objects at first
-        # Where a hung script stands. Other processes ignore this signal, so all can be sent it.
-        faulthandler.register(signal.SIGURG, file=2, all_threads=False)
 
     def redirect(self, options: Options) -> Options:
-        """Keep a run away from its real folder and its sinks, and from what watches the clock."""
         orders = self._orders
         scratch = orders.scratch_for(next(iter(_stand_ins), options.dir))
         folder = _stand_ins.setdefault(options.dir, scratch / orders.story / str(len(_stand_ins)))
@@ -60,8 +47,7 @@ class Probe(Observer):
         for real, stand_in in _stand_ins.items():  # a second Run may fork from the first
             if parent is not None and parent.is_relative_to(real) and real != options.dir:
                 parent = stand_in / parent.relative_to(real)
-        off: dict[str, Any] = {"time_limit": None, "watchdog": None, "heeds_slurm": False}
-        return replace(options, dir=folder, fork_from=parent, log_to=[], is_rehearsal=True, **off)
+        return self._kept_apart(options, dir=folder, fork_from=parent)
 
     def iterating(self) -> None:
         session, loop = self.session, self.session.loop
@@ -70,11 +56,9 @@ class Probe(Observer):
         if not self._is_recording or loop is None or session.resume is None:
             return
         if loop is not self._loop:
-            self._lookahead.stop()
-            self._loop, self._began, self._first_epoch_end = loop, loop.step, None
-            self._is_followed = self._lookahead.sees_another_loop()
+            self._follow(loop)
+            self._began, self._first_epoch_end = loop.step, None
             self._names = _variables.names_of(session.registry.objects())
-            self._was_left = False
         awaits_restore = loop.is_nested and loop.epoch_steps and not (loop.has_pass or loop.is_over)
         if self._origin is None and not awaits_restore and not session.resume.is_past(loop.number):
             self._origin, device = session.step, session.attempt.device.type
@@ -175,49 +159,7 @@ class Probe(Observer):
 
     def left_early(self) -> None:
         self._was_left = True
-        if self._loop is not None and _is_breaking():
+        if self._loop is not None and is_breaking():
             if self._loop.current is not None:
                 self._record(self._loop)
             self._halt_after_the_last_loop("break")
-
-    def loop_left(self) -> None:
-        if self._loop is not None and self._loop is self.session.loop and not self._was_left:
-            self._halt_after_the_last_loop("finished")
-
-    def _halt_after_the_last_loop(self, why: str) -> None:
-        if not self._is_followed:
-            self._halt(why)
-        self._lookahead.call_at_the_end(lambda: self._halt(why))
-
-    def closing(self, error: BaseException | None) -> None:
-        """Catch a script that has left its loop unseen, as through `islice`."""
-        if self._loop is not None:
-            self._lookahead.stop()
-            if error is None:
-                self._halt("break" if self._loop.is_open else "finished")
-
-    def _tell(self, event: str, **facts: Any) -> None:
-        self._die_if_abandoned()
-        self._orders.tell(event, rank=self.session.team.rank, step=self.session.step, **facts)
-
-    def _halt(self, why: str) -> NoReturn:
-        """Never return to the script: what follows its loop may upload or overwrite a model.
-
-        The kill comes from outside, so that no launcher or shell is left to react to it.
-        """
-        compiled = _torch_private.compiled_graphs() > 0
-        self._tell("halt", why=why, has_loader=self._has_loader, compiled=compiled)
-        while True:
-            time.sleep(0.05)
-            self._die_if_abandoned()
-
-    def _die_if_abandoned(self) -> None:
-        orders = self._orders
-        if is_alive(orders.checker) is False or not os.path.isdir(orders.mailbox):
-            os.kill(os.getpid(), signal.SIGKILL)
-
-
-def _is_breaking() -> bool:
-    """Whether a `break` or `return` is dropping the loop's iterator, and not an exception."""
-    frames = _variables.callers(inspect.currentframe())
-    return any(dis.opname[f.f_code.co_code[f.f_lasti]] in ("POP_TOP", "POP_ITER") for f in frames)
