@@ -182,6 +182,7 @@ class Counting(torch.nn.Module):
     def __init__(self):
         super().__init__()
         self.weight, self.marks = torch.nn.Parameter(torch.zeros(())), []
+        self.table = torch.zeros(10**5)
 
 
 class Endless(torch.utils.data.Sampler):
@@ -204,9 +205,10 @@ def awkward(folder, trouble, way):
         for x in run.steps(DataLoader(range(1000), sampler=sampler), steps=6):
             if run.step == 6 and way == "pass over":
                 continue
-            if run.step >= 5 and trouble == "in place":
+            if run.step >= 5:  # the checkpoint has neither, since they were still as built
                 model.marks.append(run.step)
-            model.weight.data += x.item() + len(model.marks)
+                model.table += trouble == "large"
+            model.weight.data += x.item() + len(model.marks) + model.table[0]
             run.log(weight=model.weight.detach())
             if run.step == 6:
                 run.rollback()
@@ -214,11 +216,12 @@ def awkward(folder, trouble, way):
                     break
 
 
-@pytest.mark.parametrize("trouble", ["phase", "in place", "iterator", "break"])
-def test_what_this_process_cannot_undo_is_left_to_the_next(tmp_path, trouble):
-    with pytest.raises(sr.Stopped, match="rollback"):
-        awkward(tmp_path / "a", trouble, "heal")
-    assert record(tmp_path / "a")["status"] == "stopped"
+@pytest.mark.parametrize("trouble", [None, "phase", "large", "iterator", "break"])
+def test_only_what_this_process_cannot_undo_is_left_to_the_next(tmp_path, trouble):
+    if trouble:
+        with pytest.raises(sr.Stopped, match="rollback"):
+            awkward(tmp_path / "a", trouble, "heal")
+        assert record(tmp_path / "a")["status"] == "stopped"
     awkward(tmp_path / "a", trouble, "heal")
     awkward(tmp_path / "b", trouble, "pass over")
     assert outcome(tmp_path / "a") == outcome(tmp_path / "b")

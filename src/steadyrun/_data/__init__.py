@@ -5,6 +5,7 @@ from steadyrun._lazy import lazy_names
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from steadyrun._data._attributes import has_state
+    from steadyrun._data._copies import Copy, is_small
     from steadyrun._data._feed import Feed, Step
     from steadyrun._data._generators import GENERATORS, get_state, set_state
     from steadyrun._data._order import in_bursts

@@ -51,6 +51,10 @@ class Plan:
         return self.its_limits or {"epochs": self.epochs, "steps": self.steps}
 
     @property
+    def is_a_trainers(self) -> bool:
+        return self.its_limits is not None
+
+    @property
     def numbering(self) -> tuple[int, int] | None:
         return None if self.numbers is None else (self.numbers.start, self.numbers.step)
 

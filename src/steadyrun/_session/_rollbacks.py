@@ -22,6 +22,9 @@ class Rollbacks:
     def skips(self, step: int) -> bool:
         return bool(self._skipped) and any(first <= step <= last for first, last in self._skipped)
 
+    def count_among(self, steps: range) -> int:
+        return _count(self._skipped, steps)
+
     def ask(self, step: int, count: int) -> None:
         self._asked.append([max(step - count + 1, 1), step])
 
@@ -54,7 +57,7 @@ class Rollbacks:
                 most_trained, in_a_row = -1, 0
                 continue
             end = new[-1][1]
-            trained = end - sum(len(range(first, min(last, end) + 1)) for first, last in skipped)
+            trained = end - _count(skipped, range(end + 1))
             in_a_row = 1 if trained > most_trained else in_a_row + 1
             most_trained = max(most_trained, trained)
         if before == skipped:
@@ -69,3 +72,7 @@ class Rollbacks:
             "`steadyrun rollback`, or change a setting such as the learning rate and name it in "
             "allow_change."
         )
+
+
+def _count(stretches: Stretches, among: range) -> int:
+    return sum(len(range(max(a, among.start), min(b + 1, among.stop))) for a, b in stretches)

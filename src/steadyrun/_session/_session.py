@@ -82,7 +82,7 @@ class Session:
             self._micro,
             self._replaying,
         )
-        self._rollbacks = Rollbacks(attempt, self.checkpoints)
+        self.rollbacks = Rollbacks(attempt, self.checkpoints)
         saving[home := options.dir.resolve()] = self
         cleanup.callback(saving.pop, home, None)
 
@@ -261,7 +261,7 @@ class Session:
             if self.history.is_exact:
                 self._micro.begin_step(loop, step)
             self.events.step_began()
-            if not self._rollbacks.skips(loop.step):
+            if loop.plan.is_a_trainers or not self.rollbacks.skips(loop.step):  # it counts them
                 return step
             self.end_step(loop)  # as if the script's part of it began with `continue`
         return None
@@ -441,7 +441,7 @@ class Session:
                 "run.rollback() counts back from the step in progress, and there is none. Call it "
                 "inside run.steps, or after an inner loop."
             )
-        self._rollbacks.ask(loop.step, steps)
+        self.rollbacks.ask(loop.step, steps)
         self.wishes.rollback = True
 
     def _roll_back(self, loop: Loop) -> None:
@@ -449,10 +449,8 @@ class Session:
         epochs_done, data, cap = loop.epochs_done, loop.data, loop.cap
         is_in_pass = loop.in_epoch
         self._record_rollback(loop)
-        if loop.plan.its_limits is not None:
-            self._start_again("A trainer's loop cannot be entered twice.")
         self._go_back(loop)
-        if is_in_pass and data is not None:
+        if is_in_pass and data is not None and not loop.plan.is_a_trainers:
             loop.in_epoch = True
             if loop.epochs_done == epochs_done and loop.epoch_steps:
                 self.enter_pass(loop, data, cap)
@@ -462,8 +460,8 @@ class Session:
 
     def _record_rollback(self, loop: Loop) -> None:
         self.history.flush()  # so that these rows are set aside too
-        self._rollbacks.commit(loop.step)
-        meta = self._rollbacks.target.run
+        self.rollbacks.commit(loop.step)
+        meta = self.rollbacks.target.run
         loop.step, loop.current = meta.step, None
         self.history.open(meta)
 
@@ -472,10 +470,10 @@ class Session:
         self.wishes, self._agreement, self._means = Wishes(), Agreement(self.team), None
         self.scores.forget_step()
         try:
-            self._entry.go_back(loop, self._rollbacks.target)
+            self._entry.go_back(loop, self.rollbacks.target)
         except ChangeError as error:
             self._start_again(str(error))
-        self._agreement.finishing = self._rollbacks.target.run.finishing
+        self._agreement.finishing = self.rollbacks.target.run.finishing
         self._seeds.count_from(loop.step + 1)
 
     def _start_again(self, why: str) -> NoReturn:

@@ -104,6 +104,10 @@ class Adapter:
     def notes(self) -> Any:
         """What a resume needs beside the state. Each rank stores its own."""
 
+    def moved_attributes(self, notes: Any) -> set[str]:
+        """The names of those that its `notes` hold only because they are no longer as built."""
+        return set()
+
     def extra_tensors(self) -> dict[Any, torch.Tensor]:
         """State that has no place in `capture()`, whose layout other programs read."""
         return {}

@@ -84,6 +84,10 @@ class Attributes:
                     state[path][key] = how, self._swap_secrets(holder, key, value, hide=True), start
         return state
 
+    @staticmethod
+    def names_in(captured: dict[str, dict[str, object]]) -> set[str]:
+        return {f"{path}.{key}".lstrip(".") for path, keys in captured.items() for key in keys}
+
     def check(self, stored: Stored) -> list[Change]:
         """Those that training has changed are state: a new start counts only if it is named."""
         holders, named = self._holders(), []
@@ -118,7 +122,7 @@ class Attributes:
             as_built = self._marked(holder).values
             for key in self._changed(path, holder).keys() - stored.keys() if is_built else ():
                 if key in as_built:  # it has changed since an earlier restore
-                    _set(holder, key, as_built[key])
+                    _set(holder, key, self._marked(holder).original(key))
                 else:
                     delattr(holder, key)
             for key, (how, value, _) in stored.items():

@@ -9,6 +9,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from steadyrun._changes import UNSET
 from steadyrun._data import GENERATORS, get_state, set_state
 from steadyrun._tracking._adapter import Adapter, Settings, Surroundings, named_values
 from steadyrun._tracking._markers import Trainable
@@ -31,7 +32,16 @@ class Companion:
         }
 
     def set_attributes(self, values: dict[str, Any]) -> None:
-        getattr(self.owner, "__dict__", {}).update(values)
+        for key, value in values.items():
+            holder, name = self.home_of(key)
+            if value is UNSET:
+                holder.pop(name, None)
+            else:
+                holder[name] = value
+
+    def home_of(self, key: str) -> tuple[dict[str, object], str]:
+        """The `vars` that hold an attribute, and its name in them."""
+        return getattr(self.owner, "__dict__", {}), key
 
     def state_dict(self) -> Any:
         """What must be the same in every run of the script. `steadyrun check` compares it."""
@@ -94,10 +104,14 @@ class CompanionAdapter(Adapter):
                 changed[key] = value
         return {"attributes": changed, "generators": generators, "own": self.obj.notes()}
 
+    def moved_attributes(self, notes: Any) -> set[str]:
+        return set(notes["attributes"])
+
     def restore(self, stored: Stored) -> None:
         notes, live, built = stored.notes, self.obj.attributes(), self._built.values
-        # Hooks that ran again since an earlier restore may have changed these.
-        values = {key: built[key] for key in self.notes()["attributes"].keys() & built.keys()}
+        # Hooks that ran again, or steps that a rollback undoes, may have changed these.
+        later = self.notes()["attributes"].keys() - notes["attributes"].keys()
+        values = {key: self._built.original(key) if key in built else UNSET for key in later}
         for key, value in notes["attributes"].items():
             is_as_built = key in built and live.get(key) is built[key]
             values[key] = put_back(live[key], value) if is_as_built else value

@@ -12,13 +12,15 @@ import numpy as np
 import torch
 
 from steadyrun._changes import UNSET
-from steadyrun._data import GENERATORS, get_state
+from steadyrun._data import GENERATORS, Copy, get_state, is_small
 from steadyrun._tensors import fingerprint
 from steadyrun._tracking._containers import refill
 from steadyrun._tracking._summaries import SCALARS, can_store, summary
 from steadyrun._tracking._trees import children
 
 _ATOMS = (bytes, complex, range, np.generic, Enum, torch.dtype, torch.device)
+_MUTABLE = (list, dict, deque, set, np.ndarray, torch.Tensor)
+_ROOM = 2**10  # items, or some 60 kB of an array
 
 
 class Marked:
@@ -27,6 +29,13 @@ class Marked:
     def __init__(self, values: dict[str, Any]) -> None:
         self.values = values
         self._marks = {key: _mark(value, []) for key, value in values.items()}
+        mutable = ((key, value) for key, value in values.items() if isinstance(value, _MUTABLE))
+        self._copies = {key: Copy(value) for key, value in mutable if is_small(value, _ROOM)}
+
+    def original(self, key: str) -> object:
+        """The marked object. If it is small, what has changed within it is undone too."""
+        value, copy = self.values[key], self._copies.get(key)
+        return value if copy is None or copy.matches(value) else copy.into(value)
 
     def changes(self, values: dict[str, Any]) -> Iterator[tuple[str, Any, bool]]:
         """Those of `values` that are otherwise now, each with whether a checkpoint can hold it."""

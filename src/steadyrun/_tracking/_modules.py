@@ -97,6 +97,9 @@ class ModuleAdapter(Adapter):
     def parameters(self) -> dict[str, torch.nn.Parameter]:
         return self._contents().parameters if self._held is not None else _parameters(self.obj)
 
+    def moved_attributes(self, notes: Any) -> set[str]:
+        return Attributes.names_in(notes["attributes"])
+
     def check(self, stored: Stored) -> list[Change]:
         metrics = _torchmetrics.changes(self.name, self.obj, stored.notes["metrics"])
         if not stored.has_new_config:

@@ -97,6 +97,9 @@ class OptimizerAdapter(Adapter):
             "attributes": self._attributes.capture(),
         }
 
+    def moved_attributes(self, notes: Any) -> set[str]:
+        return Attributes.names_in(notes["attributes"])
+
     def check(self, stored: Stored) -> list[Change]:
         return self._attributes.check(stored)
 

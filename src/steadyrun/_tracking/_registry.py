@@ -263,12 +263,10 @@ class Registry:
         """
         records = reader.read(NOTES, device=self._device)
         for name, adapter in self._objects.items():
-            if name in records and isinstance(adapter, (ModuleAdapter, OptimizerAdapter)):
-                then, now = records[name]["notes"]["attributes"], adapter.notes()["attributes"]
-                for path in now:
-                    if keys := now[path].keys() - then.get(path, ()):
-                        place = ".".join(filter(None, (name, path, min(keys))))
-                        raise ChangeError(f"{place} has changed in place since the checkpoint.")
+            if name in records:
+                then, now = map(adapter.moved_attributes, (records[name]["notes"], adapter.notes()))
+                if key := min(now - then, default=None):
+                    raise ChangeError(f"{name}.{key} has changed in place since the checkpoint.")
 
     def close(self) -> None:
         """Also lets go of the objects, whose device memory the next fold may need."""

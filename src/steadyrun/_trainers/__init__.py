@@ -4,7 +4,7 @@ from steadyrun._lazy import lazy_names
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from steadyrun._trainers._driver import Driver, require_a_run
+    from steadyrun._trainers._driver import Driver, RolledBack, require_a_run
     from steadyrun._trainers._foreign import Patches, require_known
     from steadyrun._trainers._state import Callbacks, Generators, Settings, unique_names
 else:

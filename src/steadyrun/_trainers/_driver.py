@@ -21,6 +21,10 @@ def require_a_run(run: object, call: str) -> None:
         )
 
 
+class RolledBack(BaseException):
+    """The objects are as after a resume, so the trainer must take its loop up as it does then."""
+
+
 class Driver:
     def __init__(
         self,
@@ -49,6 +53,14 @@ class Driver:
         """The run stopped within this epoch. The first fetch undoes what its hooks do twice."""
         return bool(self.loop.epoch_steps) and not (self.loop.has_pass or self.loop.is_over)
 
+    @property
+    def is_skipped(self) -> bool:
+        """The step counts, but its batch is not to be trained on."""
+        return self._session.rollbacks.skips(self.loop.step)
+
+    def skipped_among(self, steps: range) -> int:
+        return self._session.rollbacks.count_among(steps)
+
     def begin_epoch(self) -> bool:
         """False if the loop is over."""
         return self._session.begin_epoch(self.loop) is not None
@@ -61,6 +73,8 @@ class Driver:
     def next_step(self) -> Step | None:
         """End the step, which may save or stop, and begin the next. None ends the epoch."""
         self._session.end_step(self.loop)
+        if not self.loop.in_epoch:
+            raise RolledBack
         return self._session.begin_step(self.loop)
 
     def end_epoch(self, *, is_last: bool, has_more_data: bool) -> None:
@@ -70,7 +84,10 @@ class Driver:
         if step is not None:
             step.epoch_end = True
         session.wishes.finish |= is_last
+        last = self.loop.step
         session.end_epoch(self.loop, keep_place=keep_place)
+        if self.loop.step < last:
+            raise RolledBack
 
     def leave(self) -> None:
         self._session.leave_loop(self.loop)

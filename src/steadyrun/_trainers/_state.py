@@ -39,11 +39,9 @@ class Callbacks(Companion):
         each = self.by_name.items()
         return {f"{name}.{key}": value for name, one in each for key, value in vars(one).items()}
 
-    def set_attributes(self, values: dict[str, Any]) -> None:
-        for place, value in values.items():
-            name, _, key = place.partition(".")
-            if name in self.by_name:
-                vars(self.by_name[name])[key] = value
+    def home_of(self, key: str) -> tuple[dict[str, object], str]:
+        callback, _, name = key.partition(".")
+        return getattr(self.by_name.get(callback), "__dict__", {}), name
 
 
 class Generators(Companion):

@@ -28,23 +28,29 @@ def keep_from_real_files(inside: Internals, scratch: Path, patches: Patches) -> 
         patches.set(callback, "dirpath", str(scratch / "lightning"))
 
 
-def overwrite_lost_work(inside: Internals, session: Session, patches: Patches) -> None:
+class LostWork:
     """Work that is done again replaces its files. Lightning would put `-v1` copies beside them."""
-    journal = session.options.dir / _WRITTEN
-    lost = session.team.on_leader(lambda: _written_after(journal, session.step))
 
-    def is_taken(exists: Callable[[str, Any], bool], path: str, trainer: Any) -> bool:
-        if path in lost:
-            lost.remove(path)
+    def __init__(self, inside: Internals, session: Session, patches: Patches) -> None:
+        self._session, self._journal = session, session.options.dir / _WRITTEN
+        self._paths: set[str] = set()
+        for callback in _checkpointers(inside):
+            patches.wrap(callback, "file_exists", self._is_taken)
+
+    def look(self) -> None:
+        """On all ranks: the files of later steps than the present one are lost work."""
+        session = self._session
+        self._paths = session.team.on_leader(lambda: _written_after(self._journal, session.step))
+
+    def _is_taken(self, exists: Callable[[str, Any], bool], path: str, trainer: Any) -> bool:
+        if path in self._paths:
+            self._paths.remove(path)
         elif exists(path, trainer):
             return True
-        if session.team.is_leader:
-            with journal.open("a", encoding="utf-8") as file:
-                file.write(f"\n{json.dumps([session.step, path])}")
+        if self._session.team.is_leader:
+            with self._journal.open("a", encoding="utf-8") as file:
+                file.write(f"\n{json.dumps([self._session.step, path])}")
         return False
-
-    for callback in _checkpointers(inside):
-        patches.wrap(callback, "file_exists", is_taken)
 
 
 def _written_after(journal: Path, step: int) -> set[str]:

@@ -8,17 +8,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from steadyrun._data import Step
 from steadyrun._run import Run, open_session
 from steadyrun._session import Data, Session
 from steadyrun._tensors import fingerprint
-from steadyrun._trainers import Driver, Patches, require_a_run
+from steadyrun._trainers import Driver, Patches, RolledBack, require_a_run
 from steadyrun.lightning import _refusals
 from steadyrun.lightning._batches import Fetcher, Unread
-from steadyrun.lightning._files import keep_from_real_files, overwrite_lost_work
+from steadyrun.lightning._files import LostWork, keep_from_real_files
 from steadyrun.lightning._private import Internals
 from steadyrun.lightning._state import Progress, objects_of
 
@@ -67,6 +67,10 @@ class _Interrupt(BaseException):
     """Carries Ctrl-C past Lightning, which would kill the other ranks and exit with status 1."""
 
 
+class _Skipped(BaseException):
+    """Carries a batch that a rollback has left out past Lightning's training step."""
+
+
 class _Bridge:
     session: Session
     _driver: Driver
@@ -83,6 +87,8 @@ class _Bridge:
             load_data=self._load_data,
             start_training=self._start_training,
             start_epoch=self._start_epoch,
+            epoch=self._epoch,
+            batch=self._batch,
             validate=self._validate,
             end_epoch=self._end_epoch,
             end_training=self._end_training,
@@ -127,12 +133,18 @@ class _Bridge:
         objects, total = objects_of(inside, progress), _batches_in_all(trainer)
         self.is_training = True
         has_bar = trainer.progress_bar_callback is not None
-        driver = self._driver = Driver(
+        self._driver = Driver(
             self.session, objects, max_epochs=epochs, max_steps=steps, total=total, has_bar=has_bar
         )
-        overwrite_lost_work(inside, self.session, self._patches)
-        if not driver.loop.is_over:
+        self._lost_work = LostWork(inside, self.session, self._patches)
+        self._take_up()
+
+    def _take_up(self) -> None:
+        """Where the run stands, at the start or after a rollback."""
+        self._lost_work.look()
+        if not self._driver.loop.is_over:
             self._go_on(has_begun=False)
+            self._inside.forget_later_loaders()
 
     def _go_on(self, *, has_begun: bool) -> None:
         """After a restore. If the run had ended, a higher limit has reopened it."""
@@ -156,7 +168,21 @@ class _Bridge:
         if not driver.loop.has_pass:
             driver.enter_pass(data, cap)
             self._go_on(has_begun=True)
-        return driver.next_step()
+        if (step := driver.next_step()) is not None and driver.is_skipped:
+            raise _Skipped
+        return step
+
+    def _epoch(self, train: Method) -> None:
+        with suppress(RolledBack):  # `_end_epoch` comes next, and finds no epoch under way
+            train()
+
+    def _batch(self, train: Method, fetcher: Fetcher) -> None:
+        try:
+            train(fetcher)
+        except _Skipped:
+            step = self._driver.loop.current
+            fetcher.done = step is None or step.epoch_end
+            self._inside.count_an_untrained_batch()
 
     def _validate(self, validate: Method) -> Any:
         if self.is_training:
@@ -176,11 +202,14 @@ class _Bridge:
             self.session.log({key: value for key, value in metrics.items() if key != "step"})
 
     def _end_epoch(self, run_hooks: Method) -> None:
-        inside = self._inside
-        run_hooks()
-        self._optimization.refuse_a_replacement()
-        is_last = self._progress.has_ended = inside.is_done
-        self._driver.end_epoch(is_last=is_last, has_more_data=not inside.is_last_batch)
+        inside, driver = self._inside, self._driver
+        if driver.loop.in_epoch:
+            run_hooks()
+            self._optimization.refuse_a_replacement()
+            is_last = self._progress.has_ended = inside.is_done
+            with suppress(RolledBack):
+                return driver.end_epoch(is_last=is_last, has_more_data=not inside.is_last_batch)
+        self._take_up()
 
     def _end_training(self, run_hooks: Method) -> None:
         self._driver.leave()

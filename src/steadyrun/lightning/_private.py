@@ -6,6 +6,7 @@ import builtins
 import copy
 import dataclasses
 import importlib
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from operator import attrgetter
@@ -28,6 +29,8 @@ _METHODS = {  # that `Internals.wrap` offers
     "load_data": "fit_loop.setup_data",
     "start_training": "fit_loop.on_run_start",
     "start_epoch": "fit_loop.on_advance_start",
+    "epoch": "fit_loop.advance",
+    "batch": "fit_loop.epoch_loop.advance",
     "end_epoch": "fit_loop.on_advance_end",
     "end_training": "fit_loop.on_run_end",
     "validate": "fit_loop.epoch_loop.val_loop.run",
@@ -43,9 +46,12 @@ _RUNNING = ("value", "cumulated_batch_size", "_update_count", "_forward_cache", 
 _ATTRIBUTES = (
     "fit_loop._combined_loader",
     "fit_loop._data_fetcher",
+    "fit_loop._last_train_dl_reload_epoch",
     "fit_loop.on_iteration_done",
+    "fit_loop.epoch_loop._num_ready_batches_reached",
     "fit_loop.epoch_loop._results",
     "fit_loop.epoch_loop.val_loop._combined_loader",
+    "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch",
     "fit_loop.epoch_loop.val_loop._seen_batches_per_dataloader",
     *(f"_logger_connector.{name}" for name in _LOGGER),
 )
@@ -148,6 +154,25 @@ class Internals:
         if has_begun:
             progress.increment_ready()
             progress.increment_started()
+
+    def forget_later_loaders(self) -> None:
+        """After a rollback: those that were reloaded in an abandoned epoch are loaded anew."""
+        if self._fit_loop._last_train_dl_reload_epoch > self.trainer.current_epoch:
+            self._fit_loop._last_train_dl_reload_epoch = -math.inf
+        if self._val_loop._last_val_dl_reload_epoch > self.trainer.current_epoch:
+            self._val_loop._last_val_dl_reload_epoch = -math.inf
+
+    def count_an_untrained_batch(self) -> None:
+        """So that validation and the schedulers of an epoch still come in their turn."""
+        loop = self._epoch_loop
+        progress = loop.batch_progress
+        progress.is_last_batch = self._fit_loop._data_fetcher.done
+        progress.increment_ready()
+        progress.increment_started()
+        progress.increment_processed()
+        if loop._num_ready_batches_reached():
+            loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+        progress.increment_completed()
 
     @contextmanager
     def as_validated(self) -> Iterator[None]:

@@ -45,19 +45,25 @@ def wrap_loop(
     patches.wrap(trainer, "_finalize_training", end)
 
 
+def count_an_untrained_step(trainer: Any) -> None:
+    """It keeps its number, but has no part in the mean of the next logged loss."""
+    trainer.state.global_step += 1
+    trainer._globalstep_last_logged += 1
+
+
 class Epoch:
     """The arguments of one call of `_run_epoch`."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._arguments = arguments
         self.batches: int = arguments["steps_in_epoch"]  # for a stream, all that are allowed
+        self.steps: int = arguments["num_update_steps_per_epoch"]
 
     def rest(self, number: int, batches: object, steps_done: int, group: int) -> dict[str, Any]:
         """To the Trainer, a resumed epoch is a short one."""
-        steps = self._arguments["num_update_steps_per_epoch"]
         return self._arguments | {
             "epoch": number,
             "train_dataloader": batches,
             "steps_in_epoch": self.batches - steps_done * group,
-            "num_update_steps_per_epoch": steps - steps_done,
+            "num_update_steps_per_epoch": self.steps - steps_done,
         }

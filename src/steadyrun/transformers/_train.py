@@ -19,13 +19,17 @@ from transformers.trainer_utils import TrainOutput
 
 from steadyrun._run import Run, open_session
 from steadyrun._session import Data, Session
-from steadyrun._trainers import Driver, Patches, require_a_run
+from steadyrun._trainers import Driver, Patches, RolledBack, require_a_run
 from steadyrun.errors import CheckpointError
 from steadyrun.transformers import _private
 from steadyrun.transformers._refusals import refuse_the_trainer
 from steadyrun.transformers._state import Progress, objects_of
 
 Method = Callable[..., Any]
+_EVENTS = (
+    *("on_train_begin", "on_epoch_begin", "on_step_begin"),
+    *("on_step_end", "on_epoch_end", "on_log"),
+)
 _CLOCKS = ("_runtime", "_per_second", "_preparation_time", "_compilation_time")
 
 
@@ -70,10 +74,11 @@ class _Bridge:
         self._data: Data | None = None
         self._epoch: _private.Epoch | None = None
         self._batches_done = 0  # in this epoch
+        self._has_trained = False  # since this epoch was begun or taken up
         self.is_training = self.has_ended = False
         patches.wrap(trainer, "get_train_dataloader", self._note_loader)
         _private.wrap_loop(trainer, patches, epoch=self._run_epoch, end=self._end_training)
-        for event in ("on_train_begin", "on_epoch_begin", "on_step_begin", "on_step_end", "on_log"):
+        for event in _EVENTS:
             patches.wrap(trainer.callback_handler, event, getattr(self, f"_{event}"))
         # Persistent workers would carry their generators from one evaluation into the next.
         patches.set(trainer.args, "dataloader_persistent_workers", False)
@@ -148,25 +153,44 @@ class _Bridge:
         return tell(args, state, control)
 
     def _run_epoch(self, run_epoch: Method, **arguments: Any) -> None:
-        driver, loop, trainer = self._driver, self._driver.loop, self._trainer
-        if loop.in_epoch and self._data is not None:
-            driver.enter_pass(self._data)
-            epoch = self._epoch = _private.Epoch(arguments)
-            done, group = loop.epoch_steps or 0, trainer.args.gradient_accumulation_steps
-            self._batches_done = done * group
-            run_epoch(**epoch.rest(loop.epoch, self._batches(), done, group))
-            self._epoch, stops = None, trainer.control.should_training_stop
-            driver.end_epoch(is_last=stops or self._is_at_limit, has_more_data=stops)
+        """All that remain, since after a rollback the Trainer's own count would run out."""
+        loop, trainer = self._driver.loop, self._trainer
+        while loop.in_epoch and self._data is not None:
+            try:
+                self._one_epoch(run_epoch, _private.Epoch(arguments), self._data)
+            except RolledBack:
+                trainer.control = TrainerControl()
+            self._epoch = None
             if not loop.is_over:
-                return
+                begin = trainer.callback_handler.on_epoch_begin
+                trainer.control = begin(trainer.args, trainer.state, trainer.control)
         trainer.control.should_training_stop = True
 
-    def _batches(self) -> Iterator[Any]:
+    def _one_epoch(self, run_epoch: Method, epoch: _private.Epoch, data: Data) -> None:
+        driver, loop, trainer = self._driver, self._driver.loop, self._trainer
+        driver.enter_pass(data)
+        done, group = loop.epoch_steps or 0, trainer.args.gradient_accumulation_steps
+        self._epoch, self._batches_done, self._has_trained = epoch, done * group, False
+        before_last = range(loop.step + 1, loop.step + epoch.steps - done)
+        absent = done + driver.skipped_among(before_last)
+        run_epoch(**epoch.rest(loop.epoch, self._batches(epoch), absent, group))
+        self._epoch, stops = None, trainer.control.should_training_stop
+        driver.end_epoch(is_last=stops or self._is_at_limit, has_more_data=stops)
+
+    def _batches(self, epoch: _private.Epoch) -> Iterator[Any]:
         trainer, device = self._trainer, self._trainer.args.device
         move = partial(send_to_device, device=device, non_blocking=trainer.accelerator.non_blocking)
         while (step := self._driver.next_step()) is not None:
             self._batches_done += len(step.payload)
-            yield from step.payload if device.type == "cpu" else move(step.payload)
+            if self._driver.is_skipped:
+                _private.count_an_untrained_step(trainer)
+                trainer.state.epoch = step.epoch + self._batches_done / epoch.batches
+                if trainer.state.global_step >= trainer.state.max_steps:
+                    trainer.control.should_training_stop = True
+                    return
+            else:
+                self._has_trained = True
+                yield from step.payload if device.type == "cpu" else move(step.payload)
             if step.epoch_end:
                 return
         trainer.control.should_epoch_stop = True
@@ -186,6 +210,13 @@ class _Bridge:
         step = self._driver.loop.current
         control.should_epoch_stop |= step is not None and step.epoch_end  # a stream's is unknown
         return control
+
+    def _on_epoch_end(
+        self, tell: Method, args: TrainingArguments, state: TrainerState, control: TrainerControl
+    ) -> Any:
+        if not self._has_trained:  # the Trainer has taken its skipped steps for an empty dataset
+            control.should_training_stop = state.global_step >= state.max_steps
+        return tell(args, state, control)
 
     def _on_log(
         self,
