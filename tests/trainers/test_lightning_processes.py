@@ -1,4 +1,4 @@
-"""sr.lightning.fit with loader workers, and Lightning's own launcher."""
+"""sr.lightning.fit with loader workers, under Lightning's own launcher, and under Slurm."""
 
 import os
 import signal
@@ -9,11 +9,15 @@ from pathlib import Path
 import pytest
 
 import steadyrun as sr
-from tests.trainers import modules
+from tests.support.bits import bits
+from tests.support.processes import run_ranks
+from tests.support.slurm import private_slurm
+from tests.trainers import interrupted, modules
 from tests.trainers.modules import loader, summary, trainer_for
 from tests.trainers.resuming import assert_resumes
 
 pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[2]
 
 
 def test_the_other_package_with_workers(tmp_path):
@@ -31,27 +35,32 @@ def test_the_other_package_with_workers(tmp_path):
     assert_resumes(job, tmp_path, [4])
 
 
-SCRIPT = """
-import os, signal, sys
-import lightning.pytorch as pl, steadyrun as sr
-from tests.trainers import modules
+def test_a_run_goes_on_under_lightnings_own_launcher_and_under_srun(tmp_path, monkeypatch):
+    def launch(*arguments):
+        return subprocess.run([sys.executable, interrupted.__file__, *arguments]).returncode
 
-class Stop(pl.Callback):
-    def on_validation_batch_end(self, trainer, *_):
-        if trainer.global_step == 2 and trainer.global_rank == 0:
-            os.kill(os.getpid(), signal.SIGTERM)
+    def assert_stopped_as_in_the_whole_run(step):
+        assert [(run["status"], run["step"]) for run in sr.read_runs("run")] == [("stopped", step)]
+        states = (sr.checkpoint.load(sr.checkpoint.find(run, step)) for run in ("run", "whole"))
+        mine, theirs = (bits([one["model"], one["opt"], one["progress"]]) for one in states)
+        assert mine == theirs
+        assert sr.read_metrics("run") == sr.read_metrics("whole")[:step]
 
-pl.seed_everything(1)
-trainer = modules.trainer_for(max_epochs=3, devices=2, val_check_interval=2, callbacks=Stop())
-sr.lightning.fit(sr.Run("run"), trainer, modules.Plain(), modules.loader(12), modules.loader(4))
-"""
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    run_ranks(2, interrupted.train, "whole", env={"TORCHELASTIC_RUN_ID": "test", "GROUP_RANK": 0})
 
-
-def test_under_lightnings_own_launcher_a_signal_to_one_rank_stops_both(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    paths = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")]
-    env = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
-    done = subprocess.run([sys.executable, "train.py"], env=env, capture_output=True, text=True)
+    assert launch("SIGKILL", "4") == -signal.SIGKILL
+    assert sr.checkpoint.find("run").name in ("step-00000002", "step-00000003")
     # Lightning kills the first rank if it sees another end with status 75 before that one has.
-    assert done.returncode in (75, -signal.SIGKILL), done.stderr
-    assert [(run["status"], run["step"]) for run in sr.read_runs("run")] == [("stopped", 2)]
+    assert launch("SIGTERM", "6") in (75, -signal.SIGKILL)
+    assert_stopped_as_in_the_whole_run(6)
+
+    with private_slurm() as slurm:
+        script = ROOT / "examples/train.sbatch", interrupted.__file__, "SIGUSR1", 10
+        job = slurm.submit("--output=out", *script, cwd=tmp_path)
+        slurm.wait_for(job, "RUNNING")
+        fields = slurm.wait_for(job, "PENDING")
+        assert (fields["JobState"], fields["Restarts"]) == ("PENDING", "1"), Path("out").read_text()
+    assert_stopped_as_in_the_whole_run(10)

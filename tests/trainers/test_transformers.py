@@ -111,6 +111,35 @@ def test_the_best_model_is_loaded_after_a_crash(hook):
         start("whole")
 
 
+@pytest.mark.slow
+def test_each_point_of_a_sweep_loads_its_own_best_model(monkeypatch):
+    def point(rate):
+        monkeypatch.setenv("STEADYRUN_DIR", f"sweep/lr={rate}")
+        with sr.Run("run") as run:
+            return training(max_steps=2, learning_rate=rate, **BEST)(run)
+
+    first = point(0.1)
+    assert point(0.01) != first == point(0.1)
+
+
+@pytest.mark.slow
+def test_float16_with_a_scaler_that_overflows_and_grows(tmp_path):
+    def job(run):
+        trainer = trainer_for(max_steps=8, optim="adamw_torch")
+        scaler = torch.amp.GradScaler("cpu", 2.0**20, growth_interval=2)
+        # Accelerate makes a scaler only for accelerators, and these are the rest of fp16=True.
+        vars(trainer.accelerator).update(scaler=scaler, native_amp=True)
+        vars(trainer.accelerator.state)["_mixed_precision"] = "fp16"
+        try:
+            seen = summary(trainer, sr.transformers.train(run, trainer))
+        finally:
+            vars(trainer.accelerator.state)["_mixed_precision"] = "no"
+        assert 0 < trainer.lr_scheduler.last_epoch < 8  # it waits where a step is skipped
+        return {"history": repr(seen.pop("history"))} | seen | scaler.state_dict()
+
+    assert_resumes(job, tmp_path, [2, 7])
+
+
 def test_a_signal_saves_and_stops():
     crash = Crash("on_step_begin", 2, lambda: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(sr.Stopped):

@@ -65,6 +65,11 @@ class Options:
     may_roll_back: bool = True  # whether run.rollback() takes effect
     is_rehearsal: bool = False  # nothing of it may reach the user's files or services
 
+    @property
+    def is_redirected(self) -> bool:
+        """The folder is not the script's choice, as in a sweep, whose points share all others."""
+        return bool(os.environ.get(_DIR_VARIABLE))
+
 
 def duration(name: str, value: Any) -> float:
     try:

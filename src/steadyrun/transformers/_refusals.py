@@ -48,5 +48,6 @@ def refuse_the_trainer(trainer: Any, session: Session, resume_from_checkpoint: o
     if session.team.size != args.world_size:
         raise UsageError(
             f"The Run has {session.team.size} process(es), but the Trainer has {args.world_size}. "
-            "Start the script with torchrun or `accelerate launch`; on CPUs, set use_cpu=True."
+            "Start the script with torchrun or `accelerate launch`, also under srun, whose tasks "
+            "the Trainer does not know; on CPUs, set use_cpu=True."
         )

@@ -10,6 +10,7 @@ import numbers
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from accelerate.utils import send_to_device  # type: ignore[import-untyped]
@@ -84,6 +85,14 @@ class _Bridge:
         patches.set(trainer.args, "dataloader_persistent_workers", False)
         if session.options.is_rehearsal:
             self._keep_from_real_files()
+        elif session.options.is_redirected:
+            self._keep_from_other_runs()
+
+    def _keep_from_other_runs(self) -> None:
+        """They would overwrite and prune this one's checkpoints, and load its best as theirs."""
+        args, ours = self._trainer.args, self._session.options.dir.resolve()
+        if args.save_strategy != "no" and not Path(args.output_dir).resolve().is_relative_to(ours):
+            self._patches.set(args, "output_dir", str(Path(args.output_dir, ours.name)))
 
     def _keep_from_real_files(self) -> None:
         trainer, handler = self._trainer, self._trainer.callback_handler
