@@ -17,6 +17,7 @@ import steadyrun as sr
 from steadyrun._format import _manifest
 from steadyrun._format._manifest import read_manifest
 from steadyrun._format._verify import verify_checkpoint
+from steadyrun.cli._rollback import rollback
 from steadyrun.errors import CheckpointError
 from tests.faults.job import train
 from tests.remote.faults import pull
@@ -147,6 +148,45 @@ class Fork(FirstStart):
 
     def prepare(self):
         train(self.root / "parent", 2, keep=1)
+
+
+class Heal(FirstStart):
+    """The script's third step asks to go back past the checkpoint of the second."""
+
+    steps, done = 4, 2
+
+    def __init__(self, root):
+        super().__init__(root)
+        self.options = {"hook": lambda run: run.step == 3 and run.rollback(steps=2)}
+
+    def prepare(self):
+        crash(train, self.run, 3, 3)
+
+    def safe(self):
+        return 1
+
+    def recover(self, safe):
+        train(self.run, self.steps, **self.options)
+        [entry] = record(self.run)["rollbacks"]
+        aside = self.run / entry["abandoned"]
+        assert any(map(_is_intact, aside.glob("step-00000002*")))
+        return outcome(self.run), entry["skipped"], saved_steps(self.run)
+
+
+class RollBack(Heal):
+    """The same by the command, which is given again if it was cut off."""
+
+    def __init__(self, root):
+        super().__init__(root)
+        self.options = {}
+
+    def act(self):
+        rollback(self.run, ["2-3"])
+
+    def recover(self, safe):
+        self.act()
+        assert [row["step"] for row in sr.read_metrics(self.run / "abandoned/1")] == [2]
+        return super().recover(safe)
 
 
 class Pull(FirstStart):

@@ -22,6 +22,7 @@ CASES = [
     (each, fault) for each in RUNS + OTHERS for fault in ("kill", "enospc", "eio", "power_cut")
 ]
 CASES += [(s.Misread, "power_cut")]  # which includes all that a kill can leave
+CASES += [(s.Heal, "power_cut"), (s.RollBack, "kill"), (s.RollBack, "enospc")]
 CASES += [(s.Pull, "power_cut")]  # tests/remote has its other faults
 CASES += [(each, "kill_then_power_cut") for each in (s.FirstStart, s.Save)]
 QUICK = [(s.Save, "power_cut"), (s.ExportOverShards, "power_cut")]
