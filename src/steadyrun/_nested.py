@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, MutableSequence
+from collections.abc import Callable, Hashable, Mapping, MutableSequence
 from typing import Any, TypeVar, cast
+
+Tree = dict[Any, Any]  # nested plain data, as of a config. Its keys need not be text.
+StateDict = dict[str, Any]  # values by name, as a `state_dict()` has them
+KeyPath = tuple[Hashable, ...]
 
 T = TypeVar("T")
 

@@ -18,6 +18,7 @@ import torch
 from steadyrun._data._copies import Copy, is_small
 from steadyrun._data._generators import get_state, is_own_generator, set_state
 from steadyrun._data._parts import attributes_of
+from steadyrun._nested import StateDict
 
 Moment = Literal["first", "start", "now"]
 Copies = dict[str, Copy]
@@ -84,7 +85,7 @@ class Attributes:
                 self._by_script.remove(key)
         self._has_ended = True
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> StateDict:
         moved = self._moved()
         if self._has_ended:  # so the code after the epoch has moved these, and that runs only once
             self._by_script -= moved
@@ -101,7 +102,7 @@ class Attributes:
                     state[key] = packed | flags | {"by_script": key in self._by_script}
         return state
 
-    def load(self, state: dict[str, Any], after_users_code: bool, tracked: object = None) -> bool:
+    def load(self, state: StateDict, after_users_code: bool, tracked: object = None) -> bool:
         """A value comes back if it is as it was built, or as tracking restored it.
 
         Otherwise the script has changed it. `after_users_code` says that the code before the next

@@ -19,6 +19,7 @@ from steadyrun._data._ranks import Batch, ending_together, refusing_identical, r
 from steadyrun._data._source import Context, Drawn, Epoch, Position, Source
 from steadyrun._data._stream import Stream
 from steadyrun._data._stream_parts import has_distributed_sampler, iterates_as_torch_does
+from steadyrun._nested import StateDict
 from steadyrun.errors import ChangeError
 
 
@@ -83,7 +84,7 @@ class Feed:
         known = [length for length in lengths if length is not None]
         return -(-min(known) // (self._accumulate or 1)) if known else None
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> StateDict:
         pairs = list(zip(self._sources, self._offsets, strict=True))
         states = self._loaded or [source.state(offset) for source, offset in pairs]
         sources = [
@@ -92,7 +93,7 @@ class Feed:
         ]
         return {**asdict(self._at), "seed": self._context.seed, "sources": sources}
 
-    def load(self, state: dict[str, Any], allowed: list[str]) -> list[Change]:
+    def load(self, state: StateDict, allowed: list[str]) -> list[Change]:
         """Go to a stored position. One that the loaders cannot reach may end its epoch early."""
         differences, at = self._load(state, allowed), self._at
         is_second = at.epoch == at.first_epoch + 1 and not self.is_mid_epoch
@@ -107,7 +108,7 @@ class Feed:
         for source, old in zip(self._sources, earlier._sources, strict=False):
             source.attributes.follow(old.attributes)
 
-    def lend(self, state: dict[str, Any]) -> bool:
+    def lend(self, state: StateDict) -> bool:
         """If the loaders read the data that `state` was taken from, leave them as it has them."""
         copies = [source.attributes.snapshot() for source in self._sources]
         if is_other_data := any(self._load(state, ["run.position"])):
@@ -115,7 +116,7 @@ class Feed:
                 source.attributes.restore(copy)
         return not is_other_data
 
-    def _load(self, state: dict[str, Any], allowed: list[str]) -> list[str | None]:
+    def _load(self, state: StateDict, allowed: list[str]) -> list[str | None]:
         at, stored, self._allowed = self._at, state["sources"], allowed
         at.epoch, at.first_epoch, self._is_new = state["epoch"], state["first_epoch"], False
         then, now = [s["layout"] for s in stored], [source.layout for source in self._sources]

@@ -10,15 +10,15 @@ from itertools import repeat
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
-from torch.utils.data import DataLoader, TensorDataset, default_collate, get_worker_info
+from torch.utils.data import TensorDataset, default_collate, get_worker_info
 
 from steadyrun import _torch_private, seeding
 from steadyrun._data import _workers
-from steadyrun._data._generators import seed_each, seeded
-from steadyrun._data._parts import Parts
+from steadyrun._data._generators import Generator, seed_each, seeded
+from steadyrun._data._parts import Loader, Parts
 
 Label = TypeVar("Label")
-_workers_generators: list[Any] = []  # in a worker: those of its dataset and collate_fn
+_workers_generators: list[Generator] = []  # in a worker: those of its dataset and collate_fn
 
 
 class _Request(NamedTuple):
@@ -63,7 +63,7 @@ class Fetcher:
 
     def __init__(
         self,
-        loader: DataLoader[Any],
+        loader: Loader,
         salt: str | None,
         *,
         persistent: bool = False,
@@ -71,16 +71,16 @@ class Fetcher:
     ) -> None:
         self._loader, self._device, self._salt = loader, device, salt or ""
         self._seeds_held = salt is not None
-        self._held: list[Any] = []
-        self._seeded: list[Any] = []
+        self._held: list[Generator] = []
+        self._seeded: list[Generator] = []
         self._persistent = persistent
         self._queue = _Queue()
-        self._inner: DataLoader[Any] | None = None
+        self._inner: Loader | None = None
         is_usual = loader.collate_fn is default_collate and _torch_private.collates_as_usual()
         self._table = _plain_table(loader) if is_usual else None
         self._collate = _collate if is_usual else loader.collate_fn
 
-    def hold(self, generators: list[Any], left_alone: Sequence[Any] = ()) -> None:
+    def hold(self, generators: list[Generator], left_alone: Sequence[Generator] = ()) -> None:
         """Take note of the generators that were found in the dataset and `collate_fn`."""
         self._held = generators
         self._seeded = [g for g in generators if self._seeds_held and g not in left_alone]
@@ -98,7 +98,7 @@ class Fetcher:
         return ((read(indices, seed), label) for indices, seed, label in tasks)
 
     def look_at(
-        self, indices: list[Any], look: Callable[[Any], Any], others: list[Any]
+        self, indices: list[Any], look: Callable[[Any], Any], others: list[Generator]
     ) -> list[Any]:
         """`look` at single samples, each under a fixed seed. No generator is disturbed,
         nor any of the `others`.
@@ -129,7 +129,7 @@ class Fetcher:
         """Let persistent workers go now, and not whenever the garbage collector runs."""
         self._queue.items, self._inner = iter(()), None
 
-    def _rebuilt(self, requests: Any, batched: bool = True, **options: Any) -> DataLoader[Any]:
+    def _rebuilt(self, requests: Any, batched: bool = True, **options: Any) -> Loader:
         loader = self._loader
         if batched and loader.batch_sampler is not None:
             options["batch_sampler"] = requests
@@ -160,7 +160,7 @@ class Fetcher:
         return [dataset[index] for index in indices]
 
     def _through(
-        self, inner: DataLoader[Any], tasks: Iterable[tuple[Any, int, Label]], workers_seed: int
+        self, inner: Loader, tasks: Iterable[tuple[Any, int, Label]], workers_seed: int
     ) -> Iterator[tuple[Any, Label]]:
         labels: deque[Label] = deque()
         reading = ExitStack()
@@ -195,7 +195,7 @@ def _is_plain(value: Any) -> bool:
     return type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested
 
 
-def _plain_table(loader: DataLoader[Any]) -> TensorDataset | None:
+def _plain_table(loader: Loader) -> TensorDataset | None:
     """The dataset, if indexing its tensors gives what collating would, ten times sooner."""
     dataset = loader.dataset
     if type(dataset) is not TensorDataset:

@@ -5,19 +5,15 @@ from __future__ import annotations
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 
 from steadyrun import seeding
 
-GENERATORS: tuple[type, ...] = (
-    torch.Generator,
-    np.random.Generator,
-    np.random.RandomState,
-    random.Random,
-)
+Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+GENERATORS: tuple[type, ...] = get_args(Generator)
 
 
 def get_state(generator: Any) -> Any:
@@ -47,7 +43,7 @@ def is_own_generator(value: object) -> bool:
     return all(value is not one for one in (torch.default_generator, *owners))
 
 
-def seed_each(generators: Sequence[Any], seed: int) -> None:
+def seed_each(generators: Sequence[Generator], seed: int) -> None:
     for index, generator in enumerate(generators):
         own = seeding.derive(seed, "held", index) % 2**32
         if isinstance(generator, np.random.Generator):
@@ -59,7 +55,7 @@ def seed_each(generators: Sequence[Any], seed: int) -> None:
 
 
 @contextmanager
-def seeded(generators: Sequence[Any], seed: int) -> Iterator[None]:
+def seeded(generators: Sequence[Generator], seed: int) -> Iterator[None]:
     """They come back as they were, just as if a worker had drawn from its copies."""
     states = list(map(get_state, generators))
     seed_each(generators, seed)

@@ -9,18 +9,18 @@ from itertools import chain, cycle, tee
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader
 
 from steadyrun import console, seeding
 from steadyrun._data._attributes import Attributes, Copies, has_state
 from steadyrun._data._copies import Copy
 from steadyrun._data._fetch import Fetcher
-from steadyrun._data._generators import get_state, set_state
-from steadyrun._data._order import Order, fingerprint_of, in_bursts, reordered, with_last
+from steadyrun._data._generators import Generator, get_state, set_state
+from steadyrun._data._order import Items, Order, fingerprint_of, in_bursts, reordered, with_last
 from steadyrun._data._outline import Outline
-from steadyrun._data._parts import Parts
+from steadyrun._data._parts import Loader, Parts, SetEpoch
 from steadyrun._data._recognition import Recognition
 from steadyrun._data._source import Context, Drawn, Epoch, Position, length_of
+from steadyrun._nested import StateDict
 from steadyrun._tensors import fingerprint
 from steadyrun.errors import UsageError
 
@@ -28,7 +28,7 @@ _LONGEST_KEPT = 2**22  # indices of an order: 32 MB in each checkpoint
 
 
 class Mapped:
-    def __init__(self, loader: DataLoader[Any], index: int, context: Context, at: Position) -> None:
+    def __init__(self, loader: Loader, index: int, context: Context, at: Position) -> None:
         self._loader, self._index, self._context, self._at = loader, index, context, at
         layout = context.layout
         order = self._order = Order(loader, layout.share, layout.count, context.sharded)
@@ -94,8 +94,8 @@ class Mapped:
     def close(self) -> None:
         self._fetcher.close()
 
-    def state(self, offset: int) -> Any:
-        state: dict[str, Any] = {"attributes": self.attributes.state(), "salt": self._salt}
+    def state(self, offset: int) -> StateDict:
+        state: StateDict = {"attributes": self.attributes.state(), "salt": self._salt}
         state["held"] = {key: get_state(generator) for key, generator in self._held().items()}
         known = self._known and self._known.state() | {"length": self.facts["dataset_length"]}
         state |= {"order": self._order_hash, "known": known, "own_order": None}
@@ -104,7 +104,7 @@ class Mapped:
             state["own_order"] = {"items": self._own_order.packed, "outline": outline}
         return state
 
-    def load(self, state: Any, offset: int) -> str | None:
+    def load(self, state: StateDict, offset: int) -> str | None:
         after_users_code = self._context.nested and not offset
         is_rebuilt = self.attributes.load(state["attributes"], after_users_code)
         is_seeded_anew = after_users_code and state["salt"] != self._salt
@@ -198,12 +198,12 @@ class Mapped:
         fetcher.hold(self._generators, self._running_on())
         return fetcher
 
-    def _held(self) -> dict[str, Any]:
+    def _held(self) -> dict[str, Generator]:
         """The dataset's untracked generators. Our reads leave them be, but an evaluation draws."""
         held = ((i, g) for i, g in enumerate(self._generators) if not self._context.holds(g))
         return {f"{i} {type(getattr(g, 'bit_generator', g)).__name__}": g for i, g in held}
 
-    def _running_on(self) -> list[Any]:
+    def _running_on(self) -> list[Generator]:
         """A tracked generator needs no seeding, unless batches are read ahead or skipped."""
         is_read_ahead = self._loader.num_workers or self._order.is_private
         return (
@@ -212,20 +212,20 @@ class Mapped:
             else list(filter(self._context.holds, self._generators))
         )
 
-    def _datasets_setters(self) -> list[Any]:
+    def _datasets_setters(self) -> list[SetEpoch]:
         return [setter for setter in self._setters if setter not in self._sampler_setters]
 
-    def _set_epoch(self, epoch: int, seed: int, setters: list[Any]) -> None:
+    def _set_epoch(self, epoch: int, seed: int, setters: list[SetEpoch]) -> None:
         # Alike on every rank, so that a sampler that shuffles and then takes its share is right.
         seeding.reseed(seeding.derive(seed, "set_epoch", self._index, epoch))
         for set_epoch in setters:
             set_epoch(epoch)
 
-    def _draw(self, epoch: int, seed: int, setters: list[Any]) -> tuple[list[Any], Iterator[Any]]:
+    def _draw(self, epoch: int, seed: int, setters: list[SetEpoch]) -> tuple[Items, Iterator[Any]]:
         self._set_epoch(epoch, seed, setters)
         return self._order.draw(seeding.derive(seed, "order", self._index, epoch))
 
-    def _note_order(self, items: list[Any]) -> None:
+    def _note_order(self, items: Items) -> None:
         self._order_hash = fingerprint_of(items)
         if self._samplers_outline is not None:
             are_indices = set(map(type, items)) == {int}
@@ -245,7 +245,7 @@ class Mapped:
         """The order of the epoch under way. False if it has become another."""
         self.attributes.resume_epoch()
 
-        def draw(seed: int) -> tuple[list[Any], Iterator[Any]]:
+        def draw(seed: int) -> tuple[Items, Iterator[Any]]:
             self.attributes.start_over()
             return self._draw(self._at.epoch, seed, self._setters)
 

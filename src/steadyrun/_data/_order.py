@@ -11,12 +11,14 @@ from itertools import chain, count, cycle, islice
 from typing import Any, TypeVar
 
 import numpy as np
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
+from torch.utils.data import BatchSampler, DistributedSampler
 
 from steadyrun import schedule, seeding
+from steadyrun._data._parts import Loader
 from steadyrun._data._source import length_of
 from steadyrun._tensors import fingerprint
 
+Items = list[Any]  # what a sampler gives: indices or keys, or whole batches of them
 T = TypeVar("T")
 
 # An epoch's order is drawn at once, so that nothing depends on how far the workers read ahead.
@@ -41,7 +43,7 @@ def in_bursts(items: Iterator[T]) -> Iterator[T]:
     return chain.from_iterable(iter(lambda: list(islice(items, 32)), []))
 
 
-def reordered(old: list[Any], new: list[Any], offset: int, seed: int) -> list[Any]:
+def reordered(old: Items, new: Items, offset: int, seed: int) -> Items:
     """`old`, with the items after `offset` in the order that they have in `new`."""
     if fingerprint_of(old) == fingerprint_of(new):  # the seed has no say in this sampler's order
         return old
@@ -74,7 +76,7 @@ class Order:
     the same with another batch size or process count. Otherwise it is a whole batch.
     """
 
-    def __init__(self, loader: DataLoader[Any], rank: int, ranks: int, sharded: bool) -> None:
+    def __init__(self, loader: Loader, rank: int, ranks: int, sharded: bool) -> None:
         batcher = loader.batch_sampler
         self.sampler: Any = loader.sampler if batcher is None else batcher
         self.batch_size: int | None = None
@@ -105,7 +107,7 @@ class Order:
         size = self.batch_size or 1
         return schedule.calculate_steps(1, left, self._ranks, size, drop_last=self._drop_last)
 
-    def draw(self, seed: int) -> tuple[list[Any], Iterator[Any]]:
+    def draw(self, seed: int) -> tuple[Items, Iterator[Any]]:
         """The items drawn at once, and any later ones.
 
         Samplers that use the global generators find them set by `seed`.
@@ -118,7 +120,7 @@ class Order:
         chunks = self._chunks(sampler, seed)
         return next(chunks), chain.from_iterable(chunks)
 
-    def _chunks(self, sampler: Any, seed: int) -> Iterator[list[Any]]:
+    def _chunks(self, sampler: Any, seed: int) -> Iterator[Items]:
         # One more than it claims, so that a generator runs to its end, and an endless one stops.
         size = max(len(sampler) + 1, _CHUNK) if self.is_drawn_whole else _CHUNK
         items: Iterator[Any] | None = None
@@ -151,7 +153,7 @@ class Order:
                 mine = dealt[self._rank * share : (self._rank + 1) * share]
             yield (mine if self.batch_size else mine[0]), offset
 
-    def _evened(self, dealt: list[Any], head: list[Any]) -> list[Any]:
+    def _evened(self, dealt: Items, head: Items) -> Items:
         """The last round, cut or padded from the epoch's start until all shares are equal."""
         if self.sampler.drop_last if self._interleaved else self._drop_last:
             return dealt[: len(dealt) - len(dealt) % self._ranks]

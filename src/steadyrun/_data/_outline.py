@@ -19,6 +19,7 @@ from torch.utils.data import Subset, SubsetRandomSampler
 
 from steadyrun._data._order import fingerprint_of
 from steadyrun._data._parts import CONTAINERS, Parts, attributes_of, held_by
+from steadyrun._nested import StateDict
 from steadyrun._secrets import hide_known
 from steadyrun._tensors import fingerprint
 
@@ -41,11 +42,11 @@ class Outline:
             self._first["files"] = _files(values)
         self.moved: set[str] = set()
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> StateDict:
         self.moved |= {key for key, now in self.look().items() if self._first.get(key) != now}
         return {"first": self._first, "moved": sorted(self.moved)}
 
-    def since(self, stored: dict[str, Any], after_users_code: bool) -> Changed:
+    def since(self, stored: StateDict, after_users_code: bool) -> Changed:
         """The script changed what it was seen to change, and before an epoch perhaps a setting."""
         changed = {key for key, now in self._first.items() if stored["first"].get(key) != now}
         known = set(stored["moved"])

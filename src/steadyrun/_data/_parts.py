@@ -20,8 +20,10 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
 from steadyrun._data import _libraries
-from steadyrun._data._generators import GENERATORS, is_own_generator
+from steadyrun._data._generators import GENERATORS, Generator, is_own_generator
 
+Loader = DataLoader[Any]
+SetEpoch = Callable[[int], object]
 CONTAINERS = (list, tuple, deque, dict)
 _NAMES = ("dataset", "sampler", "batch_sampler", "collate_fn", "loader")
 _DEPTH = 8  # of objects and containers around one part
@@ -49,25 +51,23 @@ class Parts:
         is_wrapper = root is self._loader and not any(_is(p, DataLoader, Dataset) for p in found)
         return self.within(root, without) if is_wrapper else found
 
-    def loaders(self) -> list[DataLoader[Any]]:
+    def loaders(self) -> list[Loader]:
         return [part for part in self.readers() if issubclass(type(part), DataLoader)]
 
     def named(self) -> list[Any]:
         """Those that go by torch's usual attribute names, whatever their type."""
         return list(_walk(self._loader, _named, ()).values())
 
-    def around(self, loader: DataLoader[Any], sampler: object) -> list[Any]:
+    def around(self, loader: Loader, sampler: object) -> list[Any]:
         """The parts that a sampler may refer to, but that are not its own."""
         own = _walk(sampler, _named, list(_walk(loader.dataset, _named, ()).values()))
         return self.within(loader.dataset, without=[loader, *own.values()])
 
-    def generators(self, *roots: object) -> list[Any]:
+    def generators(self, *roots: object) -> list[Generator]:
         found = {id(part): part for root in roots for part in self.within(root)}
         return list(filter(is_own_generator, found.values()))
 
-    def epoch_setters(
-        self, root: object = None, without: Sequence[object] = ()
-    ) -> list[Callable[[int], object]]:
+    def epoch_setters(self, root: object = None, without: Sequence[object] = ()) -> list[SetEpoch]:
         # Inner ones first, so that a wrapper that passes on an epoch of its own has the last word.
         named = _walk(self._loader if root is None else root, _named, without)
         inner = [part for part in reversed(self.readers(root, without)) if id(part) not in named]

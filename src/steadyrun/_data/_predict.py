@@ -24,7 +24,7 @@ from steadyrun._data import _libraries
 from steadyrun._data._fetch import Fetcher
 from steadyrun._data._order import Order, fingerprint_of
 from steadyrun._data._outline import split_of
-from steadyrun._data._parts import Parts
+from steadyrun._data._parts import Loader, Parts
 from steadyrun._data._source import length_of
 from steadyrun._data._stream_parts import iterates_as_torch_does
 from steadyrun._tensors import whole
@@ -110,7 +110,7 @@ def _batches(loader: Any, team: Team, layout: Layout) -> Iterator[tuple[Any, tup
     return ((place(batch), label) for batch, label in batches_read)
 
 
-def _all_in_order(loader: DataLoader[Any]) -> list[Any]:
+def _all_in_order(loader: Loader) -> list[Any]:
     """The indices of each batch, without the shuffling and `drop_last` of torch's samplers."""
     order = Order(loader, 0, 1, sharded=False)
     size, order.sampler = order.batch_size, _libraries.unsharded(order.sampler)

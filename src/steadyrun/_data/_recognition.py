@@ -8,24 +8,21 @@ import types
 from contextlib import ExitStack
 from typing import Any
 
-from torch.utils.data import DataLoader
-
 from steadyrun._data._attributes import has_state
 from steadyrun._data._fetch import Fetcher
-from steadyrun._data._generators import is_own_generator
+from steadyrun._data._generators import Generator, is_own_generator
 from steadyrun._data._order import Order
 from steadyrun._data._outline import ARRAYS, Outline, split_of
-from steadyrun._data._parts import CONTAINERS, Parts, attributes_of, is_live
+from steadyrun._data._parts import CONTAINERS, Loader, Parts, attributes_of, is_live
 from steadyrun._data._source import Context, length_of
 from steadyrun._data._summary import Summary, differing, is_other, summary
+from steadyrun._nested import StateDict
 
 _SAMPLES = 8  # each is read twice at most
 
 
 class Recognition:
-    def __init__(
-        self, loader: DataLoader[Any], parts: Parts, order: Order, context: Context
-    ) -> None:
+    def __init__(self, loader: Loader, parts: Parts, order: Order, context: Context) -> None:
         self._loader, self._holds = loader, context.holds
         self._readers = parts.readers(loader.dataset, without=[loader])
         indices = attributes_of(order.sampler).get("indices", order.sampler)
@@ -44,7 +41,7 @@ class Recognition:
         if loader.batch_sampler is None and hasattr(order.sampler, "batch_size"):
             self._indices = [[index] for index in self._indices]  # the dataset takes whole batches
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> StateDict:
         known = {"split": self.split, "samples": self._samples, "unsteady": self._unsteady}
         return {**known, "outline": self.outline.state()}
 
@@ -53,7 +50,7 @@ class Recognition:
         self._samples, again = twice[: len(twice) // 2], twice[len(twice) // 2 :]
         self._unsteady = sorted(set().union(*map(differing, self._samples, again)))
 
-    def compare(self, fetcher: Fetcher, then: dict[str, Any], after_users_code: bool) -> str | None:
+    def compare(self, fetcher: Fetcher, then: StateDict, after_users_code: bool) -> str | None:
         """How the data differs from `then`. What the script itself has changed is learned anew."""
         if self._is_tracked or self.outline.since(then["outline"], after_users_code).by_script:
             self.learn(fetcher)
@@ -82,7 +79,7 @@ class Recognition:
                 traceback.clear_frames(error.__traceback__)
                 return []
 
-    def _generators_in_reach(self) -> list[Any]:
+    def _generators_in_reach(self) -> list[Generator]:
         """Also those that its code names, such as a tracked one at the top of the script."""
         kinds = {kind for part in self._readers for kind in type(part).__mro__}
         own = (k for k in kinds if not k.__module__.startswith(("torch.", "builtins", "typing")))

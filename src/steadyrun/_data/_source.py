@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from steadyrun._data._attributes import Attributes
+from steadyrun._nested import StateDict
 from steadyrun.dist import Layout, Team
 
 
@@ -94,9 +95,9 @@ class Source(Protocol):
 
     def close(self) -> None: ...
 
-    def state(self, offset: int) -> Any: ...
+    def state(self, offset: int) -> StateDict: ...
 
-    def load(self, state: Any, offset: int) -> str | None:
+    def load(self, state: StateDict, offset: int) -> str | None:
         """If the data is not that of the stored run, say how it shows."""
 
 

@@ -28,6 +28,7 @@ from steadyrun._data._stream_parts import (
     tracked_part,
 )
 from steadyrun._data._summary import Summary, differing, is_other, summary
+from steadyrun._nested import StateDict
 
 _PASS = ("_asked", "_redo", "_states", "_marks", "_catch_up_to", "_unlike")
 
@@ -104,7 +105,7 @@ class Stream:
         self._reads, self._ahead = iter(()), deque()
         self.leave()
 
-    def state(self, offset: int) -> Any:
+    def state(self, offset: int) -> StateDict:
         needed = {1, *range(offset + 1, self._asked + 1)} if offset else {1, self._redo}
         return {
             "attributes": self.attributes.state(),
@@ -118,7 +119,7 @@ class Stream:
             "marks": dict(self._marks),
         }
 
-    def load(self, state: Any, offset: int) -> str | None:
+    def load(self, state: StateDict, offset: int) -> str | None:
         after_users_code = self._context.nested and not offset
         is_rebuilt = self.attributes.load(state["attributes"], after_users_code, self._tracked)
         self._alike, self._renews_workers = state["alike"], state["renews_workers"]

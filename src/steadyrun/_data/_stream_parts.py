@@ -19,7 +19,7 @@ from steadyrun import seeding
 from steadyrun._data import _libraries, _workers
 from steadyrun._data._attributes import Attributes, has_state
 from steadyrun._data._generators import get_state, seed_each
-from steadyrun._data._parts import Parts
+from steadyrun._data._parts import Loader, Parts
 from steadyrun._data._source import Context
 from steadyrun._tensors import fingerprint
 
@@ -33,9 +33,7 @@ def has_distributed_sampler(parts: Parts) -> bool:
     return all(any(isinstance(part, DistributedSampler) for part in one) for one in each)
 
 
-def batches_of(
-    loader: DataLoader[Any], seed: int, prepare: Callable[[], None] | None
-) -> Iterator[Any]:
+def batches_of(loader: Loader, seed: int, prepare: Callable[[], None] | None) -> Iterator[Any]:
     """Those of a plain loader over a stream. New workers call `prepare`."""
     size, drop_last, dataset = loader.batch_size, loader.drop_last, loader.dataset
     if loader.num_workers or loader.pin_memory or not size or isinstance(dataset, IterDataPipe):

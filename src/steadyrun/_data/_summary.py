@@ -11,12 +11,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from steadyrun._data._parts import attributes_of
 from steadyrun._tensors import fingerprint
 
 # For each field: a hash of what is exact in it, how far the sums may be off, and weighted sums.
 Summary = list[list[Any]]
+
+Sums = NDArray[np.float64]
 
 _MOST_FIELDS, _MOST_VALUES, _DEPTH = 16, 2**14, 8
 _FREQUENCIES = np.array([0.0, 0.7548776662, 1.3247179572, 2.1479, 2.8793852416])[:, None]
@@ -41,7 +44,9 @@ def differing(one: Summary, other: Summary) -> set[int]:
     }
 
 
-def is_other(stored: Sequence[Summary], *reads: Sequence[Summary], unsteady: Any = ()) -> bool:
+def is_other(
+    stored: Sequence[Summary], *reads: Sequence[Summary], unsteady: Sequence[int] = ()
+) -> bool:
     """Whether two reads agree with each other, in a field where they differ from `stored`."""
     changed = set().union(*map(differing, stored, reads[0]))
     return bool(changed.difference(unsteady, *map(differing, *reads)))
@@ -65,8 +70,8 @@ def _field(value: Any) -> list[Any]:
 
 
 def _added(
-    sums: Any, room: float, values: Any, epsilon: float, is_image: bool
-) -> tuple[Any, float]:
+    sums: Sums, room: float, values: Sums, epsilon: float, is_image: bool
+) -> tuple[Sums, float]:
     values = np.where(np.abs(values) < 1e100, values, 0.0)
     root = math.sqrt(len(values))
     slack = max(1e-5, 2 * epsilon) * math.sqrt(np.square(values).sum()) + 1e-7 * root

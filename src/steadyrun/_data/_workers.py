@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from steadyrun._data import _worker_folders
+from steadyrun._data._parts import Loader
 
 STOP_SIGNALS = [
     getattr(signal, name)
@@ -34,9 +35,7 @@ _CAN_SHIELD = hasattr(signal, "sigtimedwait")  # not on macOS or Windows
 _shielded_pid: int | None = None
 
 
-def rebuilt(
-    loader: DataLoader[Any], prepare: Callable[[], None] | None = None, **changed: Any
-) -> DataLoader[Any]:
+def rebuilt(loader: Loader, prepare: Callable[[], None] | None = None, **changed: Any) -> Loader:
     """A loader with the dataset and worker settings of the user's, which stays untouched.
 
     Each worker calls `prepare` after the user's `worker_init_fn`.
@@ -48,7 +47,7 @@ def rebuilt(
     return DataLoader(loader.dataset, worker_init_fn=init, generator=torch.Generator(), **options)
 
 
-def start(loader: DataLoader[Any], seed: int) -> Iterator[Any]:
+def start(loader: Loader, seed: int) -> Iterator[Any]:
     """An iterator over a `rebuilt` loader, whose workers derive their seeds from `seed`."""
     if loader.generator is not None:
         loader.generator.manual_seed(seed % 2**63)

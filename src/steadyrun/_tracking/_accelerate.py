@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from steadyrun._collector import instances_of
 from steadyrun._lazy import loaded_types
+from steadyrun._nested import StateDict
 from steadyrun._tracking._adapter import Adapter, Settings
 from steadyrun._tracking._optimizers import OptimizerAdapter
 from steadyrun._tracking._schedulers import SchedulerAdapter
@@ -19,7 +20,7 @@ class AcceleratorAdapter(Adapter):
     adapts = "accelerate.accelerator:Accelerator"
     follows_config = True
 
-    def capture(self) -> dict[str, Any]:
+    def capture(self) -> StateDict:
         steps = self.obj.gradient_accumulation_steps
         return {"gradient_accumulation_steps": steps, **_progress(self.obj, self.obj.scaler)}
 
@@ -49,7 +50,7 @@ class AcceleratedOptimizerAdapter(OptimizerAdapter):
     def core(self) -> Any:
         return self.obj.optimizer
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> StateDict:
         progress = _progress(self._accelerator, self.obj.scaler)
         return super().notes() | {"accelerate": progress | {"skipped": self.obj._is_overflow}}
 
@@ -79,14 +80,14 @@ class AcceleratedSchedulerAdapter(SchedulerAdapter):
         return self.obj.scheduler
 
 
-def _progress(accelerator: Any, scaler: Any) -> dict[str, Any]:
+def _progress(accelerator: Any, scaler: Any) -> StateDict:
     state = {"scaler": scaler and scaler.state_dict()}
     if accelerator is not None:
         state |= {"step": accelerator.step, "sync_gradients": accelerator.sync_gradients}
     return state
 
 
-def _go_on(accelerator: Any, scaler: Any, state: dict[str, Any]) -> None:
+def _go_on(accelerator: Any, scaler: Any, state: StateDict) -> None:
     if scaler is not None and state["scaler"]:  # its settings are the script's
         moving = {key: state["scaler"][key] for key in ("scale", "_growth_tracker")}
         scaler.load_state_dict(scaler.state_dict() | moving)

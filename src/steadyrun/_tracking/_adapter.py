@@ -108,7 +108,7 @@ class Adapter:
         """The names of those that its `notes` hold only because they are no longer as built."""
         return set()
 
-    def extra_tensors(self) -> dict[Any, torch.Tensor]:
+    def extra_tensors(self) -> dict[Hashable, torch.Tensor]:
         """State that has no place in `capture()`, whose layout other programs read."""
         return {}
 

@@ -14,7 +14,7 @@ import torch
 
 from steadyrun._changes import UNSET, Change
 from steadyrun._format import Place
-from steadyrun._nested import same
+from steadyrun._nested import StateDict, same
 from steadyrun._secrets import hide_known
 from steadyrun._tensors import fingerprint
 from steadyrun._tracking._adapter import Adapter, Settings
@@ -70,9 +70,7 @@ class AsBuilt:
 
 
 class Compared:
-    def __init__(
-        self, adapter: Adapter, built: AsBuilt, stored: Stored, record: dict[str, Any]
-    ) -> None:
+    def __init__(self, adapter: Adapter, built: AsBuilt, stored: Stored, record: StateDict) -> None:
         self.adapter, self.built, self.stored = adapter, built, stored
         self.now = built.summaries
         self.then = {place: summary(value) for place, value in record["as_built"].items()}

@@ -17,7 +17,8 @@ from torch.optim import Optimizer
 from steadyrun import console
 from steadyrun._changes import UNSET, Change
 from steadyrun._data import GENERATORS, get_state, set_state
-from steadyrun._nested import same
+from steadyrun._format import Place
+from steadyrun._nested import StateDict, same
 from steadyrun._secrets import hide_known
 from steadyrun._torch_private import hook_count, non_persistent_buffers
 from steadyrun._tracking import _torchmetrics
@@ -43,7 +44,7 @@ class Attributes:
         self._name, self._root, self._around = name, root, around
         self._helpers: dict[str, Any] = {}
         self._built: dict[int, _Built] = {}
-        self._secrets: dict[tuple[Any, ...], Any] = {}  # by holder's id, key, and place within
+        self._secrets: dict[Place, Any] = {}  # by holder's id, key, and place within
         self._warned: set[str] = set()
         self._first_starts: dict[str, Any] = {}  # by name, of those that are built differently now
 
@@ -72,9 +73,9 @@ class Attributes:
         is_torchs = type(self._root).__module__.startswith("torch.")
         return {} if is_torchs else self._helpers | {"": self._root}
 
-    def capture(self) -> dict[str, dict[str, Any]]:
+    def capture(self) -> dict[str, StateDict]:
         """For each holder's changed attributes: how to put it back, its value, and its start."""
-        state: dict[str, dict[str, Any]] = {}
+        state: dict[str, StateDict] = {}
         for path, holder in self._holders().items():
             if changed := self._changed(path, holder):
                 state[path], marked = {}, self._marked(holder)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from steadyrun._nested import StateDict
 from steadyrun._tensors import is_lazy, is_sharded
 from steadyrun._tracking._trees import shaped_for
 from steadyrun.checkpoint import cleaner
@@ -36,14 +37,14 @@ class Buffers:
         self._to_replace: dict[str, bool] = {}  # whether only its `.data`
         self._tied_to: dict[str, str] = {}
 
-    def note_as_built(self, state: dict[str, Any]) -> None:
+    def note_as_built(self, state: StateDict) -> None:
         self._owners = submodules(self._module)
         self._built = {
             key: _Built(_form(buffer), weakref.ref(buffer), weakref.ref(_memory(buffer)))
             for key, buffer in self._present(state).items()
         }
 
-    def replaced(self, state: dict[str, Any]) -> Replaced:
+    def replaced(self, state: StateDict) -> Replaced:
         present = self._present(state)
         found: Replaced = {key: (None, False) for key in present if key not in self._built}
         for key, (form, tensor, memory) in self._built.items():
@@ -54,7 +55,7 @@ class Buffers:
                 found[key] = form, now is tensor()
         return found
 
-    def prepare(self, outline: dict[str, Any], state: dict[str, Any], replaced: Replaced) -> None:
+    def prepare(self, outline: StateDict, state: StateDict, replaced: Replaced) -> None:
         self._owners = submodules(self._module)  # an earlier object's restore may have added some
         present = self._present(state)
         # One that the script now builds in another form is the user's change, and has to fit.
@@ -86,7 +87,7 @@ class Buffers:
     def replaces(self, key: str) -> bool:
         return key in self._to_replace
 
-    def room(self, key: str, stored: torch.Tensor, state: dict[str, Any]) -> torch.Tensor | None:
+    def room(self, key: str, stored: torch.Tensor, state: StateDict) -> torch.Tensor | None:
         other: torch.Tensor | None = state.get(self._tied_to.get(key, ""))
         if other is not None and _form(other) == _form(stored):
             return other
@@ -94,7 +95,7 @@ class Buffers:
             return shaped_for(live, stored)
         return None if live.is_meta else torch.empty_like(stored, device=live.device)
 
-    def replace(self, stored: dict[str, Any]) -> None:
+    def replace(self, stored: StateDict) -> None:
         for key, is_same in self._to_replace.items():
             owner, name = self._home(key)
             if is_same:  # the script may know it by another name
@@ -102,7 +103,7 @@ class Buffers:
             else:
                 setattr(owner, name, stored[key])
 
-    def _present(self, state: dict[str, Any]) -> dict[str, torch.Tensor]:
+    def _present(self, state: StateDict) -> dict[str, torch.Tensor]:
         """Those that are stored as they are: a hook may rename or convert one."""
         clean = cleaner(self._module)
         named = {clean(name): b for name, b in self._module.named_buffers(remove_duplicate=False)}

@@ -17,6 +17,7 @@ from torch.utils.hooks import RemovableHandle
 
 from steadyrun import _torch_private
 from steadyrun._format import Place
+from steadyrun._nested import StateDict
 from steadyrun._tensors import is_sharded
 from steadyrun._tracking._stored import GRADIENTS
 from steadyrun._tracking._trees import shaped_for
@@ -99,7 +100,7 @@ def capture(
     parameters: dict[str, torch.Tensor], optimizers: Iterable[AppliedGradients]
 ) -> dict[str, Any]:
     spent = {id(p) for applied in optimizers if applied.are_spent() for p in applied.parameters()}
-    state: dict[str, Any] = {}
+    state: StateDict = {}
     for name, parameter in parameters.items():
         gradient, is_spent = parameter.grad, id(parameter) in spent
         if gradient is not None and not (gradient.is_sparse and is_spent):
@@ -143,7 +144,7 @@ def _storable(gradient: Any) -> Any:
     return {"local": gradient.to_local(), "sums": sums, "mesh": list(gradient.device_mesh.shape)}
 
 
-def _unreduced(name: str, stored: dict[str, Any], parameter: Any) -> torch.Tensor:
+def _unreduced(name: str, stored: StateDict, parameter: Any) -> torch.Tensor:
     from torch.distributed.tensor import DTensor, Partial
 
     if not is_sharded(parameter) or list(parameter.device_mesh.shape) != stored["mesh"]:

@@ -22,6 +22,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from steadyrun._nested import StateDict
 from steadyrun._tracking._adapter import Surroundings
 from steadyrun._tracking._summaries import SCALARS
 from steadyrun._tracking._trees import children
@@ -40,7 +41,7 @@ class Declared:
     def values(self) -> dict[str, Any]:
         return dict(self.obj.state_dict())
 
-    def load(self, values: dict[str, Any]) -> None:
+    def load(self, values: StateDict) -> None:
         self.obj.load_state_dict(self.obj.state_dict() | values)
 
 
@@ -68,7 +69,7 @@ class _Moments(Declared):
         values = {key: holder[at] for key, (holder, at) in self._places().items() if at in holder}
         return {k: v for k, v in values.items() if stored.isdisjoint(map(id, _tensors(v)))}
 
-    def load(self, values: dict[str, Any]) -> None:
+    def load(self, values: StateDict) -> None:
         for key, (holder, at) in self._places().items():
             if key in values:
                 holder[at] = values[key]

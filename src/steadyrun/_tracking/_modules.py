@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from steadyrun._changes import Change, refuse_unless_allowed
 from steadyrun._format import Place
+from steadyrun._nested import StateDict
 from steadyrun._tensors import is_lazy
 from steadyrun._tracking import _torchmetrics
 from steadyrun._tracking._adapter import Adapter, Settings, Surroundings, Types, named_values
@@ -23,7 +24,7 @@ from steadyrun.checkpoint import Into, PeftAdapter, cleaner, peft_adapter
 
 class _Contents(NamedTuple):
     clean: Callable[[str], str]
-    state: dict[str, Any]
+    state: StateDict
     parameters: dict[str, torch.nn.Parameter]
 
 
@@ -33,7 +34,7 @@ class ModuleAdapter(Adapter):
     scope = "replica"
     obj: torch.nn.Module
 
-    def __init__(self, name: str, obj: Any, around: Surroundings) -> None:
+    def __init__(self, name: str, obj: torch.nn.Module, around: Surroundings) -> None:
         super().__init__(name, obj, around)
         self._built_flags: dict[str, list[str]] = {}
         self._peft: tuple[frozenset[str], PeftAdapter | None] | None = None
@@ -46,7 +47,7 @@ class ModuleAdapter(Adapter):
         self._attributes.note_as_built()
         self._peft_adapter()  # AdaLoRA changes its config as it trains
 
-    def capture(self) -> dict[str, Any]:
+    def capture(self) -> StateDict:
         return self._stored_state()
 
     def settings(self) -> Settings:
@@ -55,7 +56,7 @@ class ModuleAdapter(Adapter):
     def counts_on_one_side(self, place: Place) -> bool:
         return len(place) > 1  # within extra state; a new tensor is for `restore` to refuse
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> StateDict:
         return {
             "flags": self._flags(),
             "as_built": self._built_flags,
@@ -124,7 +125,7 @@ class ModuleAdapter(Adapter):
             if parameter.requires_grad == (name in frozen):
                 parameter.requires_grad_(name not in frozen)
 
-    def _whole_state(self) -> dict[str, Any]:
+    def _whole_state(self) -> StateDict:
         return self._contents().state
 
     def _contents(self) -> _Contents:
@@ -137,10 +138,10 @@ class ModuleAdapter(Adapter):
             self._held.append(contents)
         return contents
 
-    def _stored_state(self) -> dict[str, Any]:
+    def _stored_state(self) -> StateDict:
         return self._whole_state()
 
-    def _prepare(self, outline: dict[str, Any], notes: dict[str, Any]) -> None:
+    def _prepare(self, outline: StateDict, notes: StateDict) -> None:
         self._buffers.prepare(outline, self._whole_state(), notes["replaced"])
         live, parameters = self._stored_state(), self.parameters()
         problems = [f"{key} is not in the checkpoint" for key in live if key not in outline]
@@ -166,7 +167,7 @@ class ModuleAdapter(Adapter):
 
         return into
 
-    def _load(self, stored: dict[str, Any]) -> None:
+    def _load(self, stored: StateDict) -> None:
         clean = cleaner(self.obj)
         self._buffers.replace(stored)
         state = OrderedDict(live := self.obj.state_dict())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from steadyrun import _torch_private
 from steadyrun._changes import Change
 from steadyrun._format import Place
+from steadyrun._nested import StateDict
 from steadyrun._tensors import is_lazy
 from steadyrun._tracking._adapter import Adapter, Settings, Surroundings, Types
 from steadyrun._tracking._attributes import Attributes
@@ -39,12 +40,12 @@ class OptimizerAdapter(Adapter):
     role = "optimizer"
     follows_config = True
 
-    def __init__(self, name: str, obj: Any, around: Surroundings) -> None:
+    def __init__(self, name: str, obj: Optimizer, around: Surroundings) -> None:
         super().__init__(name, obj, around)
         self._known = around.module_parameters
         self.applied = AppliedGradients(self.optimizer, around.current_step)
         self._attributes = Attributes(name, self.optimizer, around)
-        self._added: list[dict[str, Any]] = []  # groups that a restore has added
+        self._added: list[StateDict] = []  # groups that a restore has added
         self._stored_order: list[torch.Tensor] = []
         self._built_strides: dict[int, list[int] | None] = {}
         self._in_new_layout: set[int] = set()
@@ -72,7 +73,7 @@ class OptimizerAdapter(Adapter):
     def name_of(self, place: Place) -> str:
         return super().name_of(place[1:] if self._built_groups > 1 else place[2:])
 
-    def extra_tensors(self) -> dict[Any, torch.Tensor]:
+    def extra_tensors(self) -> dict[Hashable, torch.Tensor]:
         """The parameters that no tracked module holds, such as fp32 master weights."""
         known = set(map(id, self._known().values()))
         return {i: p for i, p in enumerate(self.parameters()) if id(p) not in known}
@@ -87,7 +88,7 @@ class OptimizerAdapter(Adapter):
         self.applied.watch()
         self._attributes.note_as_built()
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> StateDict:
         classes = [kind for kind in type(self.optimizer).__mro__ if issubclass(kind, Optimizer)]
         return {
             "classes": [kind.__name__ for kind in classes[:-1] or classes],
@@ -173,7 +174,7 @@ class OptimizerAdapter(Adapter):
         if problems:
             raise self.misfit(problems)
 
-    def _add_group_again(self, param_group: dict[str, Any]) -> None:
+    def _add_group_again(self, param_group: StateDict) -> None:
         """A resume repeats the code before an inner loop, and torch would refuse the group."""
         given = param_group["params"]
         given = param_group["params"] = [given] if torch.is_tensor(given) else list(given)
@@ -206,7 +207,7 @@ class OptimizerAdapter(Adapter):
 
         return into
 
-    def _set(self, stored: dict[str, Any]) -> None:
+    def _set(self, stored: StateDict) -> None:
         if type(self.optimizer).state_dict is not Optimizer.state_dict:
             self._load(stored)
             return
@@ -226,7 +227,7 @@ class OptimizerAdapter(Adapter):
                 elif isinstance(loaded, torch.Tensor) and loaded.dtype != value.dtype:
                     self.optimizer.state[parameter][key] = value.to(loaded.device)
 
-    def _check_options(self, stored: dict[str, Any]) -> None:
+    def _check_options(self, stored: StateDict) -> None:
         for kind, option, key in _STATE_OF_OPTIONS:
             groups = [group for group in stored["param_groups"] if group.get(option)]
             states = (stored["state"].get(i) for group in groups for i in group["params"])
@@ -235,7 +236,7 @@ class OptimizerAdapter(Adapter):
             ):
                 raise self._cannot_take_over(f"had {option} off, and now has it on")
 
-    def _load(self, stored: dict[str, Any]) -> None:
+    def _load(self, stored: StateDict) -> None:
         """torch would replace the groups, though the script may go on to write to the old ones."""
         groups = self.optimizer.param_groups
         self.optimizer.load_state_dict(stored)

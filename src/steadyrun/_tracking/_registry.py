@@ -12,6 +12,7 @@ from steadyrun import console
 from steadyrun._changes import Change
 from steadyrun._collector import without_collections
 from steadyrun._format import Place
+from steadyrun._nested import StateDict
 from steadyrun._tensors import Snapshot, take_snapshot
 from steadyrun._tracking import _accelerate, _gradients, _ranks
 from steadyrun._tracking._adapter import Adapter, Surroundings
@@ -109,7 +110,7 @@ class Registry:
         return {name: adapter.obj for name, adapter in self._objects.items()}
 
     @contextmanager
-    def captured(self, names: list[str]) -> Iterator[dict[str, Any]]:
+    def captured(self, names: list[str]) -> Iterator[StateDict]:
         """These objects' live state. It is valid only inside the block."""
         with self._held():
             yield {name: self._objects[name].capture() for name in names}
@@ -186,7 +187,7 @@ class Registry:
         core = self._adapt("part", part).core
         return any(adapter.core is core for adapter in self._objects.values())
 
-    def weights(self) -> dict[str, Any]:
+    def weights(self) -> StateDict:
         """The live state of the objects that `sr.load_weights` reads."""
         adapters = self._objects.values()
         is_swapped = any(isinstance(a, EMAAdapter) and a.obj.is_applied for a in adapters)
@@ -206,7 +207,7 @@ class Registry:
             yield
 
     @contextmanager
-    def snapshot(self, ours: dict[str, Any], prefix: str = "") -> Iterator[Snapshot]:
+    def snapshot(self, ours: StateDict, prefix: str = "") -> Iterator[Snapshot]:
         """The present state under `prefix`, with `ours` beside it. Valid only inside the block."""
         objects = self._objects
         with self._held():

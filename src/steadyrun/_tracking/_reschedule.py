@@ -10,7 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from steadyrun import console
 from steadyrun._changes import Change
-from steadyrun._nested import same
+from steadyrun._nested import StateDict, same
 from steadyrun._tracking._as_built import Compared
 from steadyrun._tracking._optimizers import OptimizerAdapter
 from steadyrun._tracking._schedulers import SchedulerAdapter
@@ -126,7 +126,7 @@ def _in_proportion(stored: Any, old: float, new: float) -> float:
     return new if float(stored) == old or not old else float(stored) * new / old
 
 
-def _advanced(scheduler: Compared) -> dict[str, Any]:
+def _advanced(scheduler: Compared) -> StateDict:
     fresh, stored = scheduler.adapter.core, _position(scheduler.state)
     try:
         with warnings.catch_warnings():
@@ -142,7 +142,7 @@ def _advanced(scheduler: Compared) -> dict[str, Any]:
     return copy.deepcopy(dict(fresh.state_dict()))
 
 
-def _position(state: dict[str, Any]) -> dict[str, Any]:
+def _position(state: StateDict) -> StateDict:
     chained = "last_epoch" not in state and "_schedulers" in state
     return _position(state["_schedulers"][0]) if chained else state
 

@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from steadyrun import _torch_private
 from steadyrun._changes import Change
 from steadyrun._format import Place
+from steadyrun._nested import StateDict
 from steadyrun._tracking._adapter import Adapter, Settings, Types
 from steadyrun._tracking._optimizers import hyperparameters
 from steadyrun._tracking._stored import Stored
@@ -69,7 +70,7 @@ class SchedulerAdapter(Adapter):
         finally:
             groups += added
 
-    def groups(self) -> list[dict[str, Any]]:
+    def groups(self) -> list[StateDict]:
         return getattr(getattr(self.core, "optimizer", None), "param_groups", [])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -60,7 +61,7 @@ class Stored:
             state = _edited(state, place, copy.deepcopy(value))
         return state
 
-    def read_extras(self, into: Into) -> dict[Any, torch.Tensor]:
+    def read_extras(self, into: Into) -> dict[Hashable, torch.Tensor]:
         has_some = self.name in self.reader.outline(EXTRAS)
         return self.reader.read(EXTRAS, self.name, into=into) if has_some else {}
 

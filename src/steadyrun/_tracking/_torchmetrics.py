@@ -15,6 +15,7 @@ import torch
 from steadyrun import console
 from steadyrun._changes import Change
 from steadyrun._lazy import loaded_types
+from steadyrun._nested import StateDict
 from steadyrun._tracking._buffers import submodules
 from steadyrun.checkpoint import cleaner
 
@@ -22,14 +23,14 @@ from steadyrun.checkpoint import cleaner
 _GROUPING = ("_groups", "_groups_checked", "_state_is_copy")
 
 
-def state(module: torch.nn.Module) -> dict[str, Any]:
+def state(module: torch.nn.Module) -> StateDict:
     return {
         path: {"make": _make(metric), "values": {k: getattr(metric, k) for k in _keys(metric)}}
         for path, metric in _metrics(module).items()
     }
 
 
-def rebuild_trackers(module: torch.nn.Module, stored: dict[str, Any]) -> None:
+def rebuild_trackers(module: torch.nn.Module, stored: StateDict) -> None:
     """A MetricTracker has a metric for each round so far, numbered from 1."""
     if (library := sys.modules.get("torchmetrics")) is None:
         return
@@ -55,7 +56,7 @@ def _machinery(plain_metric: type) -> list[str]:
     return list(vars(plain_metric()))
 
 
-def changes(name: str, module: torch.nn.Module, stored: dict[str, Any]) -> list[Change]:
+def changes(name: str, module: torch.nn.Module, stored: StateDict) -> list[Change]:
     """The metrics that are now of another class or shape, and so cannot take their state."""
     metrics, found = _metrics(module), []
     for path, then in stored.items():
@@ -65,7 +66,7 @@ def changes(name: str, module: torch.nn.Module, stored: dict[str, Any]) -> list[
     return found
 
 
-def load(name: str, module: torch.nn.Module, stored: dict[str, Any], has_changes: bool) -> None:
+def load(name: str, module: torch.nn.Module, stored: StateDict, has_changes: bool) -> None:
     metrics = _metrics(module)
     for path, then in stored.items():
         metric = metrics.get(path)

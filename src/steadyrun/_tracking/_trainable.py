@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from steadyrun import _torch_private
 from steadyrun._changes import Change
+from steadyrun._nested import StateDict
 from steadyrun._tensors import fingerprint, is_sharded, wait_for_gpus, whole
 from steadyrun._threads import in_threads
 from steadyrun._tracking._adapter import Surroundings
@@ -37,14 +36,14 @@ class TrainableAdapter(ModuleAdapter):
             k: fingerprint(whole(w)) for k, w in weights.items() if is_sharded(w)
         }
 
-    def capture(self) -> dict[str, Any]:
+    def capture(self) -> StateDict:
         if self._marks:  # a write through `.data` shows in nothing but the bytes
             weights = self._left_out_weights()
             marks = _marks(weights, _hashes(weights))
             self._left_out -= {key for key, mark in marks.items() if mark != self._marks.get(key)}
         return self._stored_state()
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> StateDict:
         left_out = {key: value for key, value in self._built.items() if key in self._left_out}
         return super().notes() | {"left_out": left_out}
 
@@ -77,11 +76,11 @@ class TrainableAdapter(ModuleAdapter):
         self._left_out &= self._frozen()
         return {key: value for key, value in self._whole_state().items() if key in self._left_out}
 
-    def _stored_state(self) -> dict[str, Any]:
+    def _stored_state(self) -> StateDict:
         self._left_out &= self._frozen()
         return {k: value for k, value in self._whole_state().items() if k not in self._left_out}
 
-    def _prepare(self, outline: dict[str, Any], notes: dict[str, Any]) -> None:
+    def _prepare(self, outline: StateDict, notes: StateDict) -> None:
         self._left_out -= outline.keys()
         frozen_then = set(notes["flags"]["frozen"])
         now_training = {k: value for k, value in self._stored_state().items() if k in frozen_then}

@@ -10,7 +10,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -21,7 +20,7 @@ from steadyrun import console, paths
 from steadyrun._format import is_our_checkpoint
 from steadyrun.checkpoint import _writer
 from steadyrun.checkpoint._foreign._layout import INDEX_SUFFIX
-from steadyrun.checkpoint._foreign._outline import Stored
+from steadyrun.checkpoint._foreign._outline import Stored, Weights
 from steadyrun.checkpoint._peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PeftAdapter
 from steadyrun.checkpoint._source import Source, checked_prefix, use_source
 from steadyrun.errors import CheckpointError, ChoiceError, SaveError
@@ -124,7 +123,7 @@ def _checked_dtype(dtype: object) -> torch.dtype | None:
     raise ValueError(f"dtype is a floating-point type, such as 'bfloat16', or None; not {dtype!r}")
 
 
-def _of_adapter(weights: dict[str, Any], adapter: PeftAdapter, source: Source) -> dict[str, Any]:
+def _of_adapter(weights: Weights, adapter: PeftAdapter, source: Source) -> Weights:
     """The adapter under PEFT's names, and what has changed in the base model."""
     lacking = [f"{key} is not stored" for key in adapter["names"] if key not in weights]
     if problem := adapter["problem"] or next(iter(lacking), None):
@@ -137,7 +136,7 @@ def _of_adapter(weights: dict[str, Any], adapter: PeftAdapter, source: Source) -
     return base | {name: weights[key] for key, name in names.items()}
 
 
-def _tensors(weights: dict[str, Any], origin: Path) -> dict[str, Stored]:
+def _tensors(weights: Weights, origin: Path) -> dict[str, Stored]:
     tensors = {key: value for key, value in weights.items() if isinstance(value, Stored)}
     others = [key for key in weights if key not in tensors]
     if needed := [key for key in others if not key.endswith("_extra_state")]:

@@ -8,11 +8,9 @@ from typing import Any
 
 from steadyrun import console
 from steadyrun._format import Manifest, interpreting
-from steadyrun.checkpoint._foreign._outline import outline_of
+from steadyrun.checkpoint._foreign._outline import Weights, outline_of
 from steadyrun.checkpoint._reader import Reader
 from steadyrun.errors import ChoiceError
-
-Weights = dict[str, Any]
 
 
 def weights_at(reader: Reader, *place: str) -> Weights:

@@ -11,6 +11,7 @@ from typing import Any, TypedDict
 
 import torch
 
+from steadyrun.checkpoint._foreign._outline import Weights
 from steadyrun.checkpoint._wrappers import cleaner
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -56,7 +57,7 @@ def adapter_beside(path: Path, keys: list[str]) -> PeftAdapter | None:
     return PeftAdapter(prefix="", config=text, names=names, changed=[], problem=None)
 
 
-def _describe(adapter: PeftAdapter, model: Any, state: dict[str, Any]) -> None:
+def _describe(adapter: PeftAdapter, model: Any, state: Weights) -> None:
     import peft
 
     active = getattr(model, "active_adapters", None) or list(model.peft_config)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
@@ -18,7 +18,7 @@ from steadyrun.checkpoint._foreign._choose import Nameless, choose
 from steadyrun.checkpoint._foreign._layout import SHARD, is_ema
 from steadyrun.checkpoint._foreign._nameless import Hints, name_averages
 from steadyrun.checkpoint._foreign._open import model_file, open_foreign
-from steadyrun.checkpoint._foreign._outline import outline_of, under
+from steadyrun.checkpoint._foreign._outline import Weights, outline_of, under
 from steadyrun.checkpoint._names import is_checkpoint
 from steadyrun.checkpoint._parts import joined, weights_at
 from steadyrun.checkpoint._peft import PeftAdapter, adapter_beside
@@ -35,16 +35,14 @@ class Source:
     """One model in one checkpoint."""
 
     path: Path
-    weights: dict[str, Any]
-    averages: dict[str, Any] | Nameless | None = None  # to be laid over `weights`
+    weights: Weights
+    averages: Weights | Nameless | None = None  # to be laid over `weights`
     is_clean: bool = False  # a run stores keys without wrappers, so any `module` in them is real
     is_partial: bool = False  # frozen parameters were left out on purpose
     adapter: PeftAdapter | None = None
     is_adapter: bool = False  # PEFT's own file, and not the model that holds `adapter`
 
-    def outline(
-        self, prefix: str, keys: Collection[str] = (), hints: Hints = _NO_HINTS
-    ) -> dict[str, Any]:
+    def outline(self, prefix: str, keys: Collection[str] = (), hints: Hints = _NO_HINTS) -> Weights:
         """The weights under clean keys. `keys` and `hints` are the model's, if there is one."""
         wanted = {prefix + key for key in keys}
         weights = self._clean(self.weights, wanted)
@@ -63,7 +61,7 @@ class Source:
             )
         return self._clean(chosen, set(keys)) if prefix else chosen
 
-    def _clean(self, weights: dict[str, Any], wanted: set[str]) -> dict[str, Any]:
+    def _clean(self, weights: Weights, wanted: set[str]) -> Weights:
         if self.is_clean:
             return dict(weights)
         try:
@@ -72,7 +70,7 @@ class Source:
             raise CheckpointError(f"{self.path}: {error}") from None
 
 
-def _overlaid(live: dict[str, Any], averages: dict[str, Any], hints: Hints) -> dict[str, Any]:
+def _overlaid(live: Weights, averages: Weights, hints: Hints) -> Weights:
     """Many averages leave out the buffers and what is frozen; those come from the live weights."""
     if not averages.keys() <= live.keys():
         return averages

@@ -9,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from steadyrun._tensors import blocks, is_sharded
 from steadyrun._wording import abridged
 from steadyrun.checkpoint._foreign._nameless import Hints
-from steadyrun.checkpoint._foreign._outline import Stored
+from steadyrun.checkpoint._foreign._outline import Stored, Weights
 from steadyrun.checkpoint._peft import peft_adapter
 from steadyrun.checkpoint._source import Source
 from steadyrun.checkpoint._transformers import never_saved, pretrained_model, under_own_keys
@@ -43,9 +43,7 @@ class Target:
             groups=[[prefix + self._first_keys[id(p)] for p in group] for group in groups],
         )
 
-    def fit(
-        self, weights: dict[str, Any], source: Source, *, strict: bool, prefix: str
-    ) -> dict[str, Any]:
+    def fit(self, weights: Weights, source: Source, *, strict: bool, prefix: str) -> Weights:
         """`weights`, an outline, under the model's keys. Raises unless they can be loaded."""
         weights, needed = self._translate(weights, source)
         matched = sum(key in weights for key in needed)
@@ -72,9 +70,7 @@ class Target:
         lines.append(f"The model is unchanged. {self._repair(weights, matched, misshapen, prefix)}")
         raise CheckpointError("\n".join(lines))
 
-    def _translate(
-        self, weights: dict[str, Any], source: Source
-    ) -> tuple[dict[str, Any], list[str]]:
+    def _translate(self, weights: Weights, source: Source) -> tuple[Weights, list[str]]:
         """Undo the renaming by `save_pretrained`. Also returns the keys that the file needs."""
         adapter = peft_adapter(self._model, self.values)
         if adapter and adapter["problem"] and source.is_adapter:
@@ -91,9 +87,7 @@ class Target:
             return under_own_keys(weights, model, self.values), needed
         return weights, list(self.values)
 
-    def _repair(
-        self, weights: dict[str, Any], matched: int, misshapen: list[str], prefix: str
-    ) -> str:
+    def _repair(self, weights: Weights, matched: int, misshapen: list[str], prefix: str) -> str:
         if extra := _best_prefix(list(weights), self.values, matched):
             return f"The keys match with prefix={prefix + extra!r}."
         if part := _best_prefix(list(self.values), weights, matched):
@@ -102,7 +96,7 @@ class Target:
             return "To keep the rest, load without a model and delete those keys."
         return "To load what matches, pass strict=False." if matched else "No key matches."
 
-    def load(self, weights: dict[str, Any], *, strict: bool) -> None:
+    def load(self, weights: Weights, *, strict: bool) -> None:
         chosen = {key: value for key, value in weights.items() if key in self.values}
         for key, tensor in self.values.items():
             if key in chosen and torch.is_tensor(tensor) and tensor.is_meta:
@@ -156,7 +150,7 @@ def _placed(tensor: Any, live: Any) -> Any:
     return share
 
 
-def _best_prefix(keys: list[str], known: dict[str, Any], to_beat: int) -> str | None:
+def _best_prefix(keys: list[str], known: Weights, to_beat: int) -> str | None:
     """The prefix whose removal turns most of `keys` into `known` ones."""
     counts = Counter(
         key[: dot + 1]

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from steadyrun._lazy import loaded_types
+from steadyrun.checkpoint._foreign._outline import Weights
 from steadyrun.checkpoint._wrappers import cleaner
 
 # Constants that older versions stored as buffers.
@@ -24,7 +25,7 @@ def pretrained_model(module: torch.nn.Module) -> Any | None:
     return next((core for core in cores if isinstance(core, kinds)), None)
 
 
-def under_own_keys(weights: dict[str, Any], model: Any, keys: Collection[str]) -> dict[str, Any]:
+def under_own_keys(weights: Weights, model: Any, keys: Collection[str]) -> Weights:
     """`weights` under the model's `keys` where they have one, without what it no longer stores."""
     if all(key in keys for key in weights):
         return weights

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from steadyrun.checkpoint._foreign._outline import read_all
+from steadyrun.checkpoint._foreign._outline import Weights, read_all
 from steadyrun.checkpoint._source import Source, checked_prefix, use_source
 from steadyrun.checkpoint._target import Target
 
@@ -45,7 +45,7 @@ def load_weights(
     prefix = checked_prefix(prefix)
     target = None if model is None else Target(model)
 
-    def read(found: Source) -> dict[str, Any]:
+    def read(found: Source) -> Weights:
         if target is None:
             return read_all(found.outline(prefix), found.path)
         outline = found.outline(prefix, target.values, target.hints(optimizer, prefix))

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from steadyrun._nested import map_atoms
+from steadyrun._nested import Tree, map_atoms
 from steadyrun._wording import did_you_mean
 from steadyrun.config._limits import MAX_BYTES, MAX_FILES, TOO_DEEP, expand
 from steadyrun.config._pasting import pasting_hint
@@ -28,12 +28,12 @@ _MARKS = {
 }
 
 
-def read_file(path: Path, word: Callable[[str], Any] = read_word) -> dict[Any, Any]:
+def read_file(path: Path, word: Callable[[str], Any] = read_word) -> Tree:
     """A file's plain data, with no includes and no interpolation."""
     return unmark(parse_text(read_text(path), path, word))
 
 
-def unmark(tree: dict[Any, Any]) -> dict[Any, Any]:
+def unmark(tree: Tree) -> Tree:
     """`tree` with ordinary text in place of `Verbatim`."""
     return map_atoms(tree, lambda atom: str(atom) if type(atom) is Verbatim else atom)
 
@@ -70,7 +70,7 @@ def is_read_as_yaml(path: Path) -> bool:
     return path.suffix.lower() not in (".json", ".toml")
 
 
-def parse_text(text: str, path: Path, word: Callable[[str], Any] = read_word) -> dict[Any, Any]:
+def parse_text(text: str, path: Path, word: Callable[[str], Any] = read_word) -> Tree:
     """The settings in `text`, in the format that the name of `path` implies.
 
     `word` gives the meaning of each unquoted value in YAML.
@@ -144,17 +144,17 @@ def _toml(text: str, path: Path) -> Any:
     return plain(expand(tomllib.loads(re.sub("\r\n?", "\n", text)), str(path)))
 
 
-def with_bases(tree: dict[Any, Any], path: Path | None) -> dict[Any, Any]:
+def with_bases(tree: Tree, path: Path | None) -> Tree:
     """`tree`, which was read from `path`, laid over the files that its `_base_` names."""
     files = 0
 
-    def include(tree: dict[Any, Any], chain: list[Path]) -> dict[Any, Any]:
+    def include(tree: Tree, chain: list[Path]) -> Tree:
         nonlocal files
         source = str(chain[-1]) if chain else "The config"
         keys = base_keys(tree)
         if not keys:
             return tree
-        merged: dict[Any, Any] = {}
+        merged: Tree = {}
         for name in (name for key in keys for name in base_names(tree[key], source)):
             base = (chain[-1].parent if chain else Path()) / os.path.expanduser(name)
             if (files := files + 1) > MAX_FILES:
@@ -172,7 +172,7 @@ def with_bases(tree: dict[Any, Any], path: Path | None) -> dict[Any, Any]:
     return include(tree, [path] if path else [])
 
 
-def base_keys(tree: dict[Any, Any]) -> list[str]:
+def base_keys(tree: Tree) -> list[str]:
     return [key for key in tree if type(key) is str and key in BASE_KEYS]
 
 

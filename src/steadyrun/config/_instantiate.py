@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+from steadyrun._nested import KeyPath
 from steadyrun._secrets import hide_settings
 from steadyrun._wording import did_you_mean
 from steadyrun.config._config import Config
@@ -85,7 +86,7 @@ def instantiate(spec: Any, /, type_field: str = "type", **extra: Any) -> Any:
     return _call(spec, type_field, (), extra)
 
 
-def _call(spec: Mapping[Any, Any], field: str, path: tuple[Any, ...], extra: dict[str, Any]) -> Any:
+def _call(spec: Mapping[Any, Any], field: str, path: KeyPath, extra: dict[str, Any]) -> Any:
     arguments = {**spec, **extra}
     if "_target_" in arguments:
         field = "_target_"
@@ -118,7 +119,7 @@ def _call(spec: Mapping[Any, Any], field: str, path: tuple[Any, ...], extra: dic
         ) from error
 
 
-def _argument(value: Any, field: str, path: tuple[Any, ...], recursive: bool) -> Any:
+def _argument(value: Any, field: str, path: KeyPath, recursive: bool) -> Any:
     """A copy of the containers in `value`, which the callee may change, with specs built."""
     if isinstance(value, Mapping):
         name = value.get(field)

@@ -6,18 +6,17 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from steadyrun._nested import KeyPath, Tree
 from steadyrun.config._limits import MAX_CHARACTERS, MAX_INTERPOLATIONS, TOO_LARGE, expand
 from steadyrun.config._plain import plain
 from steadyrun.config._scalars import Verbatim, is_interpolation, is_required, is_special
 from steadyrun.config._trees import convert, dotted
 from steadyrun.errors import ConfigError
 
-KeyPath = tuple[Any, ...]
-
 _REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w\[][\w.\[\]-]*)\s*[,}]")
 
 
-def interpolate(tree: dict[Any, Any], source: str) -> dict[Any, Any]:
+def interpolate(tree: Tree, source: str) -> Tree:
     """`tree` with its interpolations resolved. A value that is still `???` is refused."""
     texts = list(_texts(tree, ()))
     # In Hydra's `defaults` list, ??? asks for a config group, which is not ours to give.
@@ -36,7 +35,7 @@ def interpolate(tree: dict[Any, Any], source: str) -> dict[Any, Any]:
         raise ConfigError(f"{source}: over the limit of {MAX_INTERPOLATIONS:,} interpolations.")
     if not count:
         return tree
-    resolved: dict[Any, Any] = expand(_Resolver(source).resolve(tree), source)
+    resolved: Tree = expand(_Resolver(source).resolve(tree), source)
     return resolved
 
 
@@ -70,7 +69,7 @@ class _Resolver:
         self.copies: dict[int, tuple[Any, Any]] = {}
         self.begun: set[tuple[int, Any]] = set()
 
-    def resolve(self, tree: dict[Any, Any]) -> Any:
+    def resolve(self, tree: Tree) -> Any:
         hidden = convert(tree, Verbatim, _Opaque)
         try:
             root = self.omegaconf.OmegaConf.create(hidden, flags={"allow_objects": True})

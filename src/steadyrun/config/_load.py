@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from steadyrun._nested import Tree
 from steadyrun._secrets import hide_settings
 from steadyrun.config._config import Config
 from steadyrun.config._files import parse_text, read_text, unmark, with_bases
@@ -69,7 +70,7 @@ def _load(path_or_mapping: Any, overrides: Overrides, resolve: bool) -> Config:
         raise
 
 
-def _copy(settings: Any, resolve: bool) -> dict[Any, Any]:
+def _copy(settings: Any, resolve: bool) -> Tree:
     # A branch of an OmegaConf tree may refer to the rest, which the copy will not have.
     is_branch = hasattr(type(settings), "_get_parent") and settings._get_parent() is not None
     tree = plain(settings, resolve=resolve and is_branch)

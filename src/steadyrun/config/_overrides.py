@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from steadyrun._nested import KeyPath, Tree
 from steadyrun._wording import did_you_mean
 from steadyrun.config._files import base_keys
 from steadyrun.config._limits import MAX_DEPTH, TOO_DEEP, expand
@@ -29,7 +30,7 @@ class UnknownKeyError(ConfigError):
     """An override names a key that the config does not have."""
 
 
-def apply_overrides(tree: dict[Any, Any], overrides: Overrides) -> dict[Any, Any]:
+def apply_overrides(tree: Tree, overrides: Overrides) -> Tree:
     """A copy of `tree` with the overrides applied, in order."""
     tree = expand(tree, "The config")
     if isinstance(overrides, Mapping):
@@ -69,7 +70,7 @@ def format_override(key: str, value: Any) -> str:
     return f"{key}={text}"
 
 
-def _apply_next(tree: dict[Any, Any], words: list[str]) -> None:
+def _apply_next(tree: Tree, words: list[str]) -> None:
     """Applies the override at the end of `words`, and removes the one or two words it takes."""
     word = words.pop()
     if word == "--":
@@ -100,9 +101,7 @@ def _apply_next(tree: dict[Any, Any], words: list[str]) -> None:
     setting.assign(value, None if tagged else current, from_python=False)
 
 
-def _merge(
-    tree: dict[Any, Any], path: tuple[Any, ...], items: dict[Any, Any], mode: str, from_python: bool
-) -> None:
+def _merge(tree: Tree, path: KeyPath, items: Tree, mode: str, from_python: bool) -> None:
     for key, value in items.items():
         setting = _Setting(tree, path, key, mode)
         current = setting.template()
@@ -114,7 +113,7 @@ def _merge(
 class _Setting:
     """The place that an override's key names, below the keys in `path`."""
 
-    def __init__(self, tree: dict[Any, Any], path: tuple[Any, ...], key: Any, mode: str) -> None:
+    def __init__(self, tree: Tree, path: KeyPath, key: Any, mode: str) -> None:
         self.tree = tree
         self.path = path
         self.parent: Any = tree
@@ -211,7 +210,7 @@ class _Setting:
             self.parent[self.key] = fit(value, current, self.name)
 
 
-def _names(tree: dict[Any, Any], prefix: str) -> Iterator[str]:
+def _names(tree: Tree, prefix: str) -> Iterator[str]:
     for key, value in tree.items():
         yield f"{prefix}{key}"
         if isinstance(value, dict):

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from steadyrun._lazy import loaded_types
+from steadyrun._nested import KeyPath
 from steadyrun.config._limits import MAX_DEPTH, TOO_DEEP
 from steadyrun.config._trees import dotted, mixed_order
 from steadyrun.errors import ConfigError
@@ -33,7 +34,7 @@ def to_plain(tree: Any) -> Any:
     return plain(tree)
 
 
-def plain(value: Any, path: tuple[Any, ...] = (), *, resolve: bool = True) -> Any:
+def plain(value: Any, path: KeyPath = (), *, resolve: bool = True) -> Any:
     """`to_plain` for the value at `path`, with a choice about OmegaConf's interpolations."""
     if len(path) > MAX_DEPTH:
         raise ConfigError(f"{_place(path[:3])}: {TOO_DEEP}")
@@ -73,7 +74,7 @@ def unpack(value: Any, *, resolve: bool = True) -> Any:
     return value.tolist() if isinstance(value, loaded_types("numpy", "ndarray")) else value
 
 
-def _leaf(value: Any, path: tuple[Any, ...]) -> Any:
+def _leaf(value: Any, path: KeyPath) -> Any:
     if value is None or type(value) in (str, int, float, bool):
         return value
     if isinstance(value, enum.Enum):
@@ -104,5 +105,5 @@ def _leaf(value: Any, path: tuple[Any, ...]) -> Any:
     )
 
 
-def _place(path: tuple[Any, ...]) -> str:
+def _place(path: KeyPath) -> str:
     return f"The setting {dotted(path)!r}" if path else "The config"

@@ -7,19 +7,19 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from steadyrun._nested import same
+from steadyrun._nested import Tree, same
 from steadyrun.config._files import base_keys, base_names, parse_text, read_text, with_bases
 from steadyrun.config._overrides import apply_overrides
 from steadyrun.config._save import dump, inline, require_yaml
 from steadyrun.config._scalars import read_key
-from steadyrun.config._yaml import with_events
+from steadyrun.config._yaml import Events, with_events
 from steadyrun.errors import ConfigError
 from steadyrun.paths import atomic_write
 
@@ -71,9 +71,7 @@ def rewrite(
     atomic_write(target, text.encode())
 
 
-def _not_inherited(
-    after: dict[Any, Any], before: dict[Any, Any], own: dict[Any, Any]
-) -> dict[Any, Any]:
+def _not_inherited(after: Tree, before: Tree, own: Tree) -> Tree:
     """What the file itself must hold: its own keys, and those of its bases that changed."""
     wanted = {}
     for key, value in after.items():
@@ -115,7 +113,7 @@ class _Editor:
         self.newline = "\r\n" if "\r\n" in text else "\n"
         self.line_starts = [0, *(match.end() for match in _LINE_BREAK.finditer(text)), len(text)]
 
-    def edited(self, old: dict[Any, Any], new: dict[Any, Any]) -> str:
+    def edited(self, old: Tree, new: Tree) -> str:
         """The text with its first difference from `new` mended."""
         root = with_events(self.text, "", self.root)
         if root is None:
@@ -123,11 +121,11 @@ class _Editor:
             return self.text + ("" if ended else self.newline) + self.block(new, 0) + self.newline
         return self.mend(root, old, new)
 
-    def root(self, events: Iterator[Any]) -> _Node | None:
+    def root(self, events: Events) -> _Node | None:
         starts = (event for event in events if isinstance(event, yaml.MappingStartEvent))
         return next((self.node(event, events) for event in starts), None)
 
-    def node(self, event: Any, events: Iterator[Any]) -> _Node:
+    def node(self, event: Any, events: Events) -> _Node:
         node = _Node(event, self.index(event.start_mark), self.index(event.end_mark))
         if not isinstance(event, yaml.CollectionStartEvent):
             # A block scalar's span runs on over the line breaks after it.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, get_args
 
-from steadyrun._nested import is_sequence, same
+from steadyrun._nested import KeyPath, Tree, is_sequence, same
 from steadyrun.config._config import Config
 
 
@@ -28,9 +28,9 @@ def flatten(
     patterns = [exclude] if isinstance(exclude, str) else list(exclude)
     start = prefix.removesuffix(sep) + sep if prefix else ""
     flat: dict[str, Any] = {}
-    origins: dict[str, tuple[Any, ...]] = {}
+    origins: dict[str, KeyPath] = {}
 
-    def visit(branch: Mapping[Any, Any], parents: tuple[Any, ...]) -> None:
+    def visit(branch: Mapping[Any, Any], parents: KeyPath) -> None:
         for key, value in branch.items():
             path = (*parents, key)
             name = dotted(path)
@@ -121,7 +121,7 @@ def convert(tree: Any, source_type: type | tuple[type, ...], to: Callable[[Any],
     return to(copy) if isinstance(tree, types) else copy
 
 
-def merge(base: dict[Any, Any], top: dict[Any, Any]) -> dict[Any, Any]:
+def merge(base: Tree, top: Tree) -> Tree:
     """`top` laid over `base`: dicts are merged, and all else is replaced."""
     merged = dict(base)
     for key, value in top.items():
@@ -130,7 +130,7 @@ def merge(base: dict[Any, Any], top: dict[Any, Any]) -> dict[Any, Any]:
     return merged
 
 
-def leaves(tree: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """As `flatten`, which would refuse a config that has both `a.b` and `a: {b: ...}`."""
     for key, value in tree.items():
         if isinstance(value, dict) and value:
@@ -158,7 +158,7 @@ def _map_children(tree: Any, change: Callable[[Any], Any]) -> Any:
     return [change(item) for item in tree] if is_sequence(tree) else tree
 
 
-def _like(original: Mapping[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
+def _like(original: Mapping[Any, Any], items: Tree) -> Tree:
     return Config(items) if isinstance(original, Config) else items
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import yaml
 
+from steadyrun._nested import Tree
 from steadyrun.config._limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_LARGE, expand
 from steadyrun.config._pasting import pasting_hint
 from steadyrun.config._scalars import read_key, read_word
@@ -17,6 +18,7 @@ from steadyrun.config._tags import untag
 from steadyrun.errors import ConfigError
 
 T = TypeVar("T")
+Events = Iterator[Any]  # of PyYAML, whose stubs give an `Event` none of its attributes
 
 
 def parse_yaml(text: str, source: str, word: Callable[[str], Any] = read_word) -> Any:
@@ -24,7 +26,7 @@ def parse_yaml(text: str, source: str, word: Callable[[str], Any] = read_word) -
     return expand(with_events(text, source, lambda e: _Builder(e, source, word).document()), source)
 
 
-def with_events(text: str, source: str, consume: Callable[[Iterator[Any]], T]) -> T:
+def with_events(text: str, source: str, consume: Callable[[Events], T]) -> T:
     """`consume(events)`, with a syntax error explained."""
     if yaml.__with_libyaml__:
         try:
@@ -62,7 +64,7 @@ def _explain(error: Any, text: str) -> str:
 
 
 class _Builder:
-    def __init__(self, events: Iterator[Any], source: str, word: Callable[[str], Any]) -> None:
+    def __init__(self, events: Events, source: str, word: Callable[[str], Any]) -> None:
         self.events = events
         self.source = source
         self.word = word
@@ -110,9 +112,9 @@ class _Builder:
             self.anchors[event.anchor] = value
         return value
 
-    def mapping(self, depth: int) -> dict[Any, Any]:
-        inherited: dict[Any, Any] = {}
-        own: dict[Any, Any] = {}
+    def mapping(self, depth: int) -> Tree:
+        inherited: Tree = {}
+        own: Tree = {}
         lines: dict[Any, int] = {}
         for event in self.children():
             if getattr(event, "value", None) == "<<" and not event.style and not event.tag:
@@ -132,9 +134,9 @@ class _Builder:
             own[key] = self.value(next(self.events), depth)
         return inherited | own
 
-    def merged(self, event: Any, depth: int) -> dict[Any, Any]:
+    def merged(self, event: Any, depth: int) -> Tree:
         value = self.value(event, depth)
-        items: dict[Any, Any] = {}
+        items: Tree = {}
         for mapping in reversed(value if isinstance(value, list) else [value]):
             if not isinstance(mapping, dict):
                 raise self.error(event, "<< takes a mapping or a list of them, as in `<<: *base`.")
@@ -142,7 +144,7 @@ class _Builder:
             items.update(mapping)
         return items
 
-    def children(self) -> Iterator[Any]:
+    def children(self) -> Events:
         while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
             yield event
 

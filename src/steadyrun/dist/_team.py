@@ -137,7 +137,7 @@ class Team:
         data += bytes(int(size) - len(data))
         return torch.frombuffer(data, dtype=torch.uint8)
 
-    def _wait(self, work: Any) -> None:
+    def _wait(self, work: dist.Work) -> None:
         work.wait()
         self._recent.append(work)
 

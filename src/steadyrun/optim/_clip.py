@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,9 @@ from torch import nn
 
 from steadyrun._numbers import real_number
 from steadyrun._tensors import is_sharded, local_part
+
+if TYPE_CHECKING:
+    Groups = tuple[dist.ProcessGroup, ...]
 
 # Integers add up alike in any order. The largest square is scaled to at most 2**44, so that a run
 # of 2**18 of them fits in 63 bits.
@@ -48,7 +51,7 @@ def clip_grad_norm_(
 
 
 def _norm(gradients: list[torch.Tensor]) -> float:
-    by_groups: dict[tuple[Any, ...], list[torch.Tensor]] = defaultdict(list)
+    by_groups: dict[tuple[Groups, torch.device], list[torch.Tensor]] = defaultdict(list)
     for gradient in gradients:
         groups, values = _own_values(gradient)
         by_groups[groups, values.device].extend(values.split(_SLAB) if values.numel() else ())
@@ -73,9 +76,9 @@ def _norm(gradients: list[torch.Tensor]) -> float:
     return math.ldexp(math.sqrt(total), -shift)
 
 
-def _own_values(gradient: Any) -> tuple[tuple[Any, ...], torch.Tensor]:
+def _own_values(gradient: Any) -> tuple[Groups, torch.Tensor]:
     """The process groups that hold the other values, and this rank's, flat."""
-    groups: tuple[Any, ...] = ()
+    groups: Groups = ()
     if is_sharded(gradient):
         from torch.distributed.tensor import Replicate
 
@@ -95,7 +98,7 @@ def _sums_of_squares(slab: torch.Tensor, shift: int) -> tuple[torch.Tensor, torc
     return squares[:whole].view(-1, _RUN).sum(1), squares[whole:].sum(0, keepdim=True)
 
 
-def _reduced(values: torch.Tensor, groups: tuple[Any, ...], op: Any) -> list[Any]:
+def _reduced(values: torch.Tensor, groups: Groups, op: Any) -> list[Any]:
     for group in groups:
         dist.all_reduce(values, op, group)
     return values.tolist()

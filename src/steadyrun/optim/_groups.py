@@ -8,6 +8,8 @@ from torch import nn
 from steadyrun._numbers import real_number
 from steadyrun.checkpoint import cleaner
 
+Group = dict[str, Any]  # one of `param_groups`
+
 
 def build_param_groups(
     model: nn.Module,
@@ -34,7 +36,7 @@ def build_param_groups(
     [(0.0, ['0.bias', '1.weight', '1.bias']), (0.1, ['0.weight'])]
     """
     trainable = _trainable(model)
-    settings: dict[bool, dict[str, Any]] = {False: {"weight_decay": 0.0}, True: {}}
+    settings: dict[bool, Group] = {False: {"weight_decay": 0.0}, True: {}}
     if weight_decay is not None:
         settings[True]["weight_decay"] = real_number("weight_decay", weight_decay, 0)
     rate = None if lr is None else real_number("lr", lr, 0)

@@ -1,11 +1,10 @@
 """Reading and setting an optimizer's learning rate."""
 
-from typing import Any
-
 import torch
 from torch.optim import Optimizer
 
 from steadyrun._numbers import real_number
+from steadyrun.optim._groups import Group
 
 
 def get_lr(optimizer: Optimizer) -> float:
@@ -42,7 +41,7 @@ def set_lr(optimizer: Optimizer, lr: float, *, keep_ratios: bool = False) -> Non
             group["lr"] = rate * ratio
 
 
-def _groups(optimizer: Optimizer) -> list[dict[str, Any]]:
+def _groups(optimizer: Optimizer) -> list[Group]:
     if not hasattr(optimizer, "param_groups"):  # not isinstance: many libraries wrap theirs
         raise TypeError(
             f"optimizer must be one torch optimizer, but is a {type(optimizer).__name__}."
@@ -50,7 +49,7 @@ def _groups(optimizer: Optimizer) -> list[dict[str, Any]]:
     return optimizer.param_groups
 
 
-def _ratio(group: dict[str, Any], first: float) -> float:
+def _ratio(group: Group, first: float) -> float:
     rate, noted = float(group["lr"]), float(group.get("lr_ratio", 1.0))
     # Dividing anew each step would let rounding errors pile up. The slack is float32's.
     if abs(rate - first * noted) <= 1e-6 * rate:

@@ -1,17 +1,16 @@
 """Where a module's state dict keeps averaged weights, often beside the live ones."""
 
 from pathlib import Path
-from typing import Any
 
 from steadyrun.checkpoint._foreign._layout import is_ema
-from steadyrun.checkpoint._foreign._outline import under
+from steadyrun.checkpoint._foreign._outline import Weights, under
 from steadyrun.errors import CheckpointError
 
 # A holder is known by its counters: torch's `AveragedModel`, and ema-pytorch's `EMA`.
 _HOLDERS = {("n_averaged",): "module.", ("initted", "step"): "ema_model."}
 
 
-def holders(state: dict[str, Any]) -> dict[str, str]:
+def holders(state: Weights) -> dict[str, str]:
     """The prefix of each holder, with the prefix of the average within it."""
     stems = dict.fromkeys(key[: key.rfind(".") + 1] for key in state)
     return {
@@ -22,14 +21,14 @@ def holders(state: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def averages_within(state: dict[str, Any]) -> dict[str, dict[str, Any]]:
+def averages_within(state: Weights) -> dict[str, Weights]:
     """The state of each holder, or else of each child such as `self.model_ema`, by its name."""
     children = dict.fromkeys(key[: key.find(".") + 1] for key in state)
     stems = holders(state) or filter(is_ema, children)
     return {stem.removesuffix("."): under(stem, state) for stem in stems}
 
 
-def without_holder(state: dict[str, Any], origin: Path) -> dict[str, Any]:
+def without_holder(state: Weights, origin: Path) -> Weights:
     """Only the average, without counters or live weights."""
     for stem, child in holders(state).items():
         if all(key.startswith(stem) for key in state):

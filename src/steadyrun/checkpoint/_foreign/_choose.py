@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from steadyrun.checkpoint._foreign._averages import averages_within
 from steadyrun.checkpoint._foreign._layout import is_ema
-from steadyrun.checkpoint._foreign._outline import Stored, children, is_tensor
+from steadyrun.checkpoint._foreign._outline import Stored, Weights, children, is_tensor
 from steadyrun.errors import CheckpointError, ChoiceError
 
 _DEPTH = 6
@@ -30,8 +30,8 @@ class Nameless(NamedTuple):
 class Choice(NamedTuple):
     """A model's weights, unread; and, if they were asked for, the averages that replace them."""
 
-    weights: dict[str, Any]
-    averages: dict[str, Any] | Nameless | None = None  # perhaps still in their holder
+    weights: Weights
+    averages: Weights | Nameless | None = None  # perhaps still in their holder
 
 
 class _Found(NamedTuple):

@@ -2,11 +2,11 @@
 
 import functools
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
+from steadyrun._nested import Tree
 from steadyrun.checkpoint._foreign._files import Span, damaged, parsing, shard_path
 from steadyrun.checkpoint._foreign._layout import DCP_METADATA
 from steadyrun.checkpoint._foreign._outline import Stored
@@ -17,14 +17,14 @@ from steadyrun.errors import CheckpointError
 _Chunk = tuple[tuple[slice, ...], Span]  # where it goes in the tensor, and where it is on disk
 
 
-def read_dcp(folder: Path) -> dict[Any, Any]:
+def read_dcp(folder: Path) -> Tree:
     """The outline of the state that was saved. Of its other values, only extra state is read."""
     index = folder / DCP_METADATA
     with index.open("rb") as stream, parsing(index, "its pickle"):
         metadata = unpickle(stream, {}).state
         places = _places(index, metadata["storage_data"])
         paths = metadata.get("planner_data") or {}
-        outline: dict[Any, Any] = {}
+        outline: Tree = {}
         for key, entry in metadata["state_dict_metadata"].items():
             *parents, last = paths.get(key, (key,))
             node = outline
@@ -37,7 +37,7 @@ def read_dcp(folder: Path) -> dict[Any, Any]:
         return outline
 
 
-def _places(index: Path, storage: dict[Record, Record]) -> dict[tuple[str, Any], Span]:
+def _places(index: Path, storage: dict[Record, Record]) -> dict[tuple[str, object], Span]:
     """Where each chunk is, by its tensor's key and its offsets."""
     shard = functools.cache(lambda name: Span.whole(shard_path(index, name)))
     places = {}
@@ -52,7 +52,7 @@ def _places(index: Path, storage: dict[Record, Record]) -> dict[tuple[str, Any],
     return places
 
 
-def _stored(index: Path, key: str, entry: Record, places: dict[tuple[str, Any], Span]) -> Stored:
+def _stored(index: Path, key: str, entry: Record, places: dict[tuple[str, object], Span]) -> Stored:
     shape, properties = entry.state["size"], entry.state["properties"].state
     dtype = dtype_of(properties["dtype"] if isinstance(properties, dict) else properties[0])
     chunks: list[_Chunk] = []

@@ -4,12 +4,12 @@ import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from steadyrun.checkpoint._foreign._choose import Nameless
-from steadyrun.checkpoint._foreign._outline import Stored, children
+from steadyrun.checkpoint._foreign._outline import Stored, Weights, children
 from steadyrun.errors import CheckpointError
 
 _STATISTICS = ("running_mean", "running_var")
@@ -26,9 +26,7 @@ class Hints(NamedTuple):
     groups: Sequence[list[str]] = ()  # the keys in each of the optimizer's groups
 
 
-def name_averages(
-    row: Nameless, live: dict[str, Any], hints: Hints, origin: Path
-) -> dict[str, Stored]:
+def name_averages(row: Nameless, live: Weights, hints: Hints, origin: Path) -> dict[str, Stored]:
     """The averaged tensors, each under every key that its parameter has in `live`."""
     tensors = {key: value for key, value in live.items() if isinstance(value, Stored)}
     firsts: dict[Stored, str] = {}

@@ -8,7 +8,7 @@ from typing import Any
 from steadyrun.checkpoint._foreign._dcp import read_dcp
 from steadyrun.checkpoint._foreign._files import Span, damaged, parsing, shard_path
 from steadyrun.checkpoint._foreign._layout import DCP_METADATA, is_ema, models_in
-from steadyrun.checkpoint._foreign._outline import children
+from steadyrun.checkpoint._foreign._outline import Outline, Weights, children
 from steadyrun.checkpoint._foreign._safetensors import dropped_ties, read_safetensors
 from steadyrun.checkpoint._foreign._torch_file import read_legacy, read_zip
 from steadyrun.errors import CheckpointError, ChoiceError, DamagedCheckpointError
@@ -33,14 +33,14 @@ def model_file(path: Path, name: str | None) -> tuple[Path, str | None]:
     return models[(choices or averaged)[0]], None if use_averaged else name
 
 
-def open_foreign(path: Path) -> Any:
+def open_foreign(path: Path) -> Outline:
     """The outline of a file, an index, or a folder from `torch.distributed.checkpoint`."""
     if path.is_dir():
         return read_dcp(path)
     return _read_index(path) if path.suffix == ".json" else _read_file(path)
 
 
-def _read_file(path: Path) -> Any:
+def _read_file(path: Path) -> Outline:
     file = Span.whole(path)
     with file.open() as stream:
         head = stream.read(512)
@@ -76,7 +76,7 @@ def _refuse_impostor(path: Path, head: bytes) -> None:
         raise CheckpointError(f"{path} is an archive or a compressed file. Unpack it first.")
 
 
-def _read_index(path: Path) -> dict[str, Any]:
+def _read_index(path: Path) -> Weights:
     """The tensors in the shards that an index lists, in its order."""
     text = path.read_bytes()
     _refuse_impostor(path, text[:512])

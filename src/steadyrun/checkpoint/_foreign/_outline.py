@@ -10,6 +10,8 @@ import torch
 from steadyrun.checkpoint._foreign._pickle import Record
 from steadyrun.errors import CheckpointError
 
+Outline = Any  # as pickled, so only `children` may look into one
+Weights = dict[str, Any]  # by key: tensors, read or still `Stored`, and extra state
 TENSOR = "(a tensor)"  # ends the name of a `Record` that stands for one
 
 
@@ -75,7 +77,7 @@ def _module_state(module: Record, prefix: str = "") -> Iterator[tuple[str, Any]]
             yield from _module_state(child, f"{prefix}{name}.")
 
 
-def read_all(weights: Mapping[str, Any], origin: Path) -> dict[str, Any]:
+def read_all(weights: Mapping[str, Any], origin: Path) -> Weights:
     """Read an outline's tensors. Tied weights are read once, and stay tied."""
     tensors: dict[Stored, torch.Tensor] = {}
 
@@ -98,5 +100,5 @@ def read_all(weights: Mapping[str, Any], origin: Path) -> dict[str, Any]:
     return {key: read(value, key) for key, value in weights.items()}
 
 
-def under(prefix: str, weights: Mapping[str, Any]) -> dict[str, Any]:
+def under(prefix: str, weights: Mapping[str, Any]) -> Weights:
     return {key.removeprefix(prefix): v for key, v in weights.items() if key.startswith(prefix)}

@@ -13,7 +13,7 @@ import torch
 
 from steadyrun._tensors import dtype_named
 from steadyrun.checkpoint._foreign._files import Span, damaged, parsing
-from steadyrun.checkpoint._foreign._outline import TENSOR, Stored, outline_of
+from steadyrun.checkpoint._foreign._outline import TENSOR, Outline, Stored, outline_of
 from steadyrun.checkpoint._foreign._pickle import Builders, Record, unpickle
 from steadyrun.errors import CheckpointError
 
@@ -24,7 +24,7 @@ def dtype_of(record: Record) -> torch.dtype:
     return dtype_named(record.name.removeprefix("torch."))
 
 
-def read_zip(file: Span) -> Any:
+def read_zip(file: Span) -> Outline:
     """The outline of a file in the zip format."""
     with (
         file.open() as stream,
@@ -63,7 +63,7 @@ def read_zip(file: Span) -> Any:
     return tensors.finish(outline, file)
 
 
-def read_legacy(file: Span) -> Any:
+def read_legacy(file: Span) -> Outline:
     """The outline of a file in the format from before PyTorch 1.6."""
     with file.open() as stream, parsing(file.path, "its pickle"):
         if unpickle(stream, {}) != _LEGACY_MAGIC:
@@ -85,7 +85,7 @@ def read_legacy(file: Span) -> Any:
     return tensors.finish(outline, file)
 
 
-def _load_with_torch(file: Span, otherwise: Any = None) -> Any:
+def _load_with_torch(file: Span, otherwise: Outline = None) -> Outline:
     """For what is rare. It reads the whole file, and accepts only what torch knows to be safe."""
     with file.open() as stream, parsing(file.path, "its tensors"):
         try:
@@ -123,7 +123,7 @@ class _Tensors:
     views: dict[tuple[Any, ...], Stored] = field(default_factory=dict)
     unusual: bool = False
 
-    def unpickle(self, stream: IO[bytes]) -> Any:
+    def unpickle(self, stream: IO[bytes]) -> Outline:
         builders: Builders = {
             "torch._utils._rebuild_tensor": self._view,
             "torch._utils._rebuild_tensor_v2": self._view,
@@ -143,7 +143,7 @@ class _Tensors:
         }
         return unpickle(stream, builders, self._persistent)
 
-    def finish(self, outline: Any, file: Span) -> Any:
+    def finish(self, outline: Outline, file: Span) -> Outline:
         return _load_with_torch(file, otherwise=outline) if self.unusual else outline
 
     def _leave_to_torch(self, *_: Any) -> Record:
