@@ -2,10 +2,9 @@
 
 import math
 import operator
-from typing import Any
 
 
-def whole_number(name: str, value: Any, minimum: int = 0) -> int:
+def whole_number(name: str, value: object, minimum: int = 0) -> int:
     """`value` as an int. NumPy integers pass; floats and bools do not."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, but is {value!r}.")
@@ -16,7 +15,7 @@ def whole_number(name: str, value: Any, minimum: int = 0) -> int:
 
 
 def real_number(
-    name: str, value: Any, minimum: float = -math.inf, maximum: float = math.inf
+    name: str, value: object, minimum: float = -math.inf, maximum: float = math.inf
 ) -> float:
     """`value` as a finite float. NumPy scalars and 0-dim tensors pass; text and bools do not."""
     if isinstance(value, bool | str) or not hasattr(value, "__float__"):

@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 def find_consecutive_runs(
-    x: Any, min_len: int = 1
+    x: object, min_len: int = 1
 ) -> tuple[list[NDArray[Any]], NDArray[np.intp], NDArray[np.intp]]:
     """The stretches of `x` that rise by 1 and have at least `min_len` items.
 
@@ -48,7 +48,7 @@ def find_consecutive_runs(
     return [array[i : i + n] for i, n in zip(starts, lengths, strict=True)], starts, lengths
 
 
-def equal(a: Any, b: Any, sort: bool = False) -> bool:
+def equal(a: object, b: object, sort: bool = False) -> bool:
     """Whether two lists, arrays or tensors have the same shape and values.
 
     `sort` ignores the order along the first dimension. None and NaN equal nothing.
@@ -78,7 +78,7 @@ def _as_array(x: Any) -> NDArray[Any]:
     return np.asarray(x)
 
 
-def _nested_lists(x: Any) -> Any:
+def _nested_lists(x: object) -> object:
     if isinstance(x, np.ndarray) and x.dtype.hasobject:
         return _nested_lists(x.tolist())  # its items may be arrays
     if hasattr(x, "tolist"):

@@ -35,7 +35,7 @@ class Change(NamedTuple):
 
 
 def changes_between(
-    old: Mapping[Any, Any], new: Mapping[Any, Any], prefix: str = ""
+    old: Mapping[Any, object], new: Mapping[Any, object], prefix: str = ""
 ) -> Iterator[Change]:
     for key in {**old, **new}:
         name, was, now = f"{prefix}{key}", old.get(key, UNSET), new.get(key, UNSET)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from steadyrun._data._copies import Copy, is_small
-from steadyrun._data._generators import get_state, is_own_generator, set_state
+from steadyrun._data._generators import Generator, get_state, is_own_generator, set_state
 from steadyrun._data._parts import attributes_of
 from steadyrun._nested import StateDict
 
@@ -52,7 +52,7 @@ class Attributes:
         self._others = set(map(id, others))
         self._at: dict[Moment, Copies] = {moment: {} for moment in _MOMENTS}
         self._loaded: dict[Moment, Copies] = {moment: {} for moment in _MOMENTS}
-        self._built: dict[str, Any] = {}  # the objects themselves, to tell a change in place
+        self._built: dict[str, object] = {}  # the objects themselves, to tell a change in place
         self._in_place: dict[str, bool] = {}
         self._by_script: set[str] = set()  # set anew by the code before an epoch
         self._ignored: set[str] = set()
@@ -211,5 +211,5 @@ class Attributes:
                 yield f"{index}..{type(part).__module__}", _generator(part)
 
 
-def _generator(generator: Any) -> _Slot:
+def _generator(generator: Generator) -> _Slot:
     return _Slot(partial(get_state, generator), partial(set_state, generator), generator, True)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from steadyrun._format import Decoder, Encoder, Json, Place
-from steadyrun._nested import same
+from steadyrun._nested import StateDict, same
 from steadyrun._secrets import hide
 from steadyrun.errors import StateError
 
@@ -23,12 +23,12 @@ _DEPTH = 4
 
 
 class Copy:
-    def __init__(self, value: Any, *, is_state: bool = False) -> None:
+    def __init__(self, value: object, *, is_state: bool = False) -> None:
         """The state of a generator, or a `state_dict`, is stored as any tracked state is."""
         self._value = copy.deepcopy(value) if is_state else _copied(value, _DEPTH)
         self._is_state = is_state
 
-    def matches(self, value: Any) -> bool:
+    def matches(self, value: object) -> bool:
         try:
             return same(self._value, value, exact=True, ordered=True)
         except (ValueError, RuntimeError, TypeError):  # == met arrays inside other objects
@@ -42,7 +42,7 @@ class Copy:
         return _merged(live, Copy(self._value, is_state=self._is_state)._value)
 
     @cached_property
-    def packed(self) -> Any:
+    def packed(self) -> StateDict | None:
         """One array, since a long list would swell the manifest. None if it cannot be stored."""
         value = self._value
         if self._is_state or type(value) in (bool, int, float, type(None)):
@@ -60,7 +60,7 @@ class Copy:
         return {"json": np.frombuffer(bytearray(text, "ascii"), np.uint8)}
 
     @classmethod
-    def unpack(cls, packed: Any) -> Copy:
+    def unpack(cls, packed: StateDict) -> Copy:
         if "value" in packed:
             return cls(packed["value"], is_state=True)
         if "array" in packed:
@@ -69,11 +69,11 @@ class Copy:
 
 
 class _Encoder(Encoder):
-    def encode(self, value: Any, place: Place = ()) -> Json:
+    def encode(self, value: object, place: Place = ()) -> Json:
         is_plain = type(value) is list and set(map(type, value)) <= {int, str}
         return value if is_plain else super().encode(value, place)
 
-    def encode_other(self, value: Any, place: Place) -> Json:
+    def encode_other(self, value: object, place: Place) -> Json:
         if type(value) is torch.Tensor:
             kind = {"dtype": str(value.dtype).removeprefix("torch."), "device": str(value.device)}
         elif isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biufU":
@@ -93,7 +93,7 @@ class _Decoder(Decoder):
         return torch.tensor(items, dtype=dtype, device=node["device"]).reshape(node["shape"])
 
 
-def is_small(value: Any, room: int = 2**18) -> bool:
+def is_small(value: object, room: int = 2**18) -> bool:
     """Whether it is an order or a mixture by its size, and not the data itself."""
     level = [value]
     for _ in range(_DEPTH + 1):

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from steadyrun import _torch_private
 from steadyrun._data._attributes import Attributes
@@ -23,22 +24,22 @@ class Edits:
     def __init__(self, attributes: Attributes, holds: Callable[[object], bool]) -> None:
         self._attributes, self._holds = attributes, holds
         self._before: dict[int, bytes] = {}  # as JSON, by the number of the next batch
-        self._places: list[tuple[str, dict[str, Any], str]] = []
-        self._owners: list[dict[str, Any]] = []
+        self._places: list[tuple[str, dict[str, object], str]] = []
+        self._owners: list[dict[str, object]] = []
         self._names: list[str] = []
-        self._values: list[Any] = []
-        self._mutable: list[tuple[int, Callable[[Any], Any]]] = []
-        self._contents: list[Any] = []
+        self._values: list[object] = []
+        self._mutable: list[tuple[int, Callable[[Any], object]]] = []
+        self._contents: list[object] = []
 
     def clear(self) -> None:
         self._before = {}
 
-    def state(self) -> Any:
+    def state(self) -> NDArray[np.uint8] | None:
         """One array, since there may be an edit for each step."""
         lines = b"\n".join(b"%d %s" % entry for entry in self._before.items())
         return np.frombuffer(bytearray(lines), np.uint8) if lines else None
 
-    def load(self, state: Any) -> None:
+    def load(self, state: NDArray[np.uint8] | None) -> None:
         lines = () if state is None else state.tobytes().split(b"\n")
         self._before = {int(n): text for n, text in (line.split(b" ", 1) for line in lines)}
 
@@ -86,11 +87,11 @@ def _version(value: Any) -> Any:
     return _torch_private.version(value) if is_counted else None
 
 
-def _bytes(value: Any) -> Any:
+def _bytes(value: object) -> Any:
     return value.tobytes() if isinstance(value, np.ndarray) else None
 
 
-def _items(value: Any) -> Any:
+def _items(value: object) -> Any:
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return [*items]
 
@@ -109,7 +110,7 @@ def _size(value: Any) -> int:
     return int(value.size) if isinstance(value, np.ndarray) else len(value)
 
 
-def _has_changed(one: Any, other: Any) -> bool:
+def _has_changed(one: object, other: object) -> bool:
     if type(one) is list and type(other) is list:
         return len(one) != len(other) or any(map(operator.is_not, one, other))
     return bool(one != other)

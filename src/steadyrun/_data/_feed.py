@@ -53,7 +53,9 @@ class Feed:
         self._accumulate, self._context = context.microbatches or accumulate, context
         self._offsets: Sequence[int] = [0] * len(self._sources)
         self._running: Iterator[Batch] | None = None
-        self._loaded: list[Any] = []  # the sources' stored states, until they have taken them on
+        self._loaded: list[
+            StateDict
+        ] = []  # the sources' stored states, until they take them on
         self._allowed: list[str] = []
         self._is_new = True
 
@@ -62,7 +64,7 @@ class Feed:
         return self._at.epoch
 
     @property
-    def facts(self) -> dict[str, Any]:
+    def facts(self) -> StateDict:
         columns = {key: [s.facts[key] for s in self._sources] for key in self._sources[0].facts}
         return {key: values if self._zipped else values[0] for key, values in columns.items()}
 
@@ -323,5 +325,5 @@ def _source(loader: Any, index: int, context: Context, at: Position) -> Source:
     return Stream(parts, index, context, at)
 
 
-def _as_it_is(batch: Any) -> Any:
+def _as_it_is(batch: object) -> Any:
     return batch

@@ -32,7 +32,7 @@ class _Request(NamedTuple):
         return _seed_then, tuple(self)
 
 
-def _seed_then(seed: int, salt: str, indices: Any) -> Any:
+def _seed_then(seed: int, salt: str, indices: object) -> Any:
     seeding.reseed(seed)
     if _workers_generators:
         seed_each(_workers_generators, seeding.derive(seed, salt))
@@ -86,7 +86,7 @@ class Fetcher:
         self._seeded = [g for g in generators if self._seeds_held and g not in left_alone]
 
     def fetch(
-        self, tasks: Iterable[tuple[Any, int, Label]], workers_seed: int
+        self, tasks: Iterable[tuple[object, int, Label]], workers_seed: int
     ) -> Iterator[tuple[Any, Label]]:
         """For each (indices, seed, label), the batch and its label."""
         loader = self._loader
@@ -129,7 +129,7 @@ class Fetcher:
         """Let persistent workers go now, and not whenever the garbage collector runs."""
         self._queue.items, self._inner = iter(()), None
 
-    def _rebuilt(self, requests: Any, batched: bool = True, **options: Any) -> Loader:
+    def _rebuilt(self, requests: object, batched: bool = True, **options: object) -> Loader:
         loader = self._loader
         if batched and loader.batch_sampler is not None:
             options["batch_sampler"] = requests
@@ -139,7 +139,7 @@ class Fetcher:
         find = partial(_find_generators, loader.collate_fn) if may_hold else None
         return _workers.rebuilt(loader, find, **options)
 
-    def _read_seeded(self, indices: Any, seed: int) -> Any:
+    def _read_seeded(self, indices: object, seed: int) -> Any:
         with seeded(self._seeded, seeding.derive(seed, self._salt)):
             return self._read(indices, seed)
 
@@ -160,7 +160,7 @@ class Fetcher:
         return [dataset[index] for index in indices]
 
     def _through(
-        self, inner: Loader, tasks: Iterable[tuple[Any, int, Label]], workers_seed: int
+        self, inner: Loader, tasks: Iterable[tuple[object, int, Label]], workers_seed: int
     ) -> Iterator[tuple[Any, Label]]:
         labels: deque[Label] = deque()
         reading = ExitStack()
@@ -191,7 +191,7 @@ def _collate(samples: Any) -> Any:
     ]
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     return type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested
 
 

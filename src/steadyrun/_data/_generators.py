@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, get_args
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -13,10 +13,10 @@ import torch
 from steadyrun import seeding
 
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
-GENERATORS: tuple[type, ...] = get_args(Generator)
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
-def get_state(generator: Any) -> Any:
+def get_state(generator: Generator) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     if isinstance(generator, np.random.RandomState):
@@ -26,7 +26,7 @@ def get_state(generator: Any) -> Any:
     return generator.get_state()
 
 
-def set_state(generator: Any, state: Any) -> None:
+def set_state(generator: Generator, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, random.Random):
@@ -35,7 +35,7 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
-def is_own_generator(value: object) -> bool:
+def is_own_generator(value: object) -> TypeGuard[Generator]:
     """The global ones are seeded anyway, and the operating system's has no state."""
     if not issubclass(type(value), GENERATORS) or isinstance(value, random.SystemRandom):
         return False

@@ -169,7 +169,7 @@ class Mapped:
             seed, share = self._context.seed, self._context.layout.share
             return seeding.derive(seed, "fetch", self._index, epoch, offset, share)
 
-        tasks: Iterator[tuple[Any, int, tuple[int, bool]]] = (
+        tasks: Iterator[tuple[object, int, tuple[int, bool]]] = (
             (indices, seed_at(after), (after, last))
             for (indices, after), last in with_last(self._order.rounds(items, offset))
         )
@@ -241,7 +241,7 @@ class Mapped:
                 self._draw(epoch, at.order_seed, self._sampler_setters)
                 self._context.replaying("the sampler's epochs", done, at.epoch - at.first_epoch)
 
-    def _draw_again(self, expected: str | None, stored: Any) -> bool:
+    def _draw_again(self, expected: str | None, stored: StateDict | None) -> bool:
         """The order of the epoch under way. False if it has become another."""
         self.attributes.resume_epoch()
 

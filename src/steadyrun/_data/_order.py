@@ -135,7 +135,7 @@ class Order:
             if len(chunk) < size:
                 return
 
-    def rounds(self, items: Iterator[Any], offset: int) -> Iterator[tuple[Any, int]]:
+    def rounds(self, items: Iterator[object], offset: int) -> Iterator[tuple[Any, int]]:
         """This rank's batch in each round after `offset` items, and the offset after it."""
         head = list(islice(items, self._ranks))
         rest = islice(chain(head, items), offset, None)

@@ -108,9 +108,9 @@ def _thinned(array: Any) -> Any:
     return array
 
 
-def _files(values: list[Any]) -> str:
+def _files(values: list[object]) -> str:
     """The size and the first bytes of the files that some of `values` name."""
-    seen: list[Any] = []
+    seen: list[object] = []
     for name in (os.fsdecode(one) for one in values if isinstance(one, (str, os.PathLike))):
         with suppress(OSError, ValueError):
             if os.path.isdir(name) and name != os.curdir:

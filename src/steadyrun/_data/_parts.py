@@ -36,7 +36,7 @@ class Parts:
 
     def __init__(self, loader: object) -> None:
         self._loader = loader
-        self._held: dict[tuple[int, bool], list[Any]] = {}
+        self._held: dict[tuple[int, bool], list[object]] = {}
 
     def within(self, root: object = None, without: Sequence[object] = ()) -> list[Any]:
         """Also those behind helpers, such as the generator of a transform."""
@@ -134,9 +134,9 @@ def is_live(parts: Iterable[object]) -> bool:
 
 
 def _walk(
-    root: object, within: Callable[[Any], list[Any]], without: Sequence[object]
+    root: object, within: Callable[[Any], list[object]], without: Sequence[object]
 ) -> dict[int, Any]:
-    found: dict[int, Any] = {}
+    found: dict[int, object] = {}
     pending, skipped = [root], set(map(id, without))
     while pending:
         part = pending.pop()
@@ -155,7 +155,7 @@ def _named(part: object) -> list[Any]:
     ]
 
 
-def _lead_to_a_part(level: list[Any], iterables: bool) -> bool:
+def _lead_to_a_part(level: list[object], iterables: bool) -> bool:
     """A whole level at a time, so that a list of a million samples takes no loop in Python."""
     targets = (DataLoader, Sampler, Dataset, *GENERATORS, *_libraries.stage_types())
     for _ in range(_DEPTH):

@@ -22,7 +22,7 @@ from torch.utils.data import (
 from steadyrun import dist, seeding
 from steadyrun._data import _libraries
 from steadyrun._data._fetch import Fetcher
-from steadyrun._data._order import Order, fingerprint_of
+from steadyrun._data._order import Items, Order, fingerprint_of
 from steadyrun._data._outline import split_of
 from steadyrun._data._parts import Loader, Parts
 from steadyrun._data._source import length_of
@@ -32,7 +32,7 @@ from steadyrun.dist import Layout, Team
 from steadyrun.errors import UsageError
 
 
-def predict(fn: Callable[[Any], Any], loader: Iterable[Any]) -> Any:
+def predict(fn: Callable[[Any], Any], loader: Iterable[object]) -> Any:
     """`fn`'s outputs for every sample of `loader`, once each and in order, on every rank.
 
     `fn` takes a batch, under `torch.no_grad()`. It returns a tensor, array or list with a row for
@@ -71,7 +71,7 @@ def _team(world: object) -> Team:
     return Team.form()
 
 
-def _of_each_share(by_rank: list[list[Any]], layout: Layout) -> list[list[Any]]:
+def _of_each_share(by_rank: list[list[object]], layout: Layout) -> list[list[Any]]:
     """From the ranks that have this one's part of the model, unless they have returned nothing."""
     place = layout.groups[layout.share].index(layout.rank)
     shares = []
@@ -81,7 +81,7 @@ def _of_each_share(by_rank: list[list[Any]], layout: Layout) -> list[list[Any]]:
     return shares
 
 
-def _batches(loader: Any, team: Team, layout: Layout) -> Iterator[tuple[Any, tuple[int, bool]]]:
+def _batches(loader: object, team: Team, layout: Layout) -> Iterator[tuple[Any, tuple[int, bool]]]:
     """This rank's batches, each with its number and whether it counts."""
     seeding.reseed(seeding.derive("predict"))
     if isinstance(loader, list):
@@ -110,14 +110,14 @@ def _batches(loader: Any, team: Team, layout: Layout) -> Iterator[tuple[Any, tup
     return ((place(batch), label) for batch, label in batches_read)
 
 
-def _all_in_order(loader: Loader) -> list[Any]:
+def _all_in_order(loader: Loader) -> Items:
     """The indices of each batch, without the shuffling and `drop_last` of torch's samplers."""
     order = Order(loader, 0, 1, sharded=False)
     size, order.sampler = order.batch_size, _libraries.unsharded(order.sampler)
     if size is None and type(order.sampler).__iter__ is BatchSampler.__iter__:
         size, order.sampler = order.sampler.batch_size, order.sampler.sampler
     if isinstance(order.sampler, (RandomSampler, WeightedRandomSampler, DistributedSampler)):
-        items: Iterator[Any] = iter(range(len(loader.dataset)))  # type: ignore[arg-type]
+        items: Iterator[object] = iter(range(len(loader.dataset)))  # type: ignore[arg-type]
     elif isinstance(order.sampler, SubsetRandomSampler):
         items = iter(order.sampler.indices)
     else:
@@ -133,7 +133,7 @@ def _check_alike(view: object, team: Team) -> None:
         )
 
 
-def _own_copy(value: Any) -> Any:
+def _own_copy(value: object) -> Any:
     if isinstance(value, torch.Tensor):
         return whole(value).clone()
     return value.copy() if isinstance(value, np.ndarray) else value
@@ -151,11 +151,11 @@ class _Travelling:
         return cls(value) if isinstance(value, torch.Tensor) else value
 
     @classmethod
-    def arrive(cls, value: Any) -> Any:
+    def arrive(cls, value: object) -> Any:
         return value._tensor.to(value._device) if isinstance(value, cls) else value
 
 
-def _map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+def _map_leaves(change: Callable[[Any], object], value: object) -> Any:
     if isinstance(value, Mapping):
         return {key: _map_leaves(change, item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
@@ -163,7 +163,7 @@ def _map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
     return change(value)
 
 
-def _like(sequence: Any, items: list[Any]) -> Any:
+def _like(sequence: Any, items: list[object]) -> Any:
     return sequence._make(items) if hasattr(sequence, "_make") else type(sequence)(items)
 
 

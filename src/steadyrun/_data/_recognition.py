@@ -6,7 +6,6 @@ import copy
 import traceback
 import types
 from contextlib import ExitStack
-from typing import Any
 
 from steadyrun._data._attributes import has_state
 from steadyrun._data._fetch import Fetcher
@@ -37,7 +36,7 @@ class Recognition:
         can_read = is_my_turn and not self._is_tracked and not is_live(self._readers)
         length = length_of(loader.dataset) or 0
         count = min(length, _SAMPLES) * can_read
-        self._indices: list[Any] = [(length - 1) * i // max(count - 1, 1) for i in range(count)]
+        self._indices: list[object] = [(length - 1) * i // max(count - 1, 1) for i in range(count)]
         if loader.batch_sampler is None and hasattr(order.sampler, "batch_size"):
             self._indices = [[index] for index in self._indices]  # the dataset takes whole batches
 
@@ -65,7 +64,7 @@ class Recognition:
                 return "it holds other samples"
         return None
 
-    def _read(self, fetcher: Fetcher, indices: list[Any]) -> list[Summary]:
+    def _read(self, fetcher: Fetcher, indices: list[object]) -> list[Summary]:
         if not indices:
             return []
         with ExitStack() as undo:

@@ -69,7 +69,7 @@ class Source(Protocol):
     replay and `catch_up`.
     """
 
-    facts: dict[str, Any]  # settings that promise 5 compares
+    facts: StateDict  # settings that promise 5 compares
     layout: str  # an offset means the same only in the same layout
     may_be_uneven: bool  # ranks can have different numbers of batches
     may_be_identical: bool  # ranks can have the same batches

@@ -41,7 +41,7 @@ class Stream:
     def __init__(self, parts: Parts, index: int, context: Context, at: Position) -> None:
         self._parts, self._index, self._context, self._at = parts, index, context, at
         loader = parts.named()[0]
-        self._loader: Iterable[Any] = loader
+        self._loader: Iterable[object] = loader
         self._setters, self._all = parts.epoch_setters(), parts.within()
         self._prepared = list(filter(_libraries.is_prepared, parts.readers()))
         self._tracked = tracked_part(parts, context)
@@ -59,11 +59,11 @@ class Stream:
         self._epoch, self._seed = at.epoch, at.order_seed
         self._asked = 0  # how many batches were asked for, even if the last did not come
         self._redo = 0  # from which batch on to ask again, to leave a tracked stream as it was
-        self._states: dict[int, Any] = {}  # a tracked stream's, just before a batch was read
+        self._states: dict[int, object] = {}  # a tracked stream's, just before a batch was read
         self._edits = Edits(self.attributes, context.holds)
         self._marks: dict[int, Summary] = {}  # of the batches 1, 2, 4, 8 and so on
-        self._reads: Iterator[tuple[Any, int]] = iter(())
-        self._ahead: deque[tuple[Any, int]] = deque()
+        self._reads: Iterator[tuple[object, int]] = iter(())
+        self._ahead: deque[tuple[object, int]] = deque()
         self._catch_up_to, self._must_redo = 0, False
         self.replays = False
         self._unlike: tuple[int, Summary] | None = None  # a replayed batch, unlike its mark

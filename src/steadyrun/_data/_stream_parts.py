@@ -44,7 +44,7 @@ def batches_of(loader: Loader, seed: int, prepare: Callable[[], None] | None) ->
 
 
 def _collated(
-    samples: Iterator[Any], size: int, drop_last: bool, collate: Callable[[list[Any]], Any]
+    samples: Iterator[object], size: int, drop_last: bool, collate: Callable[[list[Any]], object]
 ) -> Iterator[Any]:
     while len(batch := _next_samples(samples, size)) == size:
         yield collate(batch)
@@ -53,7 +53,7 @@ def _collated(
         yield collate(batch)
 
 
-def _next_samples(samples: Iterator[Any], size: int) -> list[Any]:
+def _next_samples(samples: Iterator[object], size: int) -> list[Any]:
     """As torch does it, with `next` alone: a stream's `__iter__` may start it over."""
     return list(map(next, repeat(samples, size)))
 

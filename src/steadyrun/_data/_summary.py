@@ -28,7 +28,7 @@ _PLACE = re.compile(r"/.*|[A-Za-z]:\\.*|\w+://\S+")  # an absolute path, or a UR
 _IMAGE = 64  # values; another decoder or resampler moves an image by a grey level here and there
 
 
-def summary(data: Any) -> Summary:
+def summary(data: object) -> Summary:
     fields = _items(data) or [data]
     return [_field(field) for field in (fields if len(fields) <= _MOST_FIELDS else [fields])]
 
@@ -52,7 +52,7 @@ def is_other(
     return bool(changed.difference(unsteady, *map(differing, *reads)))
 
 
-def _field(value: Any) -> list[Any]:
+def _field(value: object) -> list[Any]:
     exact, floats, room, sums = [], [], 0.0, np.zeros(len(_FREQUENCIES))
     for leaf in _leaves(value, _DEPTH):
         if type(leaf) is float:
@@ -94,7 +94,7 @@ def _is_rounded(tensor: torch.Tensor) -> bool:
     return not is_odd and (tensor.is_floating_point() or is_image)
 
 
-def _leaves(value: Any, depth: int) -> Iterator[Any]:
+def _leaves(value: object, depth: int) -> Iterator[Any]:
     if isinstance(value, torch.Tensor):
         yield value.detach()
     elif hasattr(type(value), "__array_interface__"):  # a PIL image too
@@ -111,7 +111,7 @@ def _leaves(value: Any, depth: int) -> Iterator[Any]:
             yield from _leaves(item, depth - 1)
 
 
-def _items(value: Any) -> list[Any]:
+def _items(value: object) -> list[Any]:
     if isinstance(value, Mapping):  # by key: a dict built from a set has no fixed order
         return [value[key] for key in sorted(value, key=str)]
     return list(value) if isinstance(value, (list, tuple)) else []

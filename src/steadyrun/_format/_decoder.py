@@ -82,12 +82,12 @@ class Decoder:
             return {**node["fields"], **self.children(node.get("attributes"))}
         return dict(enumerate(node.get("items", ())))
 
-    def _items(self, nodes: Json, place: Place) -> list[Any]:
+    def _items(self, nodes: Json, place: Place) -> list[object]:
         if type(nodes) is not list:  # a range, say, of which a few bytes would fill the memory
             raise ValueError("a container's items are not a list")
         return [self.decode(item, (*place, index)) for index, item in enumerate(nodes)]
 
-    def _instance(self, tag: str, node: Json, place: Place) -> Any:
+    def _instance(self, tag: str, node: Json, place: Place) -> object:
         parts: Json = node["fields"] if tag != "enum" else [] if "flags" in node else [node["name"]]
         if (key := (tag, node["class"], *parts)) not in self._classes:
             self._classes[key] = _instances.find_class(tag, node["class"], parts)
@@ -110,7 +110,7 @@ class Decoder:
             return tuple(fields.values()) if tag == "namedtuple" else fields | attributes
         return _instances.put_together(cls, fields, attributes)
 
-    def _mapping(self, tag: str, node: Json, place: Place) -> Any:
+    def _mapping(self, tag: str, node: Json, place: Place) -> object:
         mapping = MAPPINGS[tag]()
         for key, item in self.children(node).items():
             mapping[key] = self.decode(item, (*place, key))
@@ -121,7 +121,7 @@ class Decoder:
         return mapping
 
 
-def _hashable(key: Any) -> Any:
+def _hashable(key: Any) -> object:
     """For a frozen dataclass that was read as a dict."""
     if type(key) in (dict, tuple):
         return tuple(map(_hashable, key.items() if type(key) is dict else key))

@@ -73,16 +73,16 @@ class Encoder:
             return {"$": tag, "class": _instances.name_of(kind)} | self._parts(value, place)
         return self.encode_other(value, place)
 
-    def encode_other(self, value: Any, place: Place) -> Json:
+    def encode_other(self, value: object, place: Place) -> Json:
         raise unstorable(place, f"a {type(value).__module__}.{type(value).__qualname__}")
 
-    def _items(self, values: Iterable[Any], place: Place) -> list[Json]:
+    def _items(self, values: Iterable[object], place: Place) -> list[Json]:
         return [  # the test saves a call and a place for each item, in the loop's pause
             value if type(value) in _AS_THEY_ARE else self.encode(value, (*place, index))
             for index, value in enumerate(values)
         ]
 
-    def _parts(self, instance: Any, place: Place) -> dict[str, Json]:
+    def _parts(self, instance: object, place: Place) -> dict[str, Json]:
         if isinstance(instance, enum.Flag):  # a combination has no name
             return {"flags": instance.value}
         if isinstance(instance, enum.Enum):  # the value is only for a reader that lacks the class

@@ -48,7 +48,7 @@ def name_of(cls: type) -> str:
     return f"{'__main__' if module == '__mp_main__' else module}:{cls.__qualname__}"
 
 
-def take_apart(instance: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+def take_apart(instance: object) -> tuple[dict[str, object], dict[str, object]]:
     """The fields, and any other attributes, such as those from `__post_init__`."""
     cls: type = type(instance)
     slots = {name: getattr(instance, name) for name in _slots(cls) if hasattr(instance, name)}
@@ -58,7 +58,7 @@ def take_apart(instance: Any) -> tuple[dict[str, Any], dict[str, Any]]:
     return {n: attributes.pop(n) for n in _fields(cls) if n in attributes}, attributes
 
 
-def put_together(cls: type[Any], fields: dict[str, Any], attributes: dict[str, Any]) -> Any:
+def put_together(cls: type[Any], fields: dict[str, Any], attributes: dict[str, Any]) -> object:
     if issubclass(cls, tuple):
         instance = tuple.__new__(cls, [fields[name] for name in _fields(cls)])
     else:

@@ -87,7 +87,7 @@ class _Hook:
         sys.stderr.write(hide(said.getvalue()))
 
 
-def _by_name(value: Any, name: str, found: set[str], *, within: bool = False) -> Any:
+def _by_name(value: object, name: str, found: set[str], *, within: bool = False) -> Any:
     if isinstance(value, dict):
         within = within or holds_secrets(name)
         if value.keys() == {"name", "value"}:  # a variable or a header, as Kubernetes lists them

@@ -35,7 +35,7 @@ def fingerprint(value: object, *, glance: bool = False, shapeless: bool = False)
     return _digest(value, _GLANCE_DEPTH if glance else _DEEPEST, glance)
 
 
-def _digest(value: Any, depth: int, glance: bool) -> str:
+def _digest(value: object, depth: int, glance: bool) -> str:
     if isinstance(value, torch.Tensor):
         return _tensor(value, glance)
     if isinstance(value, (np.ndarray, np.generic)):
@@ -64,7 +64,7 @@ def _digest(value: Any, depth: int, glance: bool) -> str:
     return _hash(",".join(sorted(digests) if isinstance(value, (set, frozenset)) else digests))
 
 
-def _items(value: Any, glance: bool) -> list[Any] | None:
+def _items(value: object, glance: bool) -> list[Any] | None:
     """What a container or an object holds. A glance calls none of the user's code."""
     most = _GLANCE_ITEMS if glance else None
     if isinstance(value, dict if glance else Mapping):

@@ -52,7 +52,7 @@ class Snapshot:
 
 
 def take_snapshot(
-    state: Mapping[Any, Any], *, own: Collection[Place] = (), frozen: Collection[Place] = ()
+    state: Mapping[Any, object], *, own: Collection[Place] = (), frozen: Collection[Place] = ()
 ) -> Snapshot:
     """Describe `state`. The leaves still share memory with it.
 
@@ -75,7 +75,7 @@ class _TensorEncoder(Encoder):
         self._meshes: dict[object, frozenset[int]] = {}
         self._tied: dict[object, tuple[Leaf, Json]] = {}
 
-    def encode_other(self, value: Any, place: Place) -> Json:
+    def encode_other(self, value: object, place: Place) -> Json:
         if isinstance(value, torch.Tensor):
             return self._tensor(value, place)
         if type(value) is np.ndarray or isinstance(value, np.generic):
@@ -122,7 +122,7 @@ class _TensorEncoder(Encoder):
             "values": self._tensor(values, (*place, "values")),
         }
 
-    def _array(self, value: Any, place: Place) -> Json:
+    def _array(self, value: object, place: Place) -> Json:
         array = np.asarray(value)
         node: Json = {
             "$": "ndarray" if isinstance(value, np.ndarray) else "numpy.scalar",

@@ -32,7 +32,7 @@ class AcceleratorAdapter(Adapter):
         self.obj.gradient_accumulation_steps = state["gradient_accumulation_steps"]
         _go_on(self.obj, self.obj.scaler, state)
 
-    def parts(self) -> dict[str, Any]:
+    def parts(self) -> dict[str, object]:
         """What its own `save_state` would store, but for the loaders, which `run.steps` has."""
         groups = {"model": self.obj._models, "optimizer": self.obj._optimizers}
         groups |= {"scheduler": self.obj._schedulers, "object": self.obj._custom_objects}
@@ -61,7 +61,7 @@ class AcceleratedOptimizerAdapter(OptimizerAdapter):
             self.obj._is_overflow = state["skipped"]
 
     @cached_property
-    def _accelerator(self) -> Any:
+    def _accelerator(self) -> object:
         found = instances_of(*loaded_types("accelerate.accelerator", "Accelerator"))
         return next((a for a in found if self.obj in getattr(a, "_optimizers", ())), None)
 

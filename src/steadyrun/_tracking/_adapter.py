@@ -78,7 +78,7 @@ class Adapter:
         """It may be called again, after training has gone on."""
         self.obj.load_state_dict(stored.read(self._sharded_room()))
 
-    def is_setting(self, value: Any, has_moved: Callable[[], bool]) -> bool:
+    def is_setting(self, value: object, has_moved: Callable[[], bool]) -> bool:
         """Whether a plain value that is built differently is the user's change, and not state."""
         return not isinstance(self.obj, DataLoader)
 
@@ -112,7 +112,7 @@ class Adapter:
         """State that has no place in `capture()`, whose layout other programs read."""
         return {}
 
-    def parts(self) -> dict[str, Any]:
+    def parts(self) -> dict[str, object]:
         """Objects that it leads to. They are tracked too, unless the script does that itself."""
         return {}
 
@@ -166,7 +166,7 @@ class Adapter:
         return into
 
 
-def named_values(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+def named_values(value: Any, place: Place = ()) -> Iterator[tuple[Place, object]]:
     """A list counts as one value, so that none ends up half replaced, unless it holds dicts."""
     holds_dicts = type(value) is list and value and all(isinstance(v, dict) for v in value)
     if isinstance(value, dict) or is_record(value) or holds_dicts:

@@ -111,11 +111,11 @@ class Compared:
     def has_moved(self, place: Place) -> bool:
         return not same(self.reached(place), self.changed[place].old)
 
-    def new_value(self, place: Place) -> Any:
+    def new_value(self, place: Place) -> object:
         return self.built.set_by_hand.get(place, (self.built.values or {}).get(place, UNSET))
 
     @cached_property
-    def _outline(self) -> Any:
+    def _outline(self) -> object:
         return self.stored.outline()
 
 
@@ -127,5 +127,5 @@ def _sample(place: Place, weight: torch.Tensor) -> str:
     return fingerprint([place, weight.shape, weight.flatten()[::_STRIDE]])
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: Any) -> object:
     return value.detach().clone() if torch.is_tensor(value) else copy.deepcopy(value)

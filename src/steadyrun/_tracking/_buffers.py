@@ -23,8 +23,8 @@ Replaced = dict[str, tuple[str | None, bool]]
 
 class _Built(NamedTuple):
     form: str | None
-    tensor: weakref.ref[Any]
-    memory: weakref.ref[Any]
+    tensor: weakref.ref[object]
+    memory: weakref.ref[object]
 
 
 class Buffers:

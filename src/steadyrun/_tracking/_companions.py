@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from steadyrun._changes import UNSET
 from steadyrun._data import GENERATORS, get_state, set_state
+from steadyrun._nested import StateDict
 from steadyrun._tracking._adapter import Adapter, Settings, Surroundings, named_values
 from steadyrun._tracking._markers import Trainable
 from steadyrun._tracking._marks import Marked, put_back
@@ -25,13 +26,13 @@ class Companion:
     def __init__(self, owner: object = None, only: Collection[str] | None = None) -> None:
         self.owner, self._only = owner, only
 
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self) -> StateDict:
         values = getattr(self.owner, "__dict__", {})
         return {
             key: value for key, value in values.items() if self._only is None or key in self._only
         }
 
-    def set_attributes(self, values: dict[str, Any]) -> None:
+    def set_attributes(self, values: StateDict) -> None:
         for key, value in values.items():
             holder, name = self.home_of(key)
             if value is UNSET:
@@ -58,13 +59,13 @@ class Companion:
 
     def load_notes(self, notes: Any) -> None: ...
 
-    def parts(self, tracked: dict[str, Any]) -> dict[str, Any]:
+    def parts(self, tracked: dict[str, object]) -> dict[str, object]:
         """Models and optimizers of its own, such as an average of the weights, to track as well."""
         objects = [obj.model if isinstance(obj, Trainable) else obj for obj in tracked.values()]
         modules = [obj for obj in objects if isinstance(obj, Module)]
         held = {id(p) for module in modules for p in module.parameters()}
         known = {*map(id, objects), *(id(m) for module in modules for m in module.modules())}
-        parts: dict[str, Any] = {}
+        parts: dict[str, object] = {}
         for key, value in self.attributes().items():
             if id(value) in known:
                 continue

@@ -33,7 +33,7 @@ class ContainerAdapter(Adapter):
     def capture(self) -> Any:
         return self.obj
 
-    def is_setting(self, value: Any, has_moved: Callable[[], bool]) -> bool:
+    def is_setting(self, value: object, has_moved: Callable[[], bool]) -> bool:
         return False
 
     def note_as_built(self) -> None:
@@ -79,7 +79,7 @@ class ContainerAdapter(Adapter):
                 raise self.misfit([f"{self.name_of(place)} was {then}, and now is {now}"])
         refill(state, [(find(state, place), live) for place, live in in_place.items()])
 
-    def _check_fit(self, outline: Any, built: dict[Place, Any]) -> None:
+    def _check_fit(self, outline: Any, built: dict[Place, object]) -> None:
         problems = [
             mismatch((self.name, *place), like, live)
             for place, live in built.items()
@@ -96,11 +96,11 @@ def refill(stored: Any, pairs: list[tuple[Any, Any]]) -> Any:
 
     Wherever `stored` holds that first object, it then holds the second.
     """
-    targets: dict[int, list[Any]] = {}
+    targets: dict[int, list[object]] = {}
     for part, live in pairs:
         if _fits(live, part):
             targets.setdefault(id(part), []).append(live)
-    done: dict[int, tuple[Any, Any]] = {}  # with the part, so that its id is not used again
+    done: dict[int, tuple[object, object]] = {}  # with the part, so that its id is not used again
 
     def visit(part: Any) -> Any:
         if type(part) in SCALARS:
@@ -152,7 +152,7 @@ def _family(value: Any) -> str:
     return next((kind for kind in _MUTABLE if isinstance(value, kind)), type(value)).__name__
 
 
-def _mutables(value: Any, place: Place) -> Iterator[tuple[Place, Any]]:
+def _mutables(value: Any, place: Place) -> Iterator[tuple[Place, object]]:
     if ContainerAdapter.accepts(value):
         yield place, value
     if not isinstance(value, deque):  # its items move along

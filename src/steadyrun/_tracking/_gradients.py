@@ -98,7 +98,7 @@ class AppliedGradients:
 
 def capture(
     parameters: dict[str, torch.Tensor], optimizers: Iterable[AppliedGradients]
-) -> dict[str, Any]:
+) -> StateDict:
     spent = {id(p) for applied in optimizers if applied.are_spent() for p in applied.parameters()}
     state: StateDict = {}
     for name, parameter in parameters.items():
@@ -136,7 +136,7 @@ def restore(
             parameter.grad.detach().copy_(gradient)
 
 
-def _storable(gradient: Any) -> Any:
+def _storable(gradient: Any) -> object:
     """Sequence parallelism leaves each rank a term of a sum, which it must get back as it is."""
     if not is_sharded(gradient) or not any(one.is_partial() for one in gradient.placements):
         return gradient

@@ -23,6 +23,7 @@ import torch
 
 from steadyrun._data import GENERATORS, get_state, has_state, set_state
 from steadyrun._format import Place
+from steadyrun._nested import StateDict
 from steadyrun._tensors import fingerprint
 from steadyrun._tracking._adapter import Adapter, Settings, Surroundings
 from steadyrun._tracking._stored import Stored
@@ -59,7 +60,7 @@ class EnvironmentAdapter(Adapter):
         drawn = {"_np_random", "_np_random_seed", _STATE, _SAME_AS, _CLASS, _CODE}
         return {p: v for p, v in settings if type(v) in SCALARS and drawn.isdisjoint(p)}
 
-    def is_setting(self, value: Any, has_moved: Callable[[], bool]) -> bool:
+    def is_setting(self, value: object, has_moved: Callable[[], bool]) -> bool:
         return not has_moved()  # a time limit, but not the position that a reset drew
 
     def counts_on_one_side(self, place: Place) -> bool:
@@ -102,7 +103,7 @@ class _Drawing(Exception):
 class _Capture:
     def __init__(self, adapter: EnvironmentAdapter) -> None:
         self._adapter = adapter
-        self._seen: dict[int, tuple[Place, Any]] = {}  # with the value, so its id stays its own
+        self._seen: dict[int, tuple[Place, object]] = {}  # with the value, so its id stays its own
 
     def visit(self, value: Any, place: Place) -> Any:
         kind = type(value)
@@ -165,10 +166,10 @@ class _Capture:
 class _Restore:
     def __init__(self, adapter: EnvironmentAdapter) -> None:
         self._adapter = adapter
-        self._made: dict[Place, Any] = {}
-        self._filled: dict[int, Any] = {}  # what was one object as built may be two by now
+        self._made: dict[Place, object] = {}
+        self._filled: dict[int, object] = {}  # what was one object as built may be two by now
 
-    def visit(self, live: Any, node: Any, place: Place) -> Any:
+    def visit(self, live: Any, node: object, place: Place) -> Any:
         if isinstance(node, dict) and _SAME_AS in node:
             return self._made[node[_SAME_AS]]
         if isinstance(node, dict) and _CODE in node:
@@ -185,7 +186,7 @@ class _Restore:
             put(node, key, item)
         return node
 
-    def _object(self, live: Any, node: dict[str, Any], place: Place) -> Any:
+    def _object(self, live: Any, node: StateDict, place: Place) -> object:
         name = node.pop(_CLASS)
         now = _generator_name(live) if isinstance(live, GENERATORS) else type(live).__name__
         if now != name or id(live) in self._filled:
@@ -206,7 +207,7 @@ class _Restore:
             live.load_state_dict(*node[_STATE])
         return live
 
-    def _new(self, name: str, node: dict[str, Any]) -> Any:
+    def _new(self, name: str, node: dict[str, object]) -> object:
         if name in _GENERATORS:
             return _GENERATORS[name]()
         kind = None if _STATE in node else self._adapter.class_named(name)
@@ -257,7 +258,7 @@ def _is_pure_python(kind: type) -> bool:
     return is_open and not has_hidden and bool(kind.__dictoffset__)
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def _attributes(value: Any) -> dict[str, object]:
     library = sys.modules["gymnasium"]
     found = {key: item for key, item in sorted(vars(value).items()) if key not in _NO_STATE}
     if isinstance(value, library.Space):  # its bounds never change, and can be large

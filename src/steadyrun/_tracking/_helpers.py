@@ -38,7 +38,7 @@ class Declared:
     def __init__(self, obj: Any) -> None:
         self.obj = obj
 
-    def values(self) -> dict[str, Any]:
+    def values(self) -> StateDict:
         return dict(self.obj.state_dict())
 
     def load(self, values: StateDict) -> None:
@@ -52,7 +52,7 @@ class _Weights(Declared):
         super().__init__(obj)
         self._known = set(map(id, around.module_parameters().values()))
 
-    def values(self) -> dict[str, Any]:
+    def values(self) -> StateDict:
         state = self.obj.state_dict(keep_vars=True).items()
         return {k: v.detach() for k, v in state if torch.is_tensor(v) and id(v) not in self._known}
 
@@ -64,7 +64,7 @@ class _Moments(Declared):
         super().__init__(obj)
         self._around, self._wrapper = around, wrapper
 
-    def values(self) -> dict[str, Any]:
+    def values(self) -> StateDict:
         stored = set(map(id, _tensors(self._wrapper.state_dict()))) if self._wrapper else set()
         values = {key: holder[at] for key, (holder, at) in self._places().items() if at in holder}
         return {k: v for k, v in values.items() if stored.isdisjoint(map(id, _tensors(v)))}
@@ -87,8 +87,8 @@ class _Moments(Declared):
 
 
 def helpers(
-    holders: dict[str, Any], values_of: Callable[[Any], dict[str, Any]], around: Surroundings
-) -> dict[str, Any]:
+    holders: StateDict, values_of: Callable[[Any], StateDict], around: Surroundings
+) -> StateDict:
     """By path, what `holders` lead to and the script does not track."""
     root = holders.get("")
     wrapper = root if isinstance(root, Optimizer) else None

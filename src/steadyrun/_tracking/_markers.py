@@ -11,13 +11,13 @@ import torch
 
 @dataclass(frozen=True, eq=False)
 class State:
-    state_dict: Callable[[], Any]
+    state_dict: Callable[[], object]
     load_state_dict: Callable[[Any], object]
 
 
 @dataclass(frozen=True, eq=False)
 class PerRank:
-    obj: Any
+    obj: object
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class Trainable:
     model: torch.nn.Module
 
 
-def state(get: Callable[[], Any], set: Callable[[Any], object]) -> State:
+def state(get: Callable[[], object], set: Callable[[Any], object]) -> State:
     """Make any state trackable: `get()` returns what to store, and `set(stored)` puts it back.
 
     >>> import types, steadyrun as sr
@@ -40,7 +40,7 @@ def state(get: Callable[[], Any], set: Callable[[Any], object]) -> State:
     return State(get, set)
 
 
-def per_rank(obj: Any) -> PerRank:
+def per_rank(obj: object) -> PerRank:
     """Mark a trackable object as differing between ranks, so that each rank's is stored.
 
     On more ranks than before, the new ranks keep the object as the script built it. Fewer ranks

@@ -13,6 +13,7 @@ import torch
 
 from steadyrun._changes import UNSET
 from steadyrun._data import GENERATORS, Copy, get_state, is_small
+from steadyrun._nested import StateDict
 from steadyrun._tensors import fingerprint
 from steadyrun._tracking._containers import refill
 from steadyrun._tracking._summaries import SCALARS, can_store, summary
@@ -26,7 +27,7 @@ _ROOM = 2**10  # items, or some 60 kB of an array
 class Marked:
     """Named values, and what each was like when they were marked."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
+    def __init__(self, values: StateDict) -> None:
         self.values = values
         self._marks = {key: _mark(value, []) for key, value in values.items()}
         mutable = ((key, value) for key, value in values.items() if isinstance(value, _MUTABLE))
@@ -37,7 +38,7 @@ class Marked:
         value, copy = self.values[key], self._copies.get(key)
         return value if copy is None or copy.matches(value) else copy.into(value)
 
-    def changes(self, values: dict[str, Any]) -> Iterator[tuple[str, Any, bool]]:
+    def changes(self, values: StateDict) -> Iterator[tuple[str, Any, bool]]:
         """Those of `values` that are otherwise now, each with whether a checkpoint can hold it."""
         for key, value in values.items():
             if type(value) in SCALARS and value is self.values.get(key, UNSET):
@@ -69,7 +70,7 @@ def _mark(value: Any, opaque: list[object], depth: int = 0) -> object:
     return id(value)
 
 
-def put_back(live: Any, value: Any) -> Any:
+def put_back(live: Any, value: object) -> Any:
     if not (torch.is_tensor(live) and torch.is_tensor(value)):
         return refill(value, [(value, live)])
     if (live.shape, live.dtype) == (value.shape, value.dtype) and 0 not in live.stride():

@@ -65,7 +65,7 @@ class Registry:
         self.has_parts = False  # no rank's state stands for that of the others
 
     @without_collections()
-    def add(self, name: str, obj: Any) -> None:
+    def add(self, name: str, obj: object) -> None:
         """Between loops, a name that an earlier loop has seen may be given to another object."""
         old = self._objects.get(name)
         if (old and name not in self._as_built) or name.startswith("steadyrun.") or name == "$":
@@ -84,7 +84,7 @@ class Registry:
             del self._as_built[name]
         self._objects[name] = new
 
-    def _adapt(self, name: str, obj: Any) -> Adapter:
+    def _adapt(self, name: str, obj: object) -> Adapter:
         for kind in _ADAPTERS:
             if kind.accepts(obj):
                 return kind(name, obj, self._around)
@@ -180,7 +180,7 @@ class Registry:
             built.begin_phase()
         self.note_as_built(unchanged)
 
-    def _covers(self, part: Any) -> bool:
+    def _covers(self, part: object) -> bool:
         """Whether it is tracked already, perhaps with or without a wrapper."""
         if isinstance(part, torch.nn.Module) and (own := set(map(id, part.parameters()))):
             return own <= set(map(id, self._module_parameters().values()))

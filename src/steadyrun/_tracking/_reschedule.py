@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from typing import Any, cast
+from typing import cast
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -122,7 +122,7 @@ def _new_base_rate(optimizer: Compared, group: int) -> Change | None:
     return next(filter(None, changes), None)
 
 
-def _in_proportion(stored: Any, old: float, new: float) -> float:
+def _in_proportion(stored: float, old: float, new: float) -> float:
     return new if float(stored) == old or not old else float(stored) * new / old
 
 

@@ -74,7 +74,7 @@ class SchedulerAdapter(Adapter):
         return getattr(getattr(self.core, "optimizer", None), "param_groups", [])
 
 
-def _make(scheduler: Any) -> str:
+def _make(scheduler: object) -> str:
     """By torch's classes, so that renaming one's own stops no run."""
     bases = (c.__name__ for c in type(scheduler).__mro__ if c.__module__.startswith("torch."))
     name = next(bases, "LRScheduler")

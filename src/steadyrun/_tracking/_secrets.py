@@ -44,7 +44,7 @@ def hidden_in(state: Any, secrets: Settings) -> Iterator[None]:
         yield
 
 
-def replaced(tree: Any, place: Place, old: Any, new: Any) -> Any:
+def replaced(tree: Any, place: Place, old: object, new: object) -> Any:
     """`tree`, or if it has `old` at that place, a shallow copy of it with `new` there."""
     if not _holds(tree, place, old):
         return tree
@@ -54,5 +54,5 @@ def replaced(tree: Any, place: Place, old: Any, new: Any) -> Any:
     return tree
 
 
-def _holds(tree: Any, place: Place, value: Any) -> bool:
+def _holds(tree: Any, place: Place, value: object) -> bool:
     return type(live := find(tree, place)) is type(value) and is_plain(live) and live == value

@@ -66,7 +66,7 @@ class Stored:
         return self.reader.read(EXTRAS, self.name, into=into) if has_some else {}
 
 
-def _edited(tree: Any, place: Place, value: Any) -> Any:
+def _edited(tree: Any, place: Place, value: Any) -> object:
     if not place:
         is_rate = torch.is_tensor(tree) and tree.numel() == 1 and type(value) in (int, float)
         return torch.full_like(tree, value) if is_rate else value

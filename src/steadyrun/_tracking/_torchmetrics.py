@@ -91,18 +91,18 @@ def _metrics(module: torch.nn.Module) -> dict[str, Any]:
     return {clean(path): m for path, m in module.named_modules() if isinstance(m, kinds)}
 
 
-def _keys(metric: Any) -> list[str]:
+def _keys(metric: torch.nn.Module) -> list[str]:
     keys = [*vars(metric).get("_defaults", ()), "_update_count", *_GROUPING]
     return [key for key in keys if hasattr(metric, key)]
 
 
-def _make(metric: Any) -> list[Any]:
+def _make(metric: torch.nn.Module) -> list[Any]:
     defaults = vars(metric).get("_defaults", {})
     shapes = {key: list(v.shape) if torch.is_tensor(v) else None for key, v in defaults.items()}
     return [type(metric).__name__, shapes, sorted(name for name, _ in metric.named_children())]
 
 
-def _copied(value: Any, device: Any) -> Any:
+def _copied(value: Any, device: torch.device | str) -> Any:
     """Metrics that shared a state would otherwise each add to it."""
     if isinstance(value, list):
         return [_copied(item, device) for item in value]

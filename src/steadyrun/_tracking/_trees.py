@@ -26,7 +26,7 @@ def children(value: Any) -> Iterable[tuple[Any, Any]]:
     return [(name, getattr(value, name)) for name in names if hasattr(value, name)]
 
 
-def find(tree: Any, place: tuple[Any, ...], default: Any = None) -> Any:
+def find(tree: Any, place: tuple[Any, ...], default: object = None) -> Any:
     for key in place:
         is_index = isinstance(tree, (list, tuple, deque)) and isinstance(key, int)
         if key < len(tree) if is_index else isinstance(tree, dict) and key in tree:
@@ -38,7 +38,7 @@ def find(tree: Any, place: tuple[Any, ...], default: Any = None) -> Any:
     return tree
 
 
-def put(parent: Any, key: Hashable, value: Any) -> None:
+def put(parent: Any, key: Hashable, value: object) -> None:
     if is_record(parent) and not isinstance(parent, dict):
         object.__setattr__(parent, str(key), value)  # it may be frozen
     else:

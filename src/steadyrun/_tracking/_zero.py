@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from steadyrun._nested import StateDict
 from steadyrun._tracking._adapter import Surroundings
 from steadyrun._tracking._optimizers import OptimizerAdapter
 from steadyrun._tracking._stored import Stored
@@ -32,12 +33,12 @@ class ZeroAdapter(OptimizerAdapter):
         super().__init__(name, obj, around)
         self._ranks = torch.distributed.get_process_group_ranks(obj.process_group)
 
-    def capture(self) -> Any:
+    def capture(self) -> StateDict:
         local = self.obj.optim.state
         state = {index: local[p] for index, p in enumerate(self.parameters()) if p in local}
         return {"state": state, "param_groups": Optimizer.state_dict(self.obj)["param_groups"]}
 
-    def notes(self) -> Any:
+    def notes(self) -> StateDict:
         # No other optimizer may take over, since it would read the state of one rank alone.
         kind = f"ZeroRedundancyOptimizer({type(self.obj.optim).__name__})"
         return super().notes() | {"classes": [kind], "ranks": self._ranks}

@@ -29,7 +29,7 @@ class PeftAdapter(TypedDict):
     problem: str | None  # why the file cannot be made by renaming tensors
 
 
-def peft_adapter(module: torch.nn.Module, state: Mapping[str, Any]) -> PeftAdapter | None:
+def peft_adapter(module: torch.nn.Module, state: Mapping[str, object]) -> PeftAdapter | None:
     """The active adapter in `module`, whose state dict under clean keys is `state`."""
     if "peft" not in sys.modules:
         return None

@@ -121,7 +121,7 @@ class Target:
         self._model.load_state_dict(state, strict=False)
 
 
-def _fits(key: str, stored: Any, live: Any) -> bool:
+def _fits(key: str, stored: object, live: object) -> bool:
     if not torch.is_tensor(live) or is_lazy(live) or key.endswith("_extra_state"):
         return True
     return isinstance(stored, Stored) and stored.shape == live.shape
@@ -132,13 +132,13 @@ def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
     return bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 
-def _describe(value: Any) -> str:
+def _describe(value: object) -> str:
     return (
         str(tuple(value.shape)) if isinstance(value, Stored | torch.Tensor) else "no plain tensor"
     )
 
 
-def _placed(tensor: Any, live: Any) -> Any:
+def _placed(tensor: Any, live: Any) -> object:
     """This rank's share of `tensor`, if the model's is sharded. The ranks exchange nothing."""
     if not is_sharded(live):
         return tensor

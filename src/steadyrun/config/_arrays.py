@@ -15,7 +15,7 @@ _STORAGES = {"Bool": "?", "Byte": "u1", "Char": "i1", "Short": "i2", "Int": "i4"
 _STORAGES |= {"Half": "f2", "BFloat16": "u2", "Float": "f4", "Double": "f8"}
 
 
-def read_array(shape: list[int], dtype: str, by_columns: bool, data: bytes | list[Any]) -> Any:
+def read_array(shape: list[int], dtype: str, by_columns: bool, data: bytes | list[Any]) -> object:
     _check_size(shape)
     if np.dtype(dtype).kind not in "biufUO":
         raise ValueError(f"{dtype} has no plain form")
@@ -24,7 +24,7 @@ def read_array(shape: list[int], dtype: str, by_columns: bool, data: bytes | lis
     return np.frombuffer(data, dtype).reshape(shape, order="F" if by_columns else "C").tolist()
 
 
-def read_tensor(storage: bytes, offset: int, shape: list[int], strides: list[int]) -> Any:
+def read_tensor(storage: bytes, offset: int, shape: list[int], strides: list[int]) -> object:
     """`storage` is five pickles, which are only scanned, and then a count and the numbers."""
     _check_size(shape)
     stream = io.BytesIO(storage)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
+from collections.abc import Hashable
 from typing import Any, NoReturn
 
 from steadyrun._wording import did_you_mean
@@ -27,10 +28,10 @@ class Config(dict[Any, Any]):
     def __init__(self, /, *args: Any, **items: Any) -> None:
         self.update(*args, **items)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: Hashable, value: object) -> None:
         super().__setitem__(key, _wrap(value))
 
-    def __missing__(self, key: Any) -> NoReturn:
+    def __missing__(self, key: Hashable) -> NoReturn:
         raise KeyError(self._no_such(key))
 
     def __getattr__(self, name: str) -> Any:
@@ -39,7 +40,7 @@ class Config(dict[Any, Any]):
             raise AttributeError(self._no_such(name), name=name)
         return self[name]
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         self[name] = value
 
     def __delattr__(self, name: str) -> None:
@@ -74,7 +75,7 @@ class Config(dict[Any, Any]):
         return f"The config has no key {key!r}.{did_you_mean(str(key), map(str, self))}"
 
 
-def _wrap(value: Any) -> Any:
+def _wrap(value: Any) -> object:
     if type(value) in (dict, OrderedDict):
         return Config(value)
     if type(value) in (list, tuple):

@@ -28,7 +28,7 @@ _MARKS = {
 }
 
 
-def read_file(path: Path, word: Callable[[str], Any] = read_word) -> Tree:
+def read_file(path: Path, word: Callable[[str], object] = read_word) -> Tree:
     """A file's plain data, with no includes and no interpolation."""
     return unmark(parse_text(read_text(path), path, word))
 
@@ -70,7 +70,7 @@ def is_read_as_yaml(path: Path) -> bool:
     return path.suffix.lower() not in (".json", ".toml")
 
 
-def parse_text(text: str, path: Path, word: Callable[[str], Any] = read_word) -> Tree:
+def parse_text(text: str, path: Path, word: Callable[[str], object] = read_word) -> Tree:
     """The settings in `text`, in the format that the name of `path` implies.
 
     `word` gives the meaning of each unquoted value in YAML.
@@ -108,10 +108,10 @@ def _explain(error: ValueError, text: str, language: str) -> str:
     return f"not valid {language}: {error}. {repair}".rstrip()
 
 
-def _json(text: str, path: Path) -> Any:
+def _json(text: str, path: Path) -> object:
     import json
 
-    def refuse_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def refuse_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, object]:
         items = {}
         for key, value in pairs:
             if key in items:
@@ -135,7 +135,7 @@ def _duplicate_line(text: str) -> str:
     return ""
 
 
-def _toml(text: str, path: Path) -> Any:
+def _toml(text: str, path: Path) -> object:
     if sys.version_info >= (3, 11):
         import tomllib
     else:

@@ -53,7 +53,7 @@ def import_object(name: str) -> Any:
     return found
 
 
-def _module(module: str, name: str) -> Any:
+def _module(module: str, name: str) -> object:
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -62,7 +62,7 @@ def _module(module: str, name: str) -> Any:
         raise ConfigError(f"Cannot import {name!r}: importing {module} failed: {error}") from error
 
 
-def instantiate(spec: Any, /, type_field: str = "type", **extra: Any) -> Any:
+def instantiate(spec: object, /, type_field: str = "type", **extra: object) -> Any:
     """Calls what `spec[type_field]` or `spec["_target_"]` names, with the other keys as arguments.
 
     This runs code that the config chooses, so use it only on configs that you trust.
@@ -86,7 +86,7 @@ def instantiate(spec: Any, /, type_field: str = "type", **extra: Any) -> Any:
     return _call(spec, type_field, (), extra)
 
 
-def _call(spec: Mapping[Any, Any], field: str, path: KeyPath, extra: dict[str, Any]) -> Any:
+def _call(spec: Mapping[Any, object], field: str, path: KeyPath, extra: dict[str, Any]) -> object:
     arguments = {**spec, **extra}
     if "_target_" in arguments:
         field = "_target_"
@@ -119,7 +119,7 @@ def _call(spec: Mapping[Any, Any], field: str, path: KeyPath, extra: dict[str, A
         ) from error
 
 
-def _argument(value: Any, field: str, path: KeyPath, recursive: bool) -> Any:
+def _argument(value: Any, field: str, path: KeyPath, recursive: bool) -> object:
     """A copy of the containers in `value`, which the callee may change, with specs built."""
     if isinstance(value, Mapping):
         name = value.get(field)
@@ -134,7 +134,7 @@ def _argument(value: Any, field: str, path: KeyPath, recursive: bool) -> Any:
     return value
 
 
-def _misspelling(target: Any, arguments: Mapping[str, Any], error: Exception) -> str:
+def _misspelling(target: Any, arguments: Mapping[str, object], error: Exception) -> str:
     try:
         known = inspect.signature(target).parameters
     except (TypeError, ValueError):

@@ -39,7 +39,7 @@ def interpolate(tree: Tree, source: str) -> Tree:
     return resolved
 
 
-def _texts(tree: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
+def _texts(tree: object, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
     if isinstance(tree, str):
         yield path, tree
     elif isinstance(tree, dict | list):
@@ -67,7 +67,7 @@ class _Resolver:
         # By id. Each entry holds on to its container, so that no id is used twice.
         self.places: dict[int, tuple[list[Any], Any]] = {}  # the way from the root, and the source
         self.copies: dict[int, tuple[Any, Any]] = {}
-        self.begun: set[tuple[int, Any]] = set()
+        self.begun: set[tuple[int, object]] = set()
 
     def resolve(self, tree: Tree) -> Any:
         hidden = convert(tree, Verbatim, _Opaque)
@@ -84,7 +84,7 @@ class _Resolver:
             if isinstance(value, dict | list):
                 self.note_places([*way, way[-1][key]], value)
 
-    def get(self, container: Any, key: Any) -> Any:
+    def get(self, container: Any, key: object) -> Any:
         """`container[key]`, resolved after what it refers to, and then stored in its place.
 
         OmegaConf has no limit and no cache, so ten short lines that each refer ten times to
@@ -103,7 +103,7 @@ class _Resolver:
             container[key] = _Opaque(str(value)) if is_special(str(value)) else value
         return value
 
-    def follow(self, value: Any, name: str) -> Any:
+    def follow(self, value: object, name: str) -> Any:
         """What `name` leads to from `value`. If there is nothing, OmegaConf is left to say so."""
         for part in re.findall(r"[\w-]+", name):
             tree = self.places.get(id(value), ([], {}))[1]

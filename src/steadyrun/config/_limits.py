@@ -26,7 +26,7 @@ def expand(tree: T, source: str) -> T:
     """A copy within the limits, in which no two places share a dict or list as aliases do."""
     values = characters = 0
 
-    def copy(value: Any, depth: int) -> Any:
+    def copy(value: object, depth: int) -> Any:
         nonlocal values, characters
         values += 1
         if isinstance(value, str | bytes):

@@ -48,7 +48,7 @@ def load(
         raise error.with_traceback(None) from error.__cause__
 
 
-def _load(path_or_mapping: Any, overrides: Overrides, resolve: bool) -> Config:
+def _load(path_or_mapping: object, overrides: Overrides, resolve: bool) -> Config:
     if isinstance(path_or_mapping, str | os.PathLike):
         path = Path(os.path.expanduser(path_or_mapping))
         source, tree = str(path), with_bases(parse_text(read_text(path), path), path)

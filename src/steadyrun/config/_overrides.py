@@ -57,7 +57,7 @@ def as_words(overrides: Iterable[str]) -> list[str]:
     return words
 
 
-def format_override(key: str, value: Any) -> str:
+def format_override(key: str, value: object) -> str:
     """The override that sets `key` to `value`, if that has the type of what it replaces."""
     from steadyrun.config._save import inline, mark
 
@@ -136,7 +136,7 @@ class _Setting:
                 self.parent[self.key] = {}
             self.parent = self.parent[self.key]
 
-    def _step(self, parts: list[Any]) -> tuple[Any, list[Any]]:
+    def _step(self, parts: list[Any]) -> tuple[object, list[object]]:
         """The key in `parent` that the first parts name, added if allowed, and the other parts."""
         parent, first = self.parent, parts[0]
         if isinstance(parent, list):
@@ -178,7 +178,7 @@ class _Setting:
             f"The config has no key {self.name!r}.{hint} To add it, write +{self.name}=VALUE."
         )
 
-    def template(self) -> Any:
+    def template(self) -> object:
         """The value whose type the override follows: for `${other}`, that of `other`."""
         if self.mode == "++":
             return None
@@ -202,7 +202,7 @@ class _Setting:
         except ConfigError:
             return None
 
-    def assign(self, value: Any, current: Any, from_python: bool) -> None:
+    def assign(self, value: object, current: object, from_python: bool) -> None:
         there = self.parent[self.key]
         if isinstance(value, dict) and isinstance(current, dict) and there is current:
             _merge(self.tree, self.path, value, self.mode, from_python)

@@ -18,7 +18,7 @@ from steadyrun.errors import ConfigError
 _NAMED = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
 
 
-def to_plain(tree: Any) -> Any:
+def to_plain(tree: object) -> Any:
     """A copy made only of dicts, lists, text, numbers, bools and None.
 
     Mappings, dataclasses, Namespaces and OmegaConf objects (resolved) become dicts. Tuples,
@@ -34,7 +34,7 @@ def to_plain(tree: Any) -> Any:
     return plain(tree)
 
 
-def plain(value: Any, path: KeyPath = (), *, resolve: bool = True) -> Any:
+def plain(value: object, path: KeyPath = (), *, resolve: bool = True) -> Any:
     """`to_plain` for the value at `path`, with a choice about OmegaConf's interpolations."""
     if len(path) > MAX_DEPTH:
         raise ConfigError(f"{_place(path[:3])}: {TOO_DEEP}")
@@ -74,7 +74,7 @@ def unpack(value: Any, *, resolve: bool = True) -> Any:
     return value.tolist() if isinstance(value, loaded_types("numpy", "ndarray")) else value
 
 
-def _leaf(value: Any, path: KeyPath) -> Any:
+def _leaf(value: object, path: KeyPath) -> object:
     if value is None or type(value) in (str, int, float, bool):
         return value
     if isinstance(value, enum.Enum):

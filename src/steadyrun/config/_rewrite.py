@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ import yaml
 
 from steadyrun._nested import Tree, same
 from steadyrun.config._files import base_keys, base_names, parse_text, read_text, with_bases
-from steadyrun.config._overrides import apply_overrides
+from steadyrun.config._overrides import Overrides, apply_overrides
 from steadyrun.config._save import dump, inline, require_yaml
 from steadyrun.config._scalars import read_key
 from steadyrun.config._yaml import Events, with_events
@@ -29,7 +29,7 @@ _LINE_BREAK = re.compile("\r\n|[\n\r\x85\u2028\u2029]")
 def rewrite(
     source: str | os.PathLike[str],
     target: str | os.PathLike[str],
-    overrides: Iterable[str] | Mapping[Any, Any],
+    overrides: Overrides,
 ) -> None:
     """Copies a YAML file with `overrides` applied, keeping its comments, order and layout.
 
@@ -81,7 +81,7 @@ def _not_inherited(after: Tree, before: Tree, own: Tree) -> Tree:
     return wanted
 
 
-def _rebased(value: Any, source: Path, target: Path) -> Any:
+def _rebased(value: object, source: Path, target: Path) -> object:
     """`_base_` as the target must spell it, to reach the same files from its own folder."""
     old, new = source.parent.resolve(), target.parent.resolve()
     if old == new or value is None:
@@ -104,7 +104,7 @@ class _Node:
     end: int
     key_end: int | None = None
     first_child: int = 0
-    children: dict[Any, _Node] = field(default_factory=dict)
+    children: dict[Hashable, _Node] = field(default_factory=dict)
 
 
 class _Editor:
@@ -132,7 +132,7 @@ class _Editor:
             node.end = node.start + len(self.text[node.start : node.end].rstrip(" \r\n"))
             return node
         while not isinstance(inner := next(events), yaml.CollectionEndEvent):
-            key: Any = len(node.children)
+            key: Hashable = len(node.children)
             child = self.node(inner, events)
             node.first_child = node.first_child if node.children else child.start
             if isinstance(event, yaml.MappingStartEvent):
@@ -164,7 +164,7 @@ class _Editor:
             return self.append(node, [value] if is_list else {key: value})
         return self.text
 
-    def replace(self, node: _Node, value: Any) -> str:
+    def replace(self, node: _Node, value: object) -> str:
         written = inline(value)
         if node.event.anchor and not isinstance(node.event, yaml.AliasEvent):
             written = f"&{node.event.anchor} {written}"
@@ -177,7 +177,7 @@ class _Editor:
             written = " " + written
         return self.text[:start] + written + self.text[node.end :]
 
-    def append(self, node: _Node, item: Any) -> str:
+    def append(self, node: _Node, item: object) -> str:
         if node.event.flow_style:
             at = max(child.end for child in node.children.values())
             return f"{self.text[:at]}, {inline(item)[1:-1]}{self.text[at:]}"
@@ -189,5 +189,5 @@ class _Editor:
         at = line_end.start() if line_end else len(self.text)
         return self.text[:at] + self.newline + self.block(item, indent) + self.text[at:]
 
-    def block(self, item: Any, indent: int) -> str:
+    def block(self, item: object, indent: int) -> str:
         return self.newline.join(" " * indent + line for line in dump(item).splitlines())

@@ -23,7 +23,7 @@ from steadyrun.paths import atomic_write
 _LOOKALIKE = re.compile(r"None|[-+]?\.?[0-9][0-9_.]*([eE][-+]?[0-9]+)?|0o[0-7]+")
 
 
-def save(config: Any, path: str | os.PathLike[str]) -> None:
+def save(config: object, path: str | os.PathLike[str]) -> None:
     """Writes `to_plain(config)` as YAML, atomically, so that `load` gives it back unchanged.
 
     >>> from steadyrun.config import load
@@ -52,12 +52,12 @@ def require_yaml(path: Path) -> None:
         raise ValueError(f"{path}: only YAML can be written. Use a name that ends in .yaml.")
 
 
-def mark(tree: Any) -> Any:
+def mark(tree: object) -> Any:
     """`tree` with `Verbatim` in place of the text that `load` would act on."""
     return map_atoms(tree, lambda v: Verbatim(v) if isinstance(v, str) and is_special(v) else v)
 
 
-def dump(tree: Any, *, flow: bool = False) -> str:
+def dump(tree: object, *, flow: bool = False) -> str:
     text: str = yaml.dump(
         tree,
         Dumper=_Dumper,
@@ -69,16 +69,16 @@ def dump(tree: Any, *, flow: bool = False) -> str:
     return text
 
 
-def inline(value: Any) -> str:
+def inline(value: object) -> str:
     """`value` on one line, in a form that is also valid inside brackets."""
     return dump([value], flow=True).strip()[1:-1]
 
 
 class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
+    def ignore_aliases(self, data: object) -> bool:
         return True
 
-    def represent_data(self, data: Any) -> yaml.Node:
+    def represent_data(self, data: object) -> yaml.Node:
         if not isinstance(data, str):
             return super().represent_data(data)
         style = None
@@ -88,7 +88,7 @@ class _Dumper(yaml.SafeDumper):
             style = "'"
         return yaml.ScalarNode(STANDARD + "str", data, style=style)
 
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+    def resolve(self, kind: object, value: object, implicit: object) -> Any:
         # PyYAML writes a tag out when it differs from the one that a reader would infer.
         if isinstance(value, Verbatim):
             return None

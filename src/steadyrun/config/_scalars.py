@@ -63,6 +63,6 @@ def read_word(word: str) -> Any:
     return word
 
 
-def read_key(word: str) -> Any:
+def read_key(word: str) -> object:
     """As `read_word`, but `on`, `off`, `yes` and `no` stay text."""
     return word if word.lower() in ("on", "off", "yes", "no") else read_word(word)

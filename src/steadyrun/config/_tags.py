@@ -15,7 +15,7 @@ _ARRAY = re.compile(
 )
 
 
-def untag(tag: str, value: Any) -> Any:
+def untag(tag: str, value: object) -> object:
     """`value` is a scalar's text, a list or a dict. A ValueError says why it cannot be read."""
     if tag.startswith("!") and isinstance(value, dict):
         return value  # another tool's class, with its fields
@@ -57,7 +57,7 @@ def untag(tag: str, value: Any) -> Any:
     )
 
 
-def _array(name: str, value: Any) -> Any:
+def _array(name: str, value: Any) -> object:
     from steadyrun.config._arrays import read_array, read_tensor  # which imports NumPy
 
     if name.endswith("scalar"):
@@ -67,7 +67,7 @@ def _array(name: str, value: Any) -> Any:
     return value[0] if name.endswith("parameter") else read_tensor(*value[:4])
 
 
-def _object(kind: str, name: str, value: Any) -> Any:
+def _object(kind: str, name: str, value: Any) -> object:
     """An object's fields or, failing that, the arguments that it would be built from."""
     if isinstance(value, dict):
         if kind == "object":

@@ -11,7 +11,7 @@ from steadyrun.config._config import Config
 
 
 def flatten(
-    tree: Mapping[Any, Any], sep: str = ".", prefix: str = "", exclude: Iterable[str] = ()
+    tree: Mapping[Any, object], sep: str = ".", prefix: str = "", exclude: Iterable[str] = ()
 ) -> dict[str, Any]:
     """One flat dict, whose keys are the paths to the leaves. Lists and empty dicts are leaves.
 
@@ -27,10 +27,10 @@ def flatten(
     _require_mapping(tree, "tree")
     patterns = [exclude] if isinstance(exclude, str) else list(exclude)
     start = prefix.removesuffix(sep) + sep if prefix else ""
-    flat: dict[str, Any] = {}
+    flat: dict[str, object] = {}
     origins: dict[str, KeyPath] = {}
 
-    def visit(branch: Mapping[Any, Any], parents: KeyPath) -> None:
+    def visit(branch: Mapping[Any, object], parents: KeyPath) -> None:
         for key, value in branch.items():
             path = (*parents, key)
             name = dotted(path)
@@ -51,7 +51,7 @@ def flatten(
     return flat
 
 
-def unflatten(flat: Mapping[str, Any], sep: str = ".") -> dict[str, Any]:
+def unflatten(flat: Mapping[str, object], sep: str = ".") -> dict[str, Any]:
     """The inverse of `flatten`. A key that is both a leaf and a branch is a ValueError.
 
     >>> unflatten({"optim.lr": 0.1, "optim.name": "sgd", "epochs": 3})
@@ -94,7 +94,7 @@ def diff(custom: Mapping[Any, Any], default: Mapping[Any, Any]) -> dict[Any, Any
     return changed
 
 
-def sort_keys(tree: Any) -> Any:
+def sort_keys(tree: object) -> Any:
     """A copy with the keys in order at every depth: numbers, then text, then the rest.
 
     >>> sort_keys({"b": [{"y": 1, "x": 2}], 10: 0, "a": 0, 9: 0})
@@ -105,7 +105,7 @@ def sort_keys(tree: Any) -> Any:
     return _map_children(tree, sort_keys)
 
 
-def convert(tree: Any, source_type: type | tuple[type, ...], to: Callable[[Any], Any]) -> Any:
+def convert(tree: object, source_type: type | tuple[type, ...], to: Callable[[Any], Any]) -> Any:
     """A copy in which `to(value)` replaces each value of `source_type`, at every depth.
 
     Keys stay as they are, and a bool does not count as an int.
@@ -139,18 +139,18 @@ def leaves(tree: Tree, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield f"{prefix}{key}", value
 
 
-def dotted(path: Iterable[Any]) -> str:
+def dotted(path: Iterable[object]) -> str:
     return ".".join(map(str, path))
 
 
-def mixed_order(value: Any) -> tuple[int, Any]:
+def mixed_order(value: object) -> tuple[int, Any]:
     """A sort key under which values of any types can be compared."""
     if isinstance(value, int | float) and value == value:
         return 0, value
     return (1, value) if isinstance(value, str) else (2, repr(value))
 
 
-def _map_children(tree: Any, change: Callable[[Any], Any]) -> Any:
+def _map_children(tree: Any, change: Callable[[Any], object]) -> object:
     if isinstance(tree, Mapping):
         return _like(tree, {key: change(value) for key, value in tree.items()})
     if isinstance(tree, tuple):
@@ -158,7 +158,7 @@ def _map_children(tree: Any, change: Callable[[Any], Any]) -> Any:
     return [change(item) for item in tree] if is_sequence(tree) else tree
 
 
-def _like(original: Mapping[Any, Any], items: Tree) -> Tree:
+def _like(original: Mapping[Any, object], items: Tree) -> Tree:
     return Config(items) if isinstance(original, Config) else items
 
 

@@ -27,14 +27,14 @@ class SweptWord(Word):
     __slots__ = ()
 
 
-def read_swept(text: str, current: Any, name: str) -> Any:
+def read_swept(text: str, current: object, name: str) -> object:
     """As `read_typed`, for a value whose type the sweep file has settled already."""
     if isinstance(current, bool):
         return read_typed(text, current, name)
     return convert(read_typed(text, None, name), Word, SweptWord)
 
 
-def read_typed(text: str, current: Any, name: str) -> Any:
+def read_typed(text: str, current: object, name: str) -> object:
     """The structure of `text`, with each unquoted part left as a `Word` for `fit`."""
     word = text.strip()
     if isinstance(current, bool) and not word.startswith("!!"):
@@ -52,7 +52,7 @@ def read_typed(text: str, current: Any, name: str) -> Any:
     return Word(text)
 
 
-def _parse(text: str, name: str) -> Any:
+def _parse(text: str, name: str) -> object:
     from steadyrun.config._yaml import parse_yaml
 
     return parse_yaml(text, f"The override of {name!r}", Word)
@@ -64,7 +64,7 @@ def is_text(value: Any) -> bool:
     return isinstance(value, str) and not is_required(value)
 
 
-def fit(value: Any, current: Any, name: str) -> Any:
+def fit(value: object, current: object, name: str) -> Any:
     """`value` with the meaning of its words settled, to follow the type of `current`."""
     if isinstance(value, SweptWord) and is_text(current) and value.lower() not in AMBIGUOUS:
         return _guess(str(value))
@@ -80,11 +80,11 @@ def fit(value: Any, current: Any, name: str) -> Any:
     return _untyped(value)
 
 
-def _untyped(value: Any) -> Any:
+def _untyped(value: object) -> object:
     return convert(value, Word, lambda word: _guess(str(word)))
 
 
-def _guess(text: str) -> Any:
+def _guess(text: str) -> object:
     word = text.strip()
     if word == "None":
         return None
@@ -94,7 +94,7 @@ def _guess(text: str) -> Any:
     return text if isinstance(value, str) or word in ("", "~") else value
 
 
-def _fit_word(text: str, current: Any, name: str) -> Any:
+def _fit_word(text: str, current: object, name: str) -> object:
     word = text.strip()
     if is_text(current):
         return None if word == "null" else text

@@ -21,7 +21,7 @@ T = TypeVar("T")
 Events = Iterator[Any]  # of PyYAML, whose stubs give an `Event` none of its attributes
 
 
-def parse_yaml(text: str, source: str, word: Callable[[str], Any] = read_word) -> Any:
+def parse_yaml(text: str, source: str, word: Callable[[str], object] = read_word) -> object:
     """The one document in `text`. `word` gives the meaning of each unquoted value."""
     return expand(with_events(text, source, lambda e: _Builder(e, source, word).document()), source)
 
@@ -64,7 +64,7 @@ def _explain(error: Any, text: str) -> str:
 
 
 class _Builder:
-    def __init__(self, events: Events, source: str, word: Callable[[str], Any]) -> None:
+    def __init__(self, events: Events, source: str, word: Callable[[str], object]) -> None:
         self.events = events
         self.source = source
         self.word = word
@@ -115,7 +115,7 @@ class _Builder:
     def mapping(self, depth: int) -> Tree:
         inherited: Tree = {}
         own: Tree = {}
-        lines: dict[Any, int] = {}
+        lines: dict[object, int] = {}
         for event in self.children():
             if getattr(event, "value", None) == "<<" and not event.style and not event.tag:
                 inherited.update(self.merged(next(self.events), depth))
@@ -134,7 +134,7 @@ class _Builder:
             own[key] = self.value(next(self.events), depth)
         return inherited | own
 
-    def merged(self, event: Any, depth: int) -> Tree:
+    def merged(self, event: object, depth: int) -> Tree:
         value = self.value(event, depth)
         items: Tree = {}
         for mapping in reversed(value if isinstance(value, list) else [value]):
@@ -148,7 +148,7 @@ class _Builder:
         while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
             yield event
 
-    def count(self, event: Any, values: int) -> None:
+    def count(self, event: object, values: int) -> None:
         self.values += values
         if self.values > 2 * MAX_VALUES:  # keys are counted here too
             raise self.error(event, TOO_LARGE)

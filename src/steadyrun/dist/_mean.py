@@ -18,8 +18,8 @@ def mean(value: torch.Tensor) -> torch.Tensor: ...
 @overload
 def mean(value: float) -> float: ...
 @overload
-def mean(value: Mapping[Any, Any]) -> dict[Any, Any]: ...
-def mean(value: Any) -> Any:
+def mean(value: Mapping[Any, object]) -> dict[Any, Any]: ...
+def mean(value: object) -> Any:
     """The mean over ranks of a number, a tensor, or a dict of them, which may be nested.
 
     Every rank must call it, with the same keys and shapes. The input is left alone. Numbers come
@@ -31,7 +31,7 @@ def mean(value: Any) -> Any:
     """
     leaves: dict[_Path, torch.Tensor] = {}
 
-    def collect(path: _Path, leaf: Any) -> None:
+    def collect(path: _Path, leaf: object) -> None:
         leaves[path] = _as_float64(path, leaf)
 
     _map(collect, value)
@@ -40,7 +40,7 @@ def mean(value: Any) -> Any:
     return _map(lambda path, leaf: _like(leaf, leaves[path]), value)
 
 
-def _map(function: Callable[[_Path, Any], Any], value: Any, path: _Path = ()) -> Any:
+def _map(function: Callable[[_Path, Any], object], value: object, path: _Path = ()) -> object:
     if isinstance(value, Mapping):
         return {key: _map(function, item, (*path, repr(key))) for key, item in value.items()}
     return function(path, value)
@@ -50,7 +50,7 @@ def _name(path: _Path) -> str:
     return "value" + "".join(f"[{key}]" for key in path)
 
 
-def _as_float64(path: _Path, leaf: Any) -> torch.Tensor:
+def _as_float64(path: _Path, leaf: object) -> torch.Tensor:
     if isinstance(leaf, numbers.Real):
         return torch.tensor(float(leaf), dtype=torch.float64, device="cpu")
     if isinstance(leaf, torch.Tensor) and not leaf.is_complex():
@@ -60,7 +60,7 @@ def _as_float64(path: _Path, leaf: Any) -> torch.Tensor:
     )
 
 
-def _like(leaf: Any, average: torch.Tensor) -> torch.Tensor | float:
+def _like(leaf: object, average: torch.Tensor) -> torch.Tensor | float:
     if not isinstance(leaf, torch.Tensor):
         return average.item()
     dtype = leaf.dtype if leaf.is_floating_point() else torch.get_default_dtype()

@@ -19,7 +19,7 @@ _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _encode = json.JSONEncoder(allow_nan=False).encode
 
 
-def read_metrics(dir: str | os.PathLike[str]) -> list[dict[str, Any]]:
+def read_metrics(dir: str | os.PathLike[str]) -> list[Row]:
     """A run's metrics: a dict for each step that logged something, in order, each with `"step"`.
 
     It takes no lock, and works while the run is writing. A torn last line is skipped; any other

@@ -22,7 +22,7 @@ class Pending:
         self.values: Values = {}
         self._under_way = _Shipment({})
 
-    def add(self, step: int, values: Mapping[str, Any], *, replace: bool) -> None:
+    def add(self, step: int, values: Mapping[str, object], *, replace: bool) -> None:
         new = {}
         for key, value in values.items():
             new[key] = [_checked(key, value)]
@@ -80,7 +80,7 @@ class _Shipment:
         return self._values
 
 
-def _checked(key: object, value: Any) -> Any:
+def _checked(key: object, value: object) -> object:
     if not isinstance(key, str) or key == "step":
         raise ValueError(f"run.log cannot take the key {key!r}: use text other than 'step'.")
     if type(value) is torch.Tensor and not value.ndim and not value.dtype.is_complex:

@@ -61,7 +61,7 @@ def accumulate(
     return _hold_back_sync(list(zip(group, scales, strict=True)), syncing)
 
 
-def _syncing_modules(modules: Iterable[nn.Module]) -> Iterator[Any]:
+def _syncing_modules(modules: Iterable[nn.Module]) -> Iterator[object]:
     """The outermost modules that reduce gradients."""
     for module in modules:
         # Asked of the class, since a compiled module forwards attributes and a miss is slow.
@@ -80,7 +80,7 @@ def _checked(weights: Iterable[SupportsFloat], count: int) -> list[float]:
     return sizes
 
 
-def _weighted_scales(sizes: list[float], syncing: list[Any]) -> list[float]:
+def _weighted_scales(sizes: list[float], syncing: list[object]) -> list[float]:
     totals = [math.fsum(sizes)]
     if has_peers("accumulate() with weights"):
         ranks = getattr(syncing[0], "process_group", None) if syncing else None

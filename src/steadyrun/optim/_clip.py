@@ -98,7 +98,7 @@ def _sums_of_squares(slab: torch.Tensor, shift: int) -> tuple[torch.Tensor, torc
     return squares[:whole].view(-1, _RUN).sum(1), squares[whole:].sum(0, keepdim=True)
 
 
-def _reduced(values: torch.Tensor, groups: Groups, op: Any) -> list[Any]:
+def _reduced(values: torch.Tensor, groups: Groups, op: object) -> list[Any]:
     for group in groups:
         dist.all_reduce(values, op, group)
     return values.tolist()

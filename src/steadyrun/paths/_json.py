@@ -14,7 +14,7 @@ def strict_json(data: object, indent: int | None = None) -> str:
     return json.dumps(_json_value(data, "data"), indent=indent, allow_nan=False)
 
 
-def _json_value(value: Any, place: str) -> Any:
+def _json_value(value: object, place: str) -> object:
     if isinstance(value, enum.Enum):
         return _json_value(value.value, place)
     if isinstance(value, float):
@@ -37,7 +37,7 @@ def _json_value(value: Any, place: str) -> Any:
     )
 
 
-def _json_object(mapping: Mapping[Any, Any], place: str) -> dict[str, Any]:
+def _json_object(mapping: Mapping[Any, object], place: str) -> dict[str, object]:
     converted = {}
     for key, value in mapping.items():
         plain = _json_value(key, f"A key of {place}")

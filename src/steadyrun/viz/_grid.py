@@ -4,7 +4,6 @@ import math
 import os
 import struct
 import zlib
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +18,7 @@ _PNG_COLOR_TYPES = {3: 2, 1: 0, 4: 6}  # by channel count, the likeliest first
 
 
 def save_grid(
-    images: Any,
+    images: object,
     path: str | os.PathLike[str],
     mean: PerChannel | None = None,
     std: PerChannel | None = None,
@@ -61,7 +60,7 @@ def save_grid(
     return target
 
 
-def _as_tensor(images: Any) -> Tensor:
+def _as_tensor(images: object) -> Tensor:
     if isinstance(images, Tensor):
         return images.detach().cpu()
     if isinstance(images, list | tuple):

@@ -47,7 +47,7 @@ class _Found(NamedTuple):
         return any(map(is_ema, self.place))
 
 
-def choose(outline: Any, name: str | None, origin: Path) -> Choice:
+def choose(outline: object, name: str | None, origin: Path) -> Choice:
     top = children(outline)
     if {"current_model_state", "averaging_state", "state_dict"} <= top.keys():
         # Lightning's WeightAveraging puts the average where the live weights usually are.
@@ -83,7 +83,7 @@ def choose(outline: Any, name: str | None, origin: Path) -> Choice:
     return Choice(models[0].value if len(models) == 1 else {}, match.value)
 
 
-def _search(node: Any, place: tuple[str, ...], seen: set[int]) -> Iterator[_Found]:
+def _search(node: object, place: tuple[str, ...], seen: set[int]) -> Iterator[_Found]:
     """Each state dict, and each row of averaged tensors, from `node` down."""
     items = children(node)
     if not items or id(node) in seen or len(place) > _DEPTH:
@@ -107,7 +107,7 @@ def _search(node: Any, place: tuple[str, ...], seen: set[int]) -> Iterator[_Foun
     yield from below
 
 
-def _is_row(node: Any) -> bool:
+def _is_row(node: object) -> bool:
     items = children(node)
     return bool(items) and all(type(k) is int and isinstance(v, Stored) for k, v in items.items())
 
@@ -116,7 +116,7 @@ def _is_in_layer(key: object) -> bool:
     return isinstance(key, str) and key.endswith(_PART_OF_LAYER)
 
 
-def _is_weight(key: object, value: Any) -> bool:
+def _is_weight(key: object, value: object) -> bool:
     """False of the epoch and the like, which some people put beside the weights."""
     if not isinstance(key, str):
         return False

@@ -3,7 +3,6 @@
 import codecs
 import json
 from pathlib import Path
-from typing import Any
 
 from steadyrun.checkpoint._foreign._dcp import read_dcp
 from steadyrun.checkpoint._foreign._files import Span, damaged, parsing, shard_path
@@ -97,8 +96,8 @@ def _read_index(path: Path) -> Weights:
     return tensors | dropped_ties(children(index.get("metadata")), tensors)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    mapping: dict[str, Any] = {}
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    mapping: dict[str, object] = {}
     for key, value in pairs:
         if key in mapping and mapping[key] != value:
             raise ValueError(f"{key!r} is given twice")

@@ -32,7 +32,7 @@ def outline_of(state: Any, read: Callable[..., Any] | None = None) -> Any:
     """An outline of real tensors, or of placeholders that `read(*place)` turns into real ones."""
     known: dict[int, Stored] = {}
 
-    def outline(node: Any, *place: Any) -> Any:
+    def outline(node: Any, *place: object) -> Any:
         if isinstance(node, torch.Tensor) and not torch.nn.parameter.is_lazy(node):
             stored = Stored(
                 tuple(node.shape), node.dtype, lambda: _detached(read(*place) if read else node)
@@ -49,11 +49,11 @@ def outline_of(state: Any, read: Callable[..., Any] | None = None) -> Any:
     return outline(state)
 
 
-def _detached(value: Any) -> Any:
+def _detached(value: object) -> Any:
     return value.detach() if isinstance(value, torch.Tensor) else value  # NumPy arrays stay
 
 
-def children(node: Any) -> dict[Any, Any]:
+def children(node: object) -> dict[Any, Any]:
     """What a container holds, by key or index; a pickled module holds its state dict."""
     if isinstance(node, Record):
         return dict(_module_state(node)) if _is_module(node) else node.entries
@@ -62,12 +62,12 @@ def children(node: Any) -> dict[Any, Any]:
     return node if isinstance(node, dict) else {}
 
 
-def _is_module(node: Any) -> bool:
+def _is_module(node: object) -> bool:
     state = node.state if isinstance(node, Record) else None
     return isinstance(state, dict) and {"_parameters", "_buffers", "_modules"} <= state.keys()
 
 
-def _module_state(module: Record, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _module_state(module: Record, prefix: str = "") -> Iterator[tuple[str, object]]:
     transient = module.state.get("_non_persistent_buffers_set", ())
     for name, tensor in (module.state["_parameters"] | module.state["_buffers"]).items():
         if tensor is not None and name not in transient:
@@ -100,5 +100,5 @@ def read_all(weights: Mapping[str, Any], origin: Path) -> Weights:
     return {key: read(value, key) for key, value in weights.items()}
 
 
-def under(prefix: str, weights: Mapping[str, Any]) -> Weights:
+def under(prefix: str, weights: Mapping[str, object]) -> Weights:
     return {key.removeprefix(prefix): v for key, v in weights.items() if key.startswith(prefix)}

@@ -59,7 +59,7 @@ def unpickle(
     """
     builders = {**_PLAIN, **builders}
     stack: list[Any] = []
-    outer: list[list[Any]] = []  # the stacks that each open MARK set aside
+    outer: list[list[object]] = []  # the stacks that each open MARK set aside
     memo: dict[Any, Any] = {}
 
     def call(function: Record, args: Any) -> Any:
@@ -128,9 +128,9 @@ def unpickle(
     return stack.pop()
 
 
-def _take(stack: list[Any], count: int) -> list[Any]:
+def _take(stack: list[object], count: int) -> list[Any]:
     return [stack.pop() for _ in range(count)][::-1]
 
 
-def _pairs(items: list[Any]) -> dict[Any, Any]:
+def _pairs(items: list[object]) -> dict[object, object]:
     return dict(zip(items[::2], items[1::2], strict=True))

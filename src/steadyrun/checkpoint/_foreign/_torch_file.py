@@ -146,11 +146,11 @@ class _Tensors:
     def finish(self, outline: Outline, file: Span) -> Outline:
         return _load_with_torch(file, otherwise=outline) if self.unusual else outline
 
-    def _leave_to_torch(self, *_: Any) -> Record:
+    def _leave_to_torch(self, *_: object) -> Record:
         self.unusual = True
         return Record(f"sparse, quantized or conjugate {TENSOR}")
 
-    def _persistent(self, identity: tuple[Any, ...]) -> Any:
+    def _persistent(self, identity: tuple[Any, ...]) -> object:
         if identity[0] == "module":  # the old format stores a module's class with its source
             return identity[1]
         _, kind, key, _, _, *view = identity
@@ -164,7 +164,7 @@ class _Tensors:
         offset: int,
         shape: tuple[int, ...],
         stride: tuple[int, ...],
-        *rest: Any,
+        *rest: object,
         dtype: torch.dtype | None = None,
     ) -> Stored | Record:
         pending = any(rest[2:])  # a conjugation or negation that is still to be done
