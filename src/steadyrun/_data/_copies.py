@@ -85,7 +85,7 @@ class _Encoder(Encoder):
 
 
 class _Decoder(Decoder):
-    def decode_other(self, node: Json, place: Place) -> Any:
+    def decode_other(self, node: Json, place: Place) -> object:
         items = self.decode(node["items"], place)
         if "device" not in node:
             return np.array(items, node["dtype"]).reshape(node["shape"])[()]
@@ -112,7 +112,7 @@ def _is_nested(value: Any) -> bool:
     )
 
 
-def _copied(value: Any, depth: int) -> Any:
+def _copied(value: Any, depth: int) -> object:
     if type(value) is np.ndarray and value.nbytes <= _LARGEST:
         return value.copy()
     if type(value) is torch.Tensor and value.layout == torch.strided and value.nbytes <= _LARGEST:
@@ -129,7 +129,7 @@ def _copied(value: Any, depth: int) -> Any:
     return result
 
 
-def _merged(live: Any, new: Any) -> Any:
+def _merged(live: Any, new: Any) -> object:
     if type(live) is not type(new) or not isinstance(live, _MUTABLE):
         return new
     if isinstance(live, _ARRAYS):

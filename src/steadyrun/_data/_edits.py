@@ -78,20 +78,20 @@ class Edits:
             edit = Copy.unpack({"json": np.frombuffer(text, np.uint8)}).into(None)
             self._attributes.restore({key: Copy(value) for key, value in edit.items()})
 
-    def _live(self) -> list[Any]:
+    def _live(self) -> list[object]:
         return list(map(dict.get, self._owners, self._names))
 
 
-def _version(value: Any) -> Any:
+def _version(value: Any) -> object:
     is_counted = isinstance(value, torch.Tensor) and not value.is_inference()
     return _torch_private.version(value) if is_counted else None
 
 
-def _bytes(value: object) -> Any:
+def _bytes(value: object) -> object:
     return value.tobytes() if isinstance(value, np.ndarray) else None
 
 
-def _items(value: object) -> Any:
+def _items(value: object) -> object:
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return [*items]
 

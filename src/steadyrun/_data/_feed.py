@@ -53,9 +53,7 @@ class Feed:
         self._accumulate, self._context = context.microbatches or accumulate, context
         self._offsets: Sequence[int] = [0] * len(self._sources)
         self._running: Iterator[Batch] | None = None
-        self._loaded: list[
-            StateDict
-        ] = []  # the sources' stored states, until they take them on
+        self._loaded: list[StateDict] = []  # the sources' stored states, until they take them on
         self._allowed: list[str] = []
         self._is_new = True
 
@@ -325,5 +323,5 @@ def _source(loader: Any, index: int, context: Context, at: Position) -> Source:
     return Stream(parts, index, context, at)
 
 
-def _as_it_is(batch: object) -> Any:
+def _as_it_is(batch: object) -> object:
     return batch

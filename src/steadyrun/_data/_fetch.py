@@ -32,7 +32,7 @@ class _Request(NamedTuple):
         return _seed_then, tuple(self)
 
 
-def _seed_then(seed: int, salt: str, indices: object) -> Any:
+def _seed_then(seed: int, salt: str, indices: object) -> object:
     seeding.reseed(seed)
     if _workers_generators:
         seed_each(_workers_generators, seeding.derive(seed, salt))
@@ -87,7 +87,7 @@ class Fetcher:
 
     def fetch(
         self, tasks: Iterable[tuple[object, int, Label]], workers_seed: int
-    ) -> Iterator[tuple[Any, Label]]:
+    ) -> Iterator[tuple[object, Label]]:
         """For each (indices, seed, label), the batch and its label."""
         loader = self._loader
         if loader.num_workers or (loader.pin_memory and torch.accelerator.is_available()):
@@ -139,11 +139,11 @@ class Fetcher:
         find = partial(_find_generators, loader.collate_fn) if may_hold else None
         return _workers.rebuilt(loader, find, **options)
 
-    def _read_seeded(self, indices: object, seed: int) -> Any:
+    def _read_seeded(self, indices: object, seed: int) -> object:
         with seeded(self._seeded, seeding.derive(seed, self._salt)):
             return self._read(indices, seed)
 
-    def _read(self, indices: Any, seed: int) -> Any:
+    def _read(self, indices: Any, seed: int) -> object:
         if self._table is not None and set(map(type, indices)) == {int}:
             rows = torch.tensor(indices, device="cpu")
             return [column[rows] for column in self._table.tensors]
@@ -161,11 +161,11 @@ class Fetcher:
 
     def _through(
         self, inner: Loader, tasks: Iterable[tuple[object, int, Label]], workers_seed: int
-    ) -> Iterator[tuple[Any, Label]]:
+    ) -> Iterator[tuple[object, Label]]:
         labels: deque[Label] = deque()
         reading = ExitStack()
 
-        def requests() -> Iterator[Any]:
+        def requests() -> Iterator[object]:
             for indices, seed, label in tasks:
                 labels.append(label)
                 if inner.num_workers:
@@ -181,7 +181,7 @@ class Fetcher:
             yield batch, labels.popleft()
 
 
-def _collate(samples: Any) -> Any:
+def _collate(samples: Any) -> object:
     """`default_collate`, without its search for the type in the usual case: tuples of tensors."""
     if type(samples[0]) is not tuple or len(set(map(len, samples))) > 1:
         return default_collate(samples)

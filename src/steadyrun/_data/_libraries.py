@@ -33,7 +33,7 @@ def unprepared(loader: Any) -> tuple[Any, Callable[[Any], Any]]:
     return loader.base_dataloader, lambda b: b if loader.device is None else send(b, loader.device)
 
 
-def unsharded(sampler: Any) -> Any:
+def unsharded(sampler: Any) -> object:
     is_shard = isinstance(sampler, loaded_types("accelerate.data_loader", "BatchSamplerShard"))
     return sampler.batch_sampler if is_shard else sampler
 

@@ -221,7 +221,9 @@ class Mapped:
         for set_epoch in setters:
             set_epoch(epoch)
 
-    def _draw(self, epoch: int, seed: int, setters: list[SetEpoch]) -> tuple[Items, Iterator[Any]]:
+    def _draw(
+        self, epoch: int, seed: int, setters: list[SetEpoch]
+    ) -> tuple[Items, Iterator[object]]:
         self._set_epoch(epoch, seed, setters)
         return self._order.draw(seeding.derive(seed, "order", self._index, epoch))
 
@@ -245,7 +247,7 @@ class Mapped:
         """The order of the epoch under way. False if it has become another."""
         self.attributes.resume_epoch()
 
-        def draw(seed: int) -> tuple[Items, Iterator[Any]]:
+        def draw(seed: int) -> tuple[Items, Iterator[object]]:
             self.attributes.start_over()
             return self._draw(self._at.epoch, seed, self._setters)
 

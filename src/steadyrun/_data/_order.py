@@ -107,7 +107,7 @@ class Order:
         size = self.batch_size or 1
         return schedule.calculate_steps(1, left, self._ranks, size, drop_last=self._drop_last)
 
-    def draw(self, seed: int) -> tuple[Items, Iterator[Any]]:
+    def draw(self, seed: int) -> tuple[Items, Iterator[object]]:
         """The items drawn at once, and any later ones.
 
         Samplers that use the global generators find them set by `seed`.
@@ -135,7 +135,7 @@ class Order:
             if len(chunk) < size:
                 return
 
-    def rounds(self, items: Iterator[object], offset: int) -> Iterator[tuple[Any, int]]:
+    def rounds(self, items: Iterator[object], offset: int) -> Iterator[tuple[object, int]]:
         """This rank's batch in each round after `offset` items, and the offset after it."""
         head = list(islice(items, self._ranks))
         rest = islice(chain(head, items), offset, None)

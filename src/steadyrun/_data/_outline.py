@@ -59,12 +59,12 @@ class Outline:
         values = hide_known({key: list(self._within(value)) for key, value in self._attributes()})
         return {key: fingerprint(found) for key, found in values.items()}
 
-    def _attributes(self) -> Iterator[tuple[str, Any]]:
+    def _attributes(self) -> Iterator[tuple[str, object]]:
         for index, part in enumerate(self._parts[:_MOST_ITEMS]):
             attributes = attributes_of(part) or {"": part}
             yield from ((f"{index}.{name}", value) for name, value in attributes.items())
 
-    def _within(self, root: object) -> Iterator[Any]:
+    def _within(self, root: object) -> Iterator[object]:
         """Plain values from all over it, the nearest first."""
         pending: deque[Any] = deque([root])
         seen = set(map(id, self._parts)) - {id(root)}
@@ -95,7 +95,7 @@ def split_of(parts: Parts) -> str:
     return fingerprint([fingerprint_of(i.tolist() if isinstance(i, ARRAYS) else i) for i in found])
 
 
-def _thinned(array: Any) -> Any:
+def _thinned(array: Any) -> object:
     is_tensor = isinstance(array, torch.Tensor)
     is_plain = not is_tensor or (array.layout == torch.strided and not array.is_nested)
     if isinstance(array, np.memmap) or not is_plain or torch.nn.parameter.is_lazy(array):

@@ -74,10 +74,10 @@ class Parts:
         setters = (getattr(part, "set_epoch", None) for part in (*inner, *named.values()))
         return [setter for setter in setters if callable(setter)]
 
-    def _readers(self, root: object, without: Sequence[object]) -> dict[int, Any]:
+    def _readers(self, root: object, without: Sequence[object]) -> dict[int, object]:
         return _walk(root, _named, without) | _walk(root, lambda p: self._leading(p, True), without)
 
-    def _leading(self, part: object, iterables: bool) -> list[Any]:
+    def _leading(self, part: object, iterables: bool) -> list[object]:
         """What it holds that is, or leads to, a part: by way of anything, or of `iterables`."""
         key = id(part), iterables
         if key not in self._held:
@@ -90,7 +90,7 @@ class Parts:
         return self._held[key]
 
 
-def held_by(owner: Any) -> list[Any]:
+def held_by(owner: Any) -> list[object]:
     """A container's items, a function's closure, or an object's attributes and slots."""
     kind: type = type(owner)  # isinstance would ask a proxy for its __class__
     if not _can_hold(kind):
@@ -108,7 +108,7 @@ def held_by(owner: Any) -> list[Any]:
     return list({id(value): value for value in (*attributes.values(), *others)}.values())
 
 
-def attributes_of(owner: object) -> dict[str, Any]:
+def attributes_of(owner: object) -> dict[str, object]:
     with suppress(AttributeError):
         attributes = object.__getattribute__(owner, "__dict__")  # past any __getattr__
         return attributes if type(attributes) is dict else {}
@@ -135,7 +135,7 @@ def is_live(parts: Iterable[object]) -> bool:
 
 def _walk(
     root: object, within: Callable[[Any], list[object]], without: Sequence[object]
-) -> dict[int, Any]:
+) -> dict[int, object]:
     found: dict[int, object] = {}
     pending, skipped = [root], set(map(id, without))
     while pending:
@@ -146,7 +146,7 @@ def _walk(
     return found
 
 
-def _named(part: object) -> list[Any]:
+def _named(part: object) -> list[object]:
     attributes = attributes_of(part)
     datasets = attributes.get("datasets")
     return [

@@ -71,7 +71,7 @@ def _team(world: object) -> Team:
     return Team.form()
 
 
-def _of_each_share(by_rank: list[list[object]], layout: Layout) -> list[list[Any]]:
+def _of_each_share(by_rank: list[list[object]], layout: Layout) -> list[list[object]]:
     """From the ranks that have this one's part of the model, unless they have returned nothing."""
     place = layout.groups[layout.share].index(layout.rank)
     shares = []
@@ -81,7 +81,9 @@ def _of_each_share(by_rank: list[list[object]], layout: Layout) -> list[list[Any
     return shares
 
 
-def _batches(loader: object, team: Team, layout: Layout) -> Iterator[tuple[Any, tuple[int, bool]]]:
+def _batches(
+    loader: object, team: Team, layout: Layout
+) -> Iterator[tuple[object, tuple[int, bool]]]:
     """This rank's batches, each with its number and whether it counts."""
     seeding.reseed(seeding.derive("predict"))
     if isinstance(loader, list):
@@ -133,7 +135,7 @@ def _check_alike(view: object, team: Team) -> None:
         )
 
 
-def _own_copy(value: object) -> Any:
+def _own_copy(value: object) -> object:
     if isinstance(value, torch.Tensor):
         return whole(value).clone()
     return value.copy() if isinstance(value, np.ndarray) else value
@@ -147,11 +149,11 @@ class _Travelling:
         self._tensor, self._device = tensor.to("cpu", copy=True), tensor.device.type
 
     @classmethod
-    def of(cls, value: Any) -> Any:
+    def of(cls, value: Any) -> object:
         return cls(value) if isinstance(value, torch.Tensor) else value
 
     @classmethod
-    def arrive(cls, value: object) -> Any:
+    def arrive(cls, value: object) -> object:
         return value._tensor.to(value._device) if isinstance(value, cls) else value
 
 
@@ -163,11 +165,11 @@ def _map_leaves(change: Callable[[Any], object], value: object) -> Any:
     return change(value)
 
 
-def _like(sequence: Any, items: list[object]) -> Any:
+def _like(sequence: Any, items: list[object]) -> object:
     return sequence._make(items) if hasattr(sequence, "_make") else type(sequence)(items)
 
 
-def _join(outputs: list[Any]) -> Any:
+def _join(outputs: list[Any]) -> object:
     first = outputs[0]
     if isinstance(first, Mapping):
         return {key: _join([output[key] for output in outputs]) for key in first}

@@ -198,12 +198,12 @@ class Stream:
     def catch_up(self) -> None:
         self.attributes.go_to("now")
 
-    def _taken(self) -> Iterator[tuple[Any, int]]:
+    def _taken(self) -> Iterator[tuple[object, int]]:
         while batch := self._ahead.popleft() if self._ahead else next(self._reads, None):
             yield batch
             del batch
 
-    def _read_alike_if_shared(self) -> Iterator[tuple[Any, int]]:
+    def _read_alike_if_shared(self) -> Iterator[tuple[object, int]]:
         """A stream that shuffles and then takes its share needs the same seeds on all ranks.
 
         One that samples at random needs different ones, and under the same gives equal batches.
@@ -222,7 +222,7 @@ class Stream:
             yield first.pop()
         yield from reads
 
-    def _read(self, offset: int) -> Iterator[tuple[Any, int]]:
+    def _read(self, offset: int) -> Iterator[tuple[object, int]]:
         """The batches after `offset`, each under its own seed and the state that it once had."""
         share, device = 0 if self._alike else self._context.layout.share, self._context.device
         seed = seeding.derive(self._seed, "stream", self._index, self._epoch, share)

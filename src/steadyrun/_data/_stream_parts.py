@@ -33,7 +33,7 @@ def has_distributed_sampler(parts: Parts) -> bool:
     return all(any(isinstance(part, DistributedSampler) for part in one) for one in each)
 
 
-def batches_of(loader: Loader, seed: int, prepare: Callable[[], None] | None) -> Iterator[Any]:
+def batches_of(loader: Loader, seed: int, prepare: Callable[[], None] | None) -> Iterator[object]:
     """Those of a plain loader over a stream. New workers call `prepare`."""
     size, drop_last, dataset = loader.batch_size, loader.drop_last, loader.dataset
     if loader.num_workers or loader.pin_memory or not size or isinstance(dataset, IterDataPipe):
@@ -45,7 +45,7 @@ def batches_of(loader: Loader, seed: int, prepare: Callable[[], None] | None) ->
 
 def _collated(
     samples: Iterator[object], size: int, drop_last: bool, collate: Callable[[list[Any]], object]
-) -> Iterator[Any]:
+) -> Iterator[object]:
     while len(batch := _next_samples(samples, size)) == size:
         yield collate(batch)
         del batch
@@ -53,7 +53,7 @@ def _collated(
         yield collate(batch)
 
 
-def _next_samples(samples: Iterator[object], size: int) -> list[Any]:
+def _next_samples(samples: Iterator[object], size: int) -> list[object]:
     """As torch does it, with `next` alone: a stream's `__iter__` may start it over."""
     return list(map(next, repeat(samples, size)))
 

@@ -52,7 +52,7 @@ def is_other(
     return bool(changed.difference(unsteady, *map(differing, *reads)))
 
 
-def _field(value: object) -> list[Any]:
+def _field(value: object) -> list[object]:
     exact, floats, room, sums = [], [], 0.0, np.zeros(len(_FREQUENCIES))
     for leaf in _leaves(value, _DEPTH):
         if type(leaf) is float:

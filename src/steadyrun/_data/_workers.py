@@ -47,7 +47,7 @@ def rebuilt(loader: Loader, prepare: Callable[[], None] | None = None, **changed
     return DataLoader(loader.dataset, worker_init_fn=init, generator=torch.Generator(), **options)
 
 
-def start(loader: Loader, seed: int) -> Iterator[Any]:
+def start(loader: Loader, seed: int) -> Iterator[object]:
     """An iterator over a `rebuilt` loader, whose workers derive their seeds from `seed`."""
     if loader.generator is not None:
         loader.generator.manual_seed(seed % 2**63)

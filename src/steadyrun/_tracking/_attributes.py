@@ -59,7 +59,7 @@ class Attributes:
         }
         self._secrets = secrets_among(dict(named_values(dicts)))
 
-    def _swap_secrets(self, holder: Any, key: str, value: object, *, hide: bool) -> Any:
+    def _swap_secrets(self, holder: Any, key: str, value: object, *, hide: bool) -> object:
         """Training may have changed another entry of a dict that has one, as of `hparams`."""
         for place, secret in self._secrets.items():
             if place[:2] == (id(holder), key):

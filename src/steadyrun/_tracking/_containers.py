@@ -30,7 +30,7 @@ class ContainerAdapter(Adapter):
     def accepts(cls, obj: object) -> bool:
         return isinstance(obj, _MUTABLE) or is_record(obj)
 
-    def capture(self) -> Any:
+    def capture(self) -> object:
         return self.obj
 
     def is_setting(self, value: object, has_moved: Callable[[], bool]) -> bool:
@@ -91,7 +91,7 @@ class ContainerAdapter(Adapter):
             raise self.misfit(sorted(filter(None, problems)))
 
 
-def refill(stored: Any, pairs: list[tuple[Any, Any]]) -> Any:
+def refill(stored: Any, pairs: list[tuple[Any, Any]]) -> object:
     """`stored`, in which the first of each pair has been poured into the second, if it fits.
 
     Wherever `stored` holds that first object, it then holds the second.
@@ -102,7 +102,7 @@ def refill(stored: Any, pairs: list[tuple[Any, Any]]) -> Any:
             targets.setdefault(id(part), []).append(live)
     done: dict[int, tuple[object, object]] = {}  # with the part, so that its id is not used again
 
-    def visit(part: Any) -> Any:
+    def visit(part: Any) -> object:
         if type(part) in SCALARS:
             return part
         if id(part) in done:

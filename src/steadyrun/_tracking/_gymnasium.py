@@ -51,7 +51,7 @@ class EnvironmentAdapter(Adapter):
         self._classes: dict[str, type] = {}
         self._samplers: dict[Place, str] = {}  # the spaces' generators, as built
 
-    def capture(self) -> Any:
+    def capture(self) -> object:
         return _Capture(self).visit(self.obj, ())
 
     def settings(self) -> Settings:

@@ -38,7 +38,7 @@ class Marked:
         value, copy = self.values[key], self._copies.get(key)
         return value if copy is None or copy.matches(value) else copy.into(value)
 
-    def changes(self, values: StateDict) -> Iterator[tuple[str, Any, bool]]:
+    def changes(self, values: StateDict) -> Iterator[tuple[str, object, bool]]:
         """Those of `values` that are otherwise now, each with whether a checkpoint can hold it."""
         for key, value in values.items():
             if type(value) in SCALARS and value is self.values.get(key, UNSET):

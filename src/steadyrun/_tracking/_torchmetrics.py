@@ -96,7 +96,7 @@ def _keys(metric: torch.nn.Module) -> list[str]:
     return [key for key in keys if hasattr(metric, key)]
 
 
-def _make(metric: torch.nn.Module) -> list[Any]:
+def _make(metric: torch.nn.Module) -> list[object]:
     defaults = vars(metric).get("_defaults", {})
     shapes = {key: list(v.shape) if torch.is_tensor(v) else None for key, v in defaults.items()}
     return [type(metric).__name__, shapes, sorted(name for name, _ in metric.named_children())]

@@ -17,7 +17,7 @@ def is_record(value: object) -> bool:
     return dataclasses.is_dataclass(type(value))
 
 
-def children(value: Any) -> Iterable[tuple[Any, Any]]:
+def children(value: Any) -> Iterable[tuple[object, object]]:
     if isinstance(value, dict):
         return value.items()
     if isinstance(value, (list, tuple, deque)):

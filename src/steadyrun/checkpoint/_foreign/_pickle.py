@@ -60,7 +60,7 @@ def unpickle(
     builders = {**_PLAIN, **builders}
     stack: list[Any] = []
     outer: list[list[object]] = []  # the stacks that each open MARK set aside
-    memo: dict[Any, Any] = {}
+    memo: dict[object, object] = {}
 
     def call(function: Record, args: Any) -> Any:
         build = builders.get(function.name)
