@@ -37,7 +37,7 @@ class Copy:
     def equals(self, other: Copy) -> bool:
         return self is other or self.matches(other._value)
 
-    def into(self, live: Any) -> Any:
+    def into(self, live: object) -> Any:
         """The value, written into `live` where it fits, so that other names for that still hold."""
         return _merged(live, Copy(self._value, is_state=self._is_state)._value)
 

@@ -149,7 +149,7 @@ class _Travelling:
         self._tensor, self._device = tensor.to("cpu", copy=True), tensor.device.type
 
     @classmethod
-    def of(cls, value: Any) -> object:
+    def of(cls, value: object) -> object:
         return cls(value) if isinstance(value, torch.Tensor) else value
 
     @classmethod

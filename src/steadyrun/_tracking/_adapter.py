@@ -166,7 +166,7 @@ class Adapter:
         return into
 
 
-def named_values(value: Any, place: Place = ()) -> Iterator[tuple[Place, object]]:
+def named_values(value: object, place: Place = ()) -> Iterator[tuple[Place, object]]:
     """A list counts as one value, so that none ends up half replaced, unless it holds dicts."""
     holds_dicts = type(value) is list and value and all(isinstance(v, dict) for v in value)
     if isinstance(value, dict) or is_record(value) or holds_dicts:

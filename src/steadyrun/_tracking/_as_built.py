@@ -127,5 +127,5 @@ def _sample(place: Place, weight: torch.Tensor) -> str:
     return fingerprint([place, weight.shape, weight.flatten()[::_STRIDE]])
 
 
-def _copy(value: Any) -> object:
+def _copy(value: object) -> object:
     return value.detach().clone() if torch.is_tensor(value) else copy.deepcopy(value)

@@ -59,7 +59,7 @@ class Attributes:
         }
         self._secrets = secrets_among(dict(named_values(dicts)))
 
-    def _swap_secrets(self, holder: Any, key: str, value: object, *, hide: bool) -> object:
+    def _swap_secrets(self, holder: object, key: str, value: object, *, hide: bool) -> object:
         """Training may have changed another entry of a dict that has one, as of `hparams`."""
         for place, secret in self._secrets.items():
             if place[:2] == (id(holder), key):
@@ -136,14 +136,14 @@ class Attributes:
                 else:
                     _set(holder, key, put_back(live, value) if how == "in place" else value)
 
-    def _entry(self, holder: Any, key: str, value: object) -> tuple[str, object]:
+    def _entry(self, holder: object, key: str, value: object) -> tuple[str, object]:
         if isinstance(value, GENERATORS):
             return "generator", get_state(value)
         if value is self._marked(holder).values.get(key, UNSET):
             return "in place", value
         return "attribute" if key in vars(holder) else "buffer", value
 
-    def _changed(self, path: str, holder: Any) -> StateDict:
+    def _changed(self, path: str, holder: object) -> StateDict:
         marked, changed, unstorable = self._marked(holder), {}, []
         for key, value, is_storable in marked.changes(_values(holder)):
             if isinstance(value, Distribution):  # as a policy keeps its last output
@@ -179,7 +179,7 @@ class Attributes:
             )
 
 
-def _values(holder: Any) -> dict[str, object]:
+def _values(holder: object) -> dict[str, object]:
     if isinstance(holder, Declared):
         return holder.values()
     if isinstance(holder, Optimizer):
@@ -197,7 +197,7 @@ def _values(holder: Any) -> dict[str, object]:
     return values | non_persistent_buffers(holder)
 
 
-def _set(holder: Any, key: str, value: object) -> None:
+def _set(holder: object, key: str, value: object) -> None:
     if isinstance(holder, Module) and key in non_persistent_buffers(holder):
         setattr(holder, key, value)
     else:

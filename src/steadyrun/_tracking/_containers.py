@@ -79,7 +79,7 @@ class ContainerAdapter(Adapter):
                 raise self.misfit([f"{self.name_of(place)} was {then}, and now is {now}"])
         refill(state, [(find(state, place), live) for place, live in in_place.items()])
 
-    def _check_fit(self, outline: Any, built: dict[Place, object]) -> None:
+    def _check_fit(self, outline: object, built: dict[Place, object]) -> None:
         problems = [
             mismatch((self.name, *place), like, live)
             for place, live in built.items()
@@ -91,7 +91,7 @@ class ContainerAdapter(Adapter):
             raise self.misfit(sorted(filter(None, problems)))
 
 
-def refill(stored: Any, pairs: list[tuple[Any, Any]]) -> object:
+def refill(stored: object, pairs: list[tuple[Any, Any]]) -> object:
     """`stored`, in which the first of each pair has been poured into the second, if it fits.
 
     Wherever `stored` holds that first object, it then holds the second.
@@ -148,11 +148,11 @@ def _fits(live: Any, stored: Any) -> bool:
     return not is_array or (live.shape, live.dtype) == (stored.shape, stored.dtype)
 
 
-def _family(value: Any) -> str:
+def _family(value: object) -> str:
     return next((kind for kind in _MUTABLE if isinstance(value, kind)), type(value)).__name__
 
 
-def _mutables(value: Any, place: Place) -> Iterator[tuple[Place, object]]:
+def _mutables(value: object, place: Place) -> Iterator[tuple[Place, object]]:
     if ContainerAdapter.accepts(value):
         yield place, value
     if not isinstance(value, deque):  # its items move along

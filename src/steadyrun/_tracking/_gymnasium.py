@@ -133,7 +133,7 @@ class _Capture:
             raise self._refusal(place, kind)
         return value
 
-    def _object(self, value: Any, place: Place) -> dict[str, Any]:
+    def _object(self, value: object, place: Place) -> dict[str, Any]:
         if isinstance(value, sys.modules["gymnasium"].vector.AsyncVectorEnv):
             raise StateError(
                 f"run.track({self._adapter.name}=...) cannot reach environments in other "
@@ -169,7 +169,7 @@ class _Restore:
         self._made: dict[Place, object] = {}
         self._filled: dict[int, object] = {}  # what was one object as built may be two by now
 
-    def visit(self, live: Any, node: object, place: Place) -> Any:
+    def visit(self, live: object, node: object, place: Place) -> Any:
         if isinstance(node, dict) and _SAME_AS in node:
             return self._made[node[_SAME_AS]]
         if isinstance(node, dict) and _CODE in node:
@@ -215,7 +215,7 @@ class _Restore:
             return None
         return kind() if kind is SimpleNamespace else object.__new__(kind)
 
-    def _misfit(self, place: Place, what: str, live: Any) -> Exception:
+    def _misfit(self, place: Place, what: str, live: object) -> Exception:
         name = self._adapter.name_of(place)
         return self._adapter.misfit([f"{name} was {what}, and now is a {type(live).__name__}"])
 
@@ -235,7 +235,7 @@ _GENERATORS |= {
 }
 
 
-def _generator_name(generator: Any) -> str:
+def _generator_name(generator: object) -> str:
     kind = type(getattr(generator, "bit_generator", generator))
     return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
 
@@ -258,7 +258,7 @@ def _is_pure_python(kind: type) -> bool:
     return is_open and not has_hidden and bool(kind.__dictoffset__)
 
 
-def _attributes(value: Any) -> dict[str, object]:
+def _attributes(value: object) -> dict[str, object]:
     library = sys.modules["gymnasium"]
     found = {key: item for key, item in sorted(vars(value).items()) if key not in _NO_STATE}
     if isinstance(value, library.Space):  # its bounds never change, and can be large

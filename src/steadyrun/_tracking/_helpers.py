@@ -95,7 +95,7 @@ def helpers(
     found: dict[str, Any] = {}
     seen = set(map(id, holders.values()))
 
-    def visit(path: str, value: Any, depth: int) -> None:
+    def visit(path: str, value: object, depth: int) -> None:
         if type(value) in SCALARS or id(value) in seen or depth > _DEEPEST:
             return
         seen.add(id(value))
@@ -135,7 +135,7 @@ def is_the_scripts(module: str) -> bool:
     return not file.startswith(tuple(folder + os.sep for folder in libraries))
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
+def _tensors(value: object) -> Iterator[torch.Tensor]:
     if torch.is_tensor(value):
         yield value
     for _, item in children(value):

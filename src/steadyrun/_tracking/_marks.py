@@ -70,7 +70,7 @@ def _mark(value: Any, opaque: list[object], depth: int = 0) -> object:
     return id(value)
 
 
-def put_back(live: Any, value: object) -> Any:
+def put_back(live: object, value: object) -> Any:
     if not (torch.is_tensor(live) and torch.is_tensor(value)):
         return refill(value, [(value, live)])
     if (live.shape, live.dtype) == (value.shape, value.dtype) and 0 not in live.stride():

@@ -256,7 +256,7 @@ class OptimizerAdapter(Adapter):
         loaded[:] = groups
 
 
-def hyperparameters(value: Any, place: Place) -> Iterator[tuple[Place, object]]:
+def hyperparameters(value: object, place: Place) -> Iterator[tuple[Place, object]]:
     """An optimizer's or a scheduler's, whose lists have an entry for each group."""
     if isinstance(value, np.generic) or (torch.is_tensor(value) and value.numel() == 1):
         value = value.item()
@@ -287,5 +287,5 @@ def _strides(parameter: torch.Tensor) -> list[int] | None:
     return None if is_usual else list(parameter.stride())
 
 
-def _are_alike(a: Any, b: object) -> bool:
+def _are_alike(a: object, b: object) -> bool:
     return torch.is_tensor(a) and torch.is_tensor(b) and not mismatch((), a, b)

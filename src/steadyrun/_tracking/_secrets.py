@@ -30,7 +30,7 @@ def secrets_among(values: Settings) -> Settings:
 
 
 @contextmanager
-def hidden_in(state: Any, secrets: Settings) -> Iterator[None]:
+def hidden_in(state: object, secrets: Settings) -> Iterator[None]:
     """In place and for a moment, since a copy would lose what the state shares with others."""
     with ExitStack() as undo:
         for place, value in secrets.items():
@@ -44,7 +44,7 @@ def hidden_in(state: Any, secrets: Settings) -> Iterator[None]:
         yield
 
 
-def replaced(tree: Any, place: Place, old: object, new: object) -> Any:
+def replaced(tree: object, place: Place, old: object, new: object) -> Any:
     """`tree`, or if it has `old` at that place, a shallow copy of it with `new` there."""
     if not _holds(tree, place, old):
         return tree
@@ -54,5 +54,5 @@ def replaced(tree: Any, place: Place, old: object, new: object) -> Any:
     return tree
 
 
-def _holds(tree: Any, place: Place, value: object) -> bool:
+def _holds(tree: object, place: Place, value: object) -> bool:
     return type(live := find(tree, place)) is type(value) and is_plain(live) and live == value

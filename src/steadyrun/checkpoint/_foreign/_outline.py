@@ -24,7 +24,7 @@ class Stored:
     read: Callable[[], torch.Tensor]
 
 
-def is_tensor(node: Any) -> bool:
+def is_tensor(node: object) -> bool:
     return isinstance(node, Stored) or (isinstance(node, Record) and node.name.endswith(TENSOR))
 
 
