@@ -13,6 +13,7 @@ from steadyrun._changes import Change
 from steadyrun._data import has_state
 from steadyrun._format import Place
 from steadyrun._lazy import loaded_types
+from steadyrun._nested import StateDict
 from steadyrun._tensors import is_sharded
 from steadyrun._tracking._stored import Stored
 from steadyrun._tracking._trees import children, find, is_record, shaped_for
@@ -104,7 +105,7 @@ class Adapter:
     def notes(self) -> Any:
         """What a resume needs beside the state. Each rank stores its own."""
 
-    def moved_attributes(self, notes: Any) -> set[str]:
+    def moved_attributes(self, notes: StateDict) -> set[str]:
         """The names of those that its `notes` hold only because they are no longer as built."""
         return set()
 

@@ -105,7 +105,7 @@ class CompanionAdapter(Adapter):
                 changed[key] = value
         return {"attributes": changed, "generators": generators, "own": self.obj.notes()}
 
-    def moved_attributes(self, notes: Any) -> set[str]:
+    def moved_attributes(self, notes: StateDict) -> set[str]:
         return set(notes["attributes"])
 
     def restore(self, stored: Stored) -> None:

@@ -98,7 +98,7 @@ class ModuleAdapter(Adapter):
     def parameters(self) -> dict[str, torch.nn.Parameter]:
         return self._contents().parameters if self._held is not None else _parameters(self.obj)
 
-    def moved_attributes(self, notes: Any) -> set[str]:
+    def moved_attributes(self, notes: StateDict) -> set[str]:
         return Attributes.names_in(notes["attributes"])
 
     def check(self, stored: Stored) -> list[Change]:

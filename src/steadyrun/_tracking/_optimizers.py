@@ -98,7 +98,7 @@ class OptimizerAdapter(Adapter):
             "attributes": self._attributes.capture(),
         }
 
-    def moved_attributes(self, notes: Any) -> set[str]:
+    def moved_attributes(self, notes: StateDict) -> set[str]:
         return Attributes.names_in(notes["attributes"])
 
     def check(self, stored: Stored) -> list[Change]:
