@@ -224,6 +224,9 @@ def test_what_would_depend_on_the_count_is_refused_on_one_process_too(tmp_path):
     refused(tmp_path / "c", "changed inside the loop", model, partial(usual, inside=opt.step))
     draw = partial(usual, inside=lambda: torch.rand(1, generator=generator))
     refused(tmp_path / "d", "draws from noise", model, draw, noise=generator)
+    seen = []
+    count = partial(usual, inside=lambda: seen.append(1))
+    refused(tmp_path / "l", "each rank changes seen", model, count, seen=seen)
     refused(tmp_path / "e", "left early", model, lambda *args: next(sr.accumulate(*args)))
     refused(tmp_path / "f", "trained without it", model, lambda *_: nn.init.ones_(model.bias))
     refused(tmp_path / "g", "got 1 batches", model, lambda batches, _: sr.accumulate(batches[:1]))

@@ -257,6 +257,15 @@ def test_a_step_that_replaces_the_optimizer_is_refused_and_not_stored(hook):
     assert len(list(Path("run").glob("checkpoints/*"))) == (hook == "on_train_epoch_end")
 
 
+def test_spike_detection_keeps_its_running_mean(tmp_path):
+    def job(run):
+        spikes = callbacks.SpikeDetection(window=3, atol=1e9)
+        seen = fitting(extras=lambda: [spikes], max_steps=4)(run)
+        return seen | {"mean": spikes.running_mean.compute().item()}
+
+    assert_resumes(job, tmp_path, [3])
+
+
 def test_float16_with_a_scaler_that_overflows_and_grows(tmp_path):
     def job(run):
         scaler = torch.amp.GradScaler("cpu", 2.0**18, growth_interval=2)

@@ -140,6 +140,16 @@ def test_float16_with_a_scaler_that_overflows_and_grows(tmp_path):
     assert_resumes(job, tmp_path, [2, 7])
 
 
+def test_a_step_that_replaces_the_scheduler_is_refused_and_not_stored():
+    def replace():
+        trainer.lr_scheduler = torch.optim.lr_scheduler.StepLR(trainer.optimizer, 1)
+
+    trainer = trainer_for(callbacks=[Crash("on_step_end", 2, replace)])
+    with pytest.raises(UsageError, match="replaced the trainer's sched"):
+        sr.transformers.train(sr.Run("run", save_every=1), trainer)
+    assert sr.checkpoint.find("run").name == "step-00000001"
+
+
 def test_a_signal_saves_and_stops():
     crash = Crash("on_step_begin", 2, lambda: signal.raise_signal(signal.SIGTERM))
     with pytest.raises(sr.Stopped):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,6 +21,7 @@ class Trained:
     modules: list[nn.Module] = field(default_factory=list)
     tensors: list[torch.Tensor] = field(default_factory=list)  # such as those of the optimizers
     others: dict[str, Any] = field(default_factory=dict)  # all tracked objects, by name
+    capture: Callable[[str], Any] = lambda name: None  # the state of one of them
 
 
 class Models:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -12,13 +12,17 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from steadyrun import _torch_private
-from steadyrun._data import GENERATORS, get_state
+from steadyrun._data import GENERATORS
 from steadyrun._microbatches._models import Models, Trained
 from steadyrun._tensors import fingerprint, is_lazy, is_sharded
 from steadyrun.dist import Team
 from steadyrun.errors import UsageError
+
+# Weights and buffers are watched as such, and the data belongs to the feed.
+_SEEN_ELSEWHERE = nn.Module, Optimizer, DataLoader, Dataset, Sampler
 
 
 def _refusal(cause: str, repair: str) -> UsageError:
@@ -120,31 +124,43 @@ def _stepped(
 class Watch:
     """Sees that a micro-batch leaves nothing behind that the next on its rank would find."""
 
-    def __init__(self, models: Models, tracked: Mapping[str, Any]) -> None:
-        self._models = models
-        self._generators = {n: one for n, one in tracked.items() if isinstance(one, GENERATORS)}
+    def __init__(self, models: Models, trained: Trained, *, is_thorough: bool) -> None:
+        """Of the tracked objects, only generators are cheap enough to look at in every pass."""
+        self._models, self._trained = models, trained
+        self._names = [
+            name
+            for name, one in trained.others.items()
+            if isinstance(one, GENERATORS) or (is_thorough and not isinstance(one, _SEEN_ELSEWHERE))
+        ]
         self._gathers = 0  # FSDP2's own collectives
 
     @contextmanager
     def one_pass(self) -> Iterator[None]:
-        versions, states, collectives = self._look()
+        states = self._states()
+        before = self._counts()
         with ExitStack() as counting:
             for group in self._models.fsdp:
                 vars(group)["unshard"] = partial(self._counted, group.unshard)
                 counting.callback(vars(group).pop, "unshard")
             yield
-        now = self._look()
-        if now[0] != versions:
+        versions, collectives = self._counts()
+        now = self._states()
+        if versions != before[0]:
             raise _refusal(
                 "a parameter was changed inside the loop over sr.accumulate",
-                "Step the optimizer after that loop, and leave out an embedding's max_norm",
+                "Step the optimizer after that loop",
             )
-        if drawn := [name for name in states if states[name] != now[1][name]]:
+        for name in (name for name in states if states[name] != now[name]):
+            if isinstance(self._trained.others[name], GENERATORS):
+                raise _refusal(
+                    f"each rank draws from {name} for its own micro-batches",
+                    "Inside the loop over sr.accumulate, draw from the global generators",
+                )
             raise _refusal(
-                f"each rank draws from {drawn[0]} for its own micro-batches",
-                "Inside the loop over sr.accumulate, draw from the global generators",
+                f"each rank changes {name} inside the loop over sr.accumulate, for its own batches",
+                "Change it after that loop, and gather what comes from a batch with run.log",
             )
-        if now[2] != collectives:
+        if collectives != before[1]:
             raise _refusal(
                 "the ranks exchanged values inside the loop over sr.accumulate",
                 "Compute each micro-batch's loss from that batch alone",
@@ -160,10 +176,11 @@ class Watch:
         gather(*args, **kwargs)
         self._gathers += _collectives() - before
 
-    def _look(self) -> tuple[list[int], dict[str, str], int]:
-        states = {name: fingerprint(get_state(one)) for name, one in self._generators.items()}
-        versions = _torch_private.versions(self._models.parameters)
-        return versions, states, _collectives() - self._gathers
+    def _states(self) -> dict[str, str]:
+        return {name: fingerprint(self._trained.capture(name)) for name in self._names}
+
+    def _counts(self) -> tuple[list[int], int]:
+        return _torch_private.versions(self._models.parameters), _collectives() - self._gathers
 
 
 def _collectives() -> int:

@@ -39,13 +39,15 @@ class MicroStep:
         seed: int,
         count: int,
         fail: Callable[[BaseException], None],
+        *,
+        is_first: bool,
     ) -> None:
         """`count` is over all ranks. After `fail`, the run must save nothing more."""
         self._trained, self._team, self._device = trained, team, device
         self._seed, self._count, self._fail = seed, count, fail
         self._models = Models(trained.modules, trained.tensors)
         self._versions = _torch_private.versions(self._models.parameters)
-        self._loops = 0
+        self._loops, self._is_first = 0, is_first
         self.is_inside = False  # the loop over `sr.accumulate`
         self.is_filler = False  # this rank only keeps the others company, and nothing counts
         self.when_summed: Callable[[], None] | None = None  # for whoever watches the gradients
@@ -112,7 +114,6 @@ class MicroStep:
     ) -> Iterator[tuple[Any, float]]:
         team, changes = self._team, Changes()
         total, buffers = OrderedSum(models, team.size), Buffers(models.layers)
-        watch = Watch(models, self._trained.others)
         self.is_inside = True
         try:
             with models.without_sync():
@@ -121,7 +122,8 @@ class MicroStep:
                     self.is_filler = number >= self._count
                     if pairs:
                         seeding.reseed(seeding.derive(seed, number), self._device)
-                        with watch.one_pass():
+                        is_first = self._is_first and not first
+                        with Watch(models, self._trained, is_thorough=is_first).one_pass():
                             yield pairs.pop(0)
                         changes = buffers.changes() if number == 0 else changes
                         buffers.put_back()

@@ -74,14 +74,26 @@ class Microbatches:
         held = (v for one in objects.values() for v in _values(one) if torch.is_tensor(v))
         tensors = [*self._registry.optimized(), *(v for v in held if v.requires_grad and v.is_leaf)]
         modules = [*self._registry.modules(), *(wrapper.ddp for wrapper in loop.wrappers)]
-        return Trained(modules, tensors, objects)
+        return Trained(modules, tensors, objects, self._capture)
+
+    def _capture(self, name: str) -> Any:
+        with self._registry.captured([name]) as states:
+            return states[name]
 
     def begin_step(self, loop: Loop, step: Step) -> None:
         if step.epoch_start or self.step is None:
             self._trained = self._find(loop)
         self.pause()
         seed = seeding.derive(loop.seed, "micro-batch", loop.step)
-        self.step = MicroStep(self._trained, self._team, self._device, seed, step.size, self._fail)
+        self.step = MicroStep(
+            self._trained,
+            self._team,
+            self._device,
+            seed,
+            step.size,
+            self._fail,
+            is_first=self.step is None,
+        )
 
     def counts(self, values: Mapping[str, Any]) -> bool:
         """Whether what the script logs now is to be recorded."""

@@ -6,12 +6,15 @@ fetch to the next, so validation and hooks belong to it, and a checkpoint never 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
+
+from torch.optim.swa_utils import SWALR
 
 from steadyrun._data import Step
 from steadyrun._run import Run
 from steadyrun._session import Data, Plan, Session
+from steadyrun.errors import UsageError
 
 
 def require_a_run(run: object, call: str) -> None:
@@ -30,13 +33,18 @@ class Driver:
         self,
         session: Session,
         objects: Mapping[str, Any],
+        optimization: Callable[[], dict[str, object]],
         *,
         max_epochs: int | None,
         max_steps: int | None,
         total: int | None,
         has_bar: bool,
     ) -> None:
-        """Restore `objects`. Raising a limit reopens a finished run; `total` is only shown."""
+        """Restore `objects`. Raising a limit reopens a finished run; `total` is only shown.
+
+        `optimization` gives the optimizers and schedulers that the trainer has at the moment.
+        """
+        self._optimization, self._began_with = optimization, optimization()
         session.track(objects)
         limits = {"epochs": max_epochs, "steps": max_steps}
         self._session = session
@@ -72,6 +80,7 @@ class Driver:
 
     def next_step(self) -> Step | None:
         """End the step, which may save or stop, and begin the next. None ends the epoch."""
+        self._refuse_a_replacement()
         self._session.end_step(self.loop)
         if not self.loop.in_epoch:
             raise RolledBack
@@ -79,6 +88,7 @@ class Driver:
 
     def end_epoch(self, *, is_last: bool, has_more_data: bool) -> None:
         """After all of the trainer's work on it."""
+        self._refuse_a_replacement()
         session, step = self._session, self.loop.current
         keep_place = is_last and has_more_data and step is not None and not step.epoch_end
         if step is not None:
@@ -88,6 +98,19 @@ class Driver:
         session.end_epoch(self.loop, keep_place=keep_place)
         if self.loop.step < last:
             raise RolledBack
+
+    def _refuse_a_replacement(self) -> None:
+        """Before a step is closed, so that no checkpoint is of a trainer that has moved on."""
+        then, now = self._began_with, self._optimization()
+        if now == then:
+            return
+        changed = (name for name in then | now if then.get(name) is not now.get(name))
+        # StochasticWeightAveraging may bring in its scheduler, since that is restored with it.
+        if replaced := [name for name in changed if not isinstance(now.get(name), SWALR)]:
+            raise UsageError(
+                f"A hook has replaced the trainer's {' and '.join(replaced)}, which a resume would "
+                "not build. Train each stage with a call and a trainer of its own, in the same Run."
+            )
 
     def leave(self) -> None:
         self._session.leave_loop(self.loop)

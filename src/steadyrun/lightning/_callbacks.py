@@ -19,6 +19,8 @@ def companion_of(holder: Any, inside: Internals) -> Companion | None:
     pl, known = inside.pl, inside.pl.callbacks
     if isinstance(holder, known.ModelCheckpoint):
         return Checkpointer(holder)
+    if isinstance(holder, known.SpikeDetection):  # its load_state_dict() raises
+        return Companion(holder)
     if isinstance(holder, known.Timer):
         return Clock(holder, only=())
     if isinstance(holder, getattr(known, "WeightAveraging", ())):

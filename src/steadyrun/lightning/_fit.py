@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from steadyrun._data import Step
@@ -20,7 +21,7 @@ from steadyrun.lightning import _refusals
 from steadyrun.lightning._batches import Fetcher, Unread
 from steadyrun.lightning._files import LostWork, keep_from_real_files
 from steadyrun.lightning._private import Internals
-from steadyrun.lightning._state import Progress, objects_of
+from steadyrun.lightning._state import Progress, objects_of, optimization_of
 
 if TYPE_CHECKING:
     import lightning.pytorch
@@ -128,13 +129,18 @@ class _Bridge:
         inside.load_validation_data()  # later, its random draws would fall into another step
         run_hooks()
         progress = self._progress = Progress(inside)
-        self._optimization = _refusals.Optimization(trainer)
         epochs, steps = (None if n == -1 else n for n in (trainer.max_epochs, trainer.max_steps))
         objects, total = objects_of(inside, progress), _batches_in_all(trainer)
         self.is_training = True
         has_bar = trainer.progress_bar_callback is not None
         self._driver = Driver(
-            self.session, objects, max_epochs=epochs, max_steps=steps, total=total, has_bar=has_bar
+            self.session,
+            objects,
+            partial(optimization_of, trainer),
+            max_epochs=epochs,
+            max_steps=steps,
+            total=total,
+            has_bar=has_bar,
         )
         self._lost_work = LostWork(inside, self.session, self._patches)
         self._take_up()
@@ -164,7 +170,6 @@ class _Bridge:
 
     def _next_step(self, data: Data, cap: int | None) -> Step | None:
         driver = self._driver
-        self._optimization.refuse_a_replacement()
         if not driver.loop.has_pass:
             driver.enter_pass(data, cap)
             self._go_on(has_begun=True)
@@ -205,7 +210,6 @@ class _Bridge:
         inside, driver = self._inside, self._driver
         if driver.loop.in_epoch:
             run_hooks()
-            self._optimization.refuse_a_replacement()
             is_last = self._progress.has_ended = inside.is_done
             with suppress(RolledBack):
                 return driver.end_epoch(is_last=is_last, has_more_data=not inside.is_last_batch)

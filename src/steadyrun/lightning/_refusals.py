@@ -5,12 +5,9 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from torch.optim.swa_utils import SWALR
-
 from steadyrun._session import Session
 from steadyrun.errors import UsageError
 from steadyrun.lightning._private import Internals
-from steadyrun.lightning._state import optimization_of
 
 
 def refuse_the_trainer(inside: Internals, session: Session | None, ckpt_path: object) -> None:
@@ -76,22 +73,4 @@ def refuse_the_module(inside: Internals, module: Any) -> None:
             raise UsageError(
                 f"{name} rebuilds layers during training, which a resume would not repeat. Prune "
                 "between two calls of sr.lightning.fit, in the same Run."
-            )
-
-
-class Optimization:
-    """The optimizers and schedulers that training began with."""
-
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self._then = trainer, optimization_of(trainer)
-
-    def refuse_a_replacement(self) -> None:
-        """Before each step is closed, so that no checkpoint is of a trainer that has moved on."""
-        then, now = self._then, optimization_of(self._trainer)
-        changed = (name for name in then | now if then.get(name) is not now.get(name))
-        # StochasticWeightAveraging may bring in its scheduler, since that is restored with it.
-        if replaced := [name for name in changed if not isinstance(now.get(name), SWALR)]:
-            raise UsageError(
-                f"A hook has replaced the trainer's {' and '.join(replaced)}, which a resume would "
-                "not build. Call sr.lightning.fit once for each stage of training, in the same Run."
             )

@@ -41,8 +41,7 @@ def objects_of(trainer: Any, progress: Progress) -> dict[str, Any]:
     }
     objects = {
         "model": trainable(model) if hasattr(model, "peft_config") else model,
-        "opt": trainer.optimizer,
-        "sched": trainer.lr_scheduler,
+        **optimization_of(trainer),
         "trainer": Settings(settings),
         "validation": Generators(trainer.eval_dataset, trainer.data_collator),
     }
@@ -60,6 +59,10 @@ def objects_of(trainer: Any, progress: Progress) -> dict[str, Any]:
                 trainable(part) if isinstance(part, torch.nn.Module) else part
             )
     return objects
+
+
+def optimization_of(trainer: Any) -> dict[str, Any]:
+    return {"opt": trainer.optimizer, "sched": trainer.lr_scheduler}
 
 
 class Progress(Companion):

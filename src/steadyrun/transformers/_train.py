@@ -24,7 +24,7 @@ from steadyrun._trainers import Driver, Patches, RolledBack, require_a_run
 from steadyrun.errors import CheckpointError
 from steadyrun.transformers import _private
 from steadyrun.transformers._refusals import refuse_the_trainer
-from steadyrun.transformers._state import Progress, objects_of
+from steadyrun.transformers._state import Progress, objects_of, optimization_of
 
 Method = Callable[..., Any]
 _EVENTS = (
@@ -136,6 +136,7 @@ class _Bridge:
         self._driver = Driver(
             self._session,
             objects,
+            partial(optimization_of, self._trainer),
             max_epochs=None,
             max_steps=steps,
             total=steps,
