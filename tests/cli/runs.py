@@ -56,6 +56,13 @@ def edit_record(folder, attempt=(), **fields):
     (folder / "run.json").write_text(json.dumps(record))
 
 
+def damage(folder, numbers):
+    """Spoils these lines of the run's metrics."""
+    lines = (folder / "metrics.jsonl").read_text().splitlines()
+    kept = ("spoilt" if number in numbers else line for number, line in enumerate(lines))
+    (folder / "metrics.jsonl").write_text("".join(f"{line}\n" for line in kept))
+
+
 def snapshot(root):
     return {
         path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes())

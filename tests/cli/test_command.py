@@ -11,7 +11,7 @@ import pytest
 from steadyrun.cli._app import _COMMANDS
 from tests.cli.runs import snapshot
 
-HEAVY = {"torch", "omegaconf", "tensorboard", "fsspec", "matplotlib", "plotly", "numpy"}
+HEAVY = {"torch", "omegaconf", "tensorboard", "fsspec", "matplotlib", "numpy"}
 LIST_MODULES = """
 import json, sys
 import steadyrun
@@ -47,7 +47,7 @@ def test_reading_needs_no_torch_and_changes_nothing(grid, tmp_path):
         ["plot", run, "-o", tmp_path / "a.svg"],
         ["report", grid, "-o", tmp_path / "a.html"],
     ]
-    assert heavy_modules(["show", run], *pictures) == {"numpy", "matplotlib", "plotly"}
+    assert heavy_modules(["show", run], *pictures) == {"numpy", "matplotlib"}
     assert snapshot(grid) == before
 
 

@@ -129,16 +129,14 @@ def test_wrong_calls_write_nothing(cli, grid, tmp_path, flags, message):
     assert result.status == 2 and message in result.err and not list(tmp_path.iterdir())
 
 
-def test_missing_extras_say_what_to_install(cli, grid, monkeypatch):
+def test_a_missing_extra_says_what_to_install(cli, grid, monkeypatch):
     monkeypatch.delitem(sys.modules, _figures.__name__)
     for name, value in list(vars(steadyrun._report).items()):
         if getattr(value, "__module__", None) == _figures.__name__ or value is _figures:
             monkeypatch.delattr(steadyrun._report, name)
-    for module in ("matplotlib", "plotly.offline"):
-        monkeypatch.setitem(sys.modules, module, None)
-    for command, package in (("plot", "matplotlib"), ("report", "plotly")):
-        result = cli(command, grid)
-        assert result.status == 1 and f"pip install {package}" in result.err
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    result = cli("plot", grid)
+    assert result.status == 1 and "pip install matplotlib" in result.err
 
 
 @pytest.mark.parametrize("value", [1, 3e-4, -0.7])

@@ -1,11 +1,13 @@
 import io
+import shutil
+from pathlib import Path
 
 import pandas
 import pytest
 
 import steadyrun as sr
 from steadyrun._sweep._state import CLAIM
-from tests.cli.runs import train
+from tests.cli.runs import damage, train
 
 
 def test_it_agrees_with_pandas(cli, grid):
@@ -74,6 +76,20 @@ def test_a_run_without_the_metric_is_marked(cli, tmp_path):
     train(tmp_path / "b", seed=1)
     [group] = cli("summary", "-m", "test_acc", "--json").json
     assert [run["left_out"] for run in group["runs"]] == [None, "no value"]
+
+
+@pytest.mark.parametrize("at", ["last", "best"])
+@pytest.mark.parametrize("lines", [[0], [5], range(10)])
+def test_a_run_with_damaged_metrics_is_left_out_of_its_own_setting(cli, grid, at, lines):
+    shutil.copytree(grid / "lr=0.01", "runs")
+    damage(Path("runs/w8-s1"), lines)
+    result = cli("summary", "runs", "--at", at, "--json")
+    assert [(group["settings"], group["count"]) for group in result.json] == [
+        ({"width": 8}, 2),
+        ({"width": 16}, 3),
+    ]
+    assert [run["left_out"] for run in result.json[0]["runs"]] == [None, "damaged", None]
+    assert "w8-s1/metrics.jsonl is damaged" in result.err
 
 
 def test_a_sweep_point_that_failed_before_its_run_is_named(cli, tmp_path):

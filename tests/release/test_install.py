@@ -128,7 +128,6 @@ def test_check_needs_no_extra(from_wheel):
     ("extra", "package", "words"),
     [
         ("plot", "matplotlib", ["plot", STORED_RUN]),
-        ("report", "plotly", ["report", STORED_RUN]),
         ("s3", "s3fs", ["pull", "s3://bucket/run", "copy"]),
     ],
 )
@@ -136,6 +135,10 @@ def test_a_command_names_its_missing_extra(from_wheel, extra, package, words):
     nowhere = {"AWS_ENDPOINT_URL": "http://127.0.0.1:9", "AWS_EC2_METADATA_DISABLED": "true"}
     said = " ".join(from_wheel.call(from_wheel.command, *words, expect=1, **nowhere).stderr.split())
     assert f"pip install {package}" in said and f"[{extra}]" in said and "Traceback" not in said
+
+
+def test_the_report_needs_no_extra(from_wheel):
+    assert "Wrote report.html" in from_wheel.call(from_wheel.command, "report", STORED_RUN).stdout
 
 
 def test_a_run_names_its_missing_extra(from_wheel):

@@ -202,7 +202,7 @@ import sys, steadyrun as sr
 with sr.Run("run") as run:
     for step in run.steps(steps=1):
         run.log(loss=step)
-print(*sorted({"fsspec", "matplotlib", "plotly", "tensorboard", "torch"} & set(sys.modules)))
+print(*sorted({"fsspec", "matplotlib", "tensorboard", "torch"} & set(sys.modules)))
 """
 
 

@@ -32,3 +32,13 @@ def chromium(*flags):
             options.add_argument(flag)
         with webdriver.Chrome(options, webdriver.ChromeService(program("chromedriver"))) as browser:
             yield browser
+
+
+def wait_for_charts(browser):
+    """Until the report has drawn every chart, and the screen shows them."""
+    browser.execute_async_script("""
+        const done = arguments[0];
+        const look = () => charts.some((chart) => chart.isStale && !chart.figure.hidden)
+            ? setTimeout(look, 25) : requestAnimationFrame(() => setTimeout(done));
+        requestAnimationFrame(() => setTimeout(look));
+    """)

@@ -7,16 +7,14 @@ import math
 from array import array
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from datetime import datetime
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from steadyrun._format import METRICS
 from steadyrun._report._formats import LIMIT
 from steadyrun._report._summary import Summary
-from steadyrun.errors import FolderError
-from steadyrun.metrics import rows
 
 Floats = NDArray[np.float64]
 
@@ -35,14 +33,11 @@ class Band(NamedTuple):
 def read_curves(run: Summary, keys: Collection[str] | None = None) -> dict[str, Curve]:
     """Each metric, at 16 bytes a value. Damage ends the curves, and becomes the run's `problem`."""
     pairs: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
-    try:
-        for row in rows(run.dir / METRICS):
-            step = row.pop("step")
-            for key, value in row.items():
-                if keys is None or key in keys:
-                    pairs[key].extend((_float(step), _float(value)))
-    except (FolderError, OSError) as error:
-        run.problem = run.problem or str(error)
+    for row in run.history():
+        step = row.pop("step")
+        for key, value in row.items():
+            if keys is None or key in keys:
+                pairs[key].extend((_float(step), _float(value)))
     return {key: Curve(*np.frombuffer(flat).reshape(-1, 2).T) for key, flat in pairs.items()}
 
 
@@ -51,10 +46,25 @@ def _float(value: float) -> float:
 
 
 def resumes(run: Summary) -> list[int]:
-    """The steps from which an attempt went on. Rerunning a finished run is no resume."""
-    starts = {a.get("from_step") for a in run.attempts}
+    """The steps from which an attempt went on, less those that a rollback has since undone.
+
+    Rerunning a finished run is no resume.
+    """
     ends = run.step if run.status == "finished" else None
-    return sorted(start for start in starts if start and start != ends)
+    starts = set()
+    for attempt in run.attempts:
+        start, began = attempt.get("from_step"), _seconds(attempt.get("started", ""))
+        later = (back for back in run.rollbacks if _seconds(back["time"]) > began)
+        if start and start != ends and all(start <= back["to_step"] for back in later):
+            starts.add(start)
+    return sorted(starts)
+
+
+def _seconds(stamp: str) -> float:
+    try:
+        return datetime.fromisoformat(stamp).timestamp()
+    except (ValueError, OverflowError):
+        return math.nan
 
 
 def strides(curves: dict[str, Curve]) -> dict[str, float]:
@@ -86,6 +96,15 @@ def _average(curve: Curve, weight: float) -> Curve:
 def thinned(curve: Curve, points: int) -> Curve:
     kept = _extremes(curve.values, points)
     return Curve(curve.steps[kept], curve.values[kept])
+
+
+def stretch_means(curve: Curve, width: int) -> Curve:
+    """The mean of the finite values among each `width`, at the last of their steps."""
+    starts, finite = np.arange(0, len(curve.steps), width), np.isfinite(curve.values)
+    with np.errstate(invalid="ignore", over="ignore"):
+        sums = np.add.reduceat(np.where(finite, curve.values, 0), starts)
+        means = sums / np.add.reduceat(finite, starts, dtype=int)
+    return Curve(curve.steps[np.minimum(starts + width, len(curve.steps)) - 1], means)
 
 
 def _extremes(values: Floats, points: int) -> NDArray[np.intp]:

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from steadyrun._changes import UNSET
-from steadyrun._format import METRICS
 from steadyrun._report import _formats, _keys, _select
 from steadyrun._report._select import differing_settings
 from steadyrun._report._summary import DAMAGED, SEED, Summary
 from steadyrun.config import mixed_order
-from steadyrun.errors import FolderError
-from steadyrun.metrics import rows
 
 
 class Measure(NamedTuple):
@@ -39,7 +35,7 @@ class Point(NamedTuple):
 @dataclass
 class Group:
     settings: dict[str, Any]
-    points: list[Point] = field(default_factory=list)
+    points: list[Point]
 
     @property
     def counted(self) -> list[Point]:
@@ -71,6 +67,12 @@ def own_metric(runs: Sequence[Summary]) -> str | None:
     return keys.pop() if len(keys) == 1 else None
 
 
+def own_mode(runs: Sequence[Summary], key: str) -> str | None:
+    """Whether `Run(best=...)` wants the metric high or low, if the runs agree."""
+    modes = {run.best["mode"] for run in runs if run.best and run.best["key"] == key}
+    return modes.pop() if len(modes) == 1 else None
+
+
 def measure_runs(runs: Sequence[Summary], metric: str | None, at: str) -> Measure:
     """`metric` is `KEY`, `min:KEY` or `max:KEY`. What it leaves open, `Run(best=...)` settles."""
     if at not in ("last", "best"):
@@ -78,14 +80,11 @@ def measure_runs(runs: Sequence[Summary], metric: str | None, at: str) -> Measur
     if (key := metric or own_metric(runs)) is None:
         known = ", ".join(_select.metric_names(runs)) or "none so far"
         raise ValueError(f"Name a metric with --metric. The runs have logged: {known}.")
-    if key.startswith(("min:", "max:")):
-        modes, key = {key[:3]}, key[4:]
-    else:
-        modes = {run.best["mode"] for run in runs if run.best and run.best["key"] == key}
+    mode, key = (key[:3], key[4:]) if key[:4] in ("min:", "max:") else (own_mode(runs, key), key)
     _select.check_metrics(runs, [key])
-    if at == "best" and len(modes) != 1:
+    if at == "best" and mode is None:
         raise ValueError(f"Is high or low best? Write --metric max:{key} or --metric min:{key}.")
-    return Measure(key, modes.pop() if len(modes) == 1 else None, at)
+    return Measure(key, mode, at)
 
 
 def group_axes(runs: Sequence[Summary], over: Sequence[str]) -> list[str]:
@@ -100,16 +99,25 @@ def group_axes(runs: Sequence[Summary], over: Sequence[str]) -> list[str]:
     return [key for key in differing if key not in averaged]
 
 
+def partition(
+    runs: Sequence[Summary], over: Sequence[str]
+) -> list[tuple[dict[str, Any], list[Summary]]]:
+    """Each setting, in order, with the runs that have it."""
+    keys = group_axes(runs, over)
+    parts: dict[tuple[_select.Alike, ...], tuple[dict[str, Any], list[Summary]]] = {}
+    for run in runs:
+        own = run.settings if run.has_config else {}
+        place = tuple(_select.Alike(own.get(key, UNSET)) for key in keys)
+        parts.setdefault(place, ({key: own[key] for key in keys if key in own}, []))[1].append(run)
+    return sorted(parts.values(), key=lambda part: [mixed_order(part[0].get(k)) for k in keys])
+
+
 def group_runs(runs: Sequence[Summary], over: Sequence[str], by: Measure | None) -> list[Group]:
     """A group for each setting, in order. Without a measure, the points have no values."""
-    keys = group_axes(runs, over)
-    groups: dict[tuple[_select.Alike, ...], Group] = {}
-    for run in runs:
-        own = run.settings if run.problem is None else {}
-        place = tuple(_select.Alike(own.get(key, UNSET)) for key in keys)
-        found = groups.setdefault(place, Group({key: own[key] for key in keys if key in own}))
-        found.points.append(_point(run, by))
-    return sorted(groups.values(), key=lambda g: [mixed_order(g.settings.get(k)) for k in keys])
+    return [
+        Group(settings, [_point(run, by) for run in members])
+        for settings, members in partition(runs, over)
+    ]
 
 
 def winner(groups: Sequence[Group], by: Measure) -> Group | None:
@@ -119,13 +127,13 @@ def winner(groups: Sequence[Group], by: Measure) -> Group | None:
     return (max if by.mode == "max" else min)(scored, key=lambda pair: pair[0])[1]
 
 
-def _point(run: Summary, by: Measure | None) -> Point:
-    last = run.last_values()
+def score(run: Summary, by: Measure | None, last: dict[str, float], values: list[float]) -> Point:
+    """Where the run stands, given each metric's last value, and the `values` of `by`'s metric."""
     value = last.get(by.key) if by else None
     # A model whose loss is NaN still has an accuracy, which would drag the mean down unseen.
-    watched = [v for key, v in last.items() if "loss" in key.lower() or (by and key == by.key)]
+    watched = [v for key, v in last.items() if "loss" in key.lower()] + [value or 0]
     if by and by.at == "best" and value is not None:
-        value = _best(run, by)
+        value = _best(run, by, values)
     if run.problem is not None:
         return Point(run, value, DAMAGED)
     if not all(abs(v) < _formats.LIMIT for v in [*watched, value or 0]):
@@ -135,12 +143,13 @@ def _point(run: Summary, by: Measure | None) -> Point:
     return Point(run, value, "no value" if by and value is None else None)
 
 
-def _best(run: Summary, by: Measure) -> float | None:
+def _point(run: Summary, by: Measure | None) -> Point:
+    # The whole history is read even for a last value, since damage may be anywhere in it.
+    values = [row[by.key] for row in run.history() if by and by.key in row]
+    return score(run, by, run.last_values(), values)
+
+
+def _best(run: Summary, by: Measure, values: list[float]) -> float | None:
     if run.best and (run.best["key"], run.best["mode"]) == (by.key, by.mode):
         return float(run.best["value"])
-    try:
-        values = (row.get(by.key, math.nan) for row in rows(run.dir / METRICS))
-        return (max if by.mode == "max" else min)((v for v in values if v == v), default=None)
-    except FolderError as error:
-        run.problem = str(error)
-        return None
+    return (max if by.mode == "max" else min)((v for v in values if v == v), default=None)

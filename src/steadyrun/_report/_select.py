@@ -1,4 +1,7 @@
-"""Choosing runs, putting them in order, and finding the settings in which they differ."""
+"""Choosing runs, putting them in order, and finding the settings in which they differ.
+
+The report's filter, `page/where.js`, reads conditions as this does.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +33,8 @@ _FIELDS: dict[str, Callable[[Summary], Any]] = {
     "age": lambda run: run.updated and time.time() - run.updated,
 }
 _CONDITION = re.compile(r"\s*(.+?)\s*(!=|<=|>=|==|=|<|>)\s*(.*?)\s*", re.DOTALL)
+_BEFORE_ANOTHER = re.compile(r"\s+(?:and\s+)?(?=[^\s!<>=]+\s*(?:!=|[<>=]))")
+_NOT_FINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}  # as tables show them
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
@@ -64,7 +69,7 @@ def ordered_runs(runs: Sequence[Summary], name: str, *, reverse: bool) -> list[S
 
 def differing_settings(runs: Sequence[Summary]) -> list[str]:
     """The settings that tell the runs apart, without those that only repeat a folder or a seed."""
-    readable = [run for run in runs if run.problem is None]
+    readable = [run for run in runs if run.has_config]
     keys = dict.fromkeys([*(key for run in readable for key in run.config), SEED])
     rows = [run.settings for run in readable]
     columns = {key: [Alike(row.get(key, UNSET)) for row in rows] for key in keys}
@@ -107,6 +112,10 @@ def names(runs: Sequence[Summary]) -> list[str]:
     return [str(folder.relative_to(shared)) for folder in folders]
 
 
+def field_values(run: Summary) -> dict[str, Any]:
+    return {name: value_of(run) for name, value_of in _FIELDS.items()}
+
+
 def metric_names(runs: Iterable[Summary]) -> list[str]:
     return list(dict.fromkeys(key for run in runs for key in run.last_values()))
 
@@ -145,6 +154,7 @@ def _column(name: str, runs: Sequence[Summary]) -> Callable[[Summary], Any]:
 
 
 def _condition(text: str, runs: Sequence[Summary]) -> Callable[[Summary], bool]:
+    """One test, or several in a row. A value that a run really has is never taken for several."""
     if not (parts := _CONDITION.fullmatch(text)):
         raise ValueError(
             f"The condition {text!r} is not understood. Write KEY=VALUE, or use !=, <, <=, > or "
@@ -152,6 +162,15 @@ def _condition(text: str, runs: Sequence[Summary]) -> Callable[[Summary], bool]:
         )
     name, sign, word = parts.groups()
     value_of, wanted = _column(name, runs), _value(word)
+    gap = _BEFORE_ANOTHER.search(word) if wanted == word else None  # none within quotes or a list
+    is_slip = re.match(r"[<>=] ?-?[.0-9]", word)  # as in lr=>1
+    is_absent = (gap or is_slip) and not any(_equals(value_of(run), word, wanted) for run in runs)
+    if is_slip and is_absent:
+        raise ValueError(f"The condition {text!r} has no such sign. Use =, !=, <, <=, > or >=.")
+    if gap and is_absent:
+        halves = text[: parts.start(3) + gap.start()], word[gap.end() :]
+        first, rest = (_condition(half, runs) for half in halves)
+        return lambda run: first(run) and rest(run)
     if name == "status" and not any(_equals(s, word, wanted) for s in (*STATUSES, DAMAGED)):
         raise _keys.unknown(word, (*STATUSES, DAMAGED), "status")
     if sign not in _ORDERS:
@@ -165,7 +184,7 @@ def _value(word: str) -> Any:
     try:
         return json.loads(word)
     except (ValueError, RecursionError):
-        return math.nan if word == "nan" else read_word(word)
+        return _NOT_FINITE.get(word, read_word(word))
 
 
 def _equals(value: Any, word: str, wanted: Any) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from steadyrun._format import (
 )
 from steadyrun._secrets import hide_settings
 from steadyrun.errors import ConfigError, FolderError
-from steadyrun.metrics import is_unreadable, last_row, last_values
+from steadyrun.metrics import is_unreadable, last_row, last_values, rows
 
 DAMAGED = "damaged"  # in a listing, the status of a run whose run.json cannot be used
 SEED = "run.seed"  # the name of the Run's own seed, among the settings
@@ -44,6 +44,7 @@ class Summary:
     attempts: list[AttemptRecord] = field(default_factory=list)
     rollbacks: list[Rollback] = field(default_factory=list)
     config: dict[str, Any] = field(default_factory=dict)  # by dotted key
+    has_config: bool = False  # false if it could not be read
     problem: str | None = None  # what could not be read
 
     @property
@@ -70,6 +71,13 @@ class Summary:
         except OSError:
             return {}  # `problem` has said so
 
+    def history(self) -> Iterator[dict[str, Any]]:
+        """The rows of its metrics. Damage ends them, and becomes the run's `problem`."""
+        try:
+            yield from rows(self.dir / METRICS)
+        except (FolderError, OSError) as error:
+            self.problem = self.problem or str(error)
+
 
 def summarize(folder: Path) -> Summary:
     """Raises FileNotFoundError if it is no run, and FolderError if run.json cannot be used."""
@@ -88,12 +96,15 @@ def summarize(folder: Path) -> Summary:
         rollbacks=record.get("rollbacks", []),
     )
     try:
+        run.config, run.has_config = _read_config(folder / CONFIG), True
+    except (ConfigError, OSError) as error:
+        run.problem = str(error)
+    try:
         if (row := last_row(folder / METRICS)) and run.status != "finished":
             run.step = max(record["step"], row["step"])
-        run.config = _read_config(folder / CONFIG)
         if row is None and is_unreadable(folder / METRICS):
             run.problem = f"{folder / METRICS} is damaged: none of its lines is a row of metrics."
-    except (ConfigError, OSError) as error:
+    except OSError as error:
         run.problem = str(error)
     return run
 

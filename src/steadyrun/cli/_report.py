@@ -13,6 +13,7 @@ from steadyrun._wording import counted
 from steadyrun.cli import _runs
 from steadyrun.cli._output import WRONG_CALL, fail, say, wrong_call
 from steadyrun.cli._runs import At, Over, Root, Where
+from steadyrun.cli._summary import points_without_a_run
 
 
 def report(
@@ -39,7 +40,8 @@ def report(
         fail(f"Cannot write {out}: its name must end in .html.", WRONG_CALL)
     with wrong_call():
         runs = _report.require_runs([root], where or ())
-        page = _report.build_page(root, runs, metric, over or ["seed"], at).encode()
+        notes = points_without_a_run(root)
+        page = _report.build_page(root, runs, metric, over or ["seed"], at, notes).encode()
     paths.atomic_write(out.expanduser(), page)
     _runs.warn_of_damage(runs)
     say(f"Wrote {out} ({counted(len(runs), 'run')}, {filesize.decimal(len(page))})")

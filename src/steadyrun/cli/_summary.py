@@ -57,16 +57,20 @@ def summary(
     else:
         _print_table(groups, keys, by, over)
     _runs.warn_of_damage(runs)
-    _warn_of_points_without_a_run(root.expanduser())
+    for note in points_without_a_run(root):
+        warn(note)
 
 
-def _warn_of_points_without_a_run(root: Path) -> None:
+def points_without_a_run(root: Path) -> list[str]:
+    """A note, if a sweep has points that no table of runs would show."""
     from steadyrun._format import is_run
     from steadyrun._sweep import CLAIM
 
-    if names := sorted(c.parent.name for c in root.glob(f"*/{CLAIM}") if not is_run(c.parent)):
-        count = counted(len(names), "point")
-        warn(f"Left out {count} of the sweep whose script has opened no Run: {abridged(names, 3)}")
+    points = (claim.parent for claim in root.expanduser().glob(f"*/{CLAIM}"))
+    if not (names := sorted(point.name for point in points if not is_run(point))):
+        return []
+    count = counted(len(names), "point")
+    return [f"Left out {count} of the sweep whose script has opened no Run: {abridged(names, 3)}"]
 
 
 def _describe(group: Group, by: Measure) -> dict[str, Any]:

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from steadyrun._format import METRICS, is_run
 from steadyrun.errors import FolderError
 
@@ -17,6 +19,7 @@ Row = dict[str, Any]
 _ROW_START = b'{"step": '
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _encode = json.JSONEncoder(allow_nan=False).encode
+_decode_finite = msgspec.json.Decoder(dict[str, int | float]).decode
 
 
 def read_metrics(dir: str | os.PathLike[str]) -> list[Row]:
@@ -72,6 +75,14 @@ def _is_torn(last_line: bytes, *, alone: bool) -> bool:
 
 def parse(line: bytes) -> Row | None:
     """The row on a line, or None if it is not a whole one."""
+    try:
+        row: Row = _decode_finite(line)  # nearly every line, several times as fast
+    except (msgspec.DecodeError, ValueError):
+        return _parse_any(line)
+    return row if type(row.get("step")) is int else None
+
+
+def _parse_any(line: bytes) -> Row | None:
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):

@@ -1,0 +1,97 @@
+// Which rows are drawn and in which colours, the legend, and making one row stand out.
+
+const DRAWN_UNASKED = 24; // the table's first rows; more are hard to tell apart
+const MARK_KEYS = { resume: "○ resume", rollback: "◇ rollback" };
+let drawnFrom = null; // what the legend and the charts show, so that they are redrawn only for a change
+
+function pick(rows, isPicked) {
+  for (const row of rows) row.isPicked = isPicked;
+  chooseCurves();
+}
+
+function chooseCurves() {
+  const picked = state.listed.filter((row, index) => row.isPicked ?? index < DRAWN_UNASKED);
+  const before = state.drawn;
+  state.drawn = state.opened ? [state.opened] : picked;
+  if (!state.drawn.includes(state.pinned)) state.pinned = null;
+  assignColors(before);
+  const drawn = new Set(picked);
+  for (const row of state.listed) {
+    row.box.checked = drawn.has(row);
+    row.box.style.accentColor = drawn.has(row) ? row.color : "";
+  }
+  $("#all").checked = picked.length > 0 && picked.length === state.listed.length;
+  $("#all").indeterminate = picked.length > 0 && picked.length < state.listed.length;
+  const sources = [
+    state.drawn,
+    state.drawn.map((row) => row.counts),
+    state.listed.length,
+    state.opened,
+  ];
+  if (same(sources, drawnFrom)) return;
+  drawnFrom = sources;
+  showLegend();
+  drawCharts();
+}
+
+// No two drawn rows share a colour. A row keeps its own, unless a much plainer one has come free.
+function assignColors(before) {
+  const [limit, taken] = [Math.max(2 * state.drawn.length, DRAWN_UNASKED / 2), new Set()];
+  const wasDrawn = new Set(before);
+  const homeless = [...state.drawn]
+    .sort((a, b) => wasDrawn.has(b) - wasDrawn.has(a))
+    .filter((row) => !(row.slot < limit && !taken.has(row.slot) && taken.add(row.slot)));
+  let slot = 0;
+  for (const row of homeless) {
+    while (taken.has(slot)) slot++;
+    Object.assign(row, { slot, color: data.colors[slot++] });
+  }
+}
+
+function showLegend() {
+  const { drawn, listed, opened } = state;
+  const entries = drawn.map((row) => {
+    const ariaPressed = row === state.pinned;
+    row.entry = make("button", { title: row.name, ariaPressed }, swatch(row.color), row.label);
+    row.entry.onclick = () => pin(row);
+    return emphasizeOnHover(row.entry, row);
+  });
+  const rest =
+    drawn.length < listed.length &&
+    make(
+      "span",
+      { id: "partly" },
+      `Drawing ${drawn.length} of ${listed.length}. `,
+      make("button", { className: "link", onclick: () => pick(listed, true) }, "Draw all"),
+    );
+  $("#legend").replaceChildren(...(opened ? [] : [rest, ...entries].filter(Boolean)));
+  const kinds = new Set(drawn.flatMap((row) => row.marks.map((mark) => mark.kind)));
+  const keys = Object.keys(MARK_KEYS)
+    .filter((kind) => kinds.has(kind))
+    .map((kind) => MARK_KEYS[kind]);
+  if (drawn[0]?.counts) keys.push("Bands are ± 1 standard deviation");
+  keys.push(
+    matchMedia("(pointer: coarse)").matches ? "Tap to read, pinch to zoom" : "Drag to zoom",
+  );
+  $("#key").replaceChildren(...keys.map((key) => make("span", {}, key)));
+}
+
+function pin(row) {
+  state.pinned = state.pinned === row ? null : row;
+  for (const each of state.drawn) each.entry.ariaPressed = each === state.pinned;
+  for (const chart of charts) paintEmphasis(chart, state.pinned);
+}
+
+function emphasizeOnHover(element, row) {
+  element.onpointerenter = (event) => event.pointerType === "mouse" && emphasize(row);
+  element.onpointerleave = (event) => event.pointerType === "mouse" && emphasize(null);
+  return element;
+}
+
+// In the table, the legend and the charts; or, while one chart is being read, in that one.
+function emphasize(row, read = null) {
+  for (const element of document.querySelectorAll(".lit")) element.classList.remove("lit");
+  for (const element of [row?.element, row?.entry]) element?.classList.add("lit");
+  if (read) return paintEmphasis(read, row, true);
+  for (const chart of charts) paintEmphasis(chart, (isInSight(chart) && row) || state.pinned);
+}
