@@ -88,7 +88,6 @@ function drawChart(chart) {
 }
 
 function caption({ metric, series: allSeries }, axis) {
-  const hasNans = (series) => !(series.logged ?? series).y.every(Number.isFinite);
   const notes = [
     state.opened && `last ${formatNumber(state.opened.last.get(metric))}`,
     allSeries.some((series) => series.isSmoothed) && "smoothed",

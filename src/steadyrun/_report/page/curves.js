@@ -25,6 +25,8 @@ function groupSeries(row, metric, weight) {
   return band.x.length ? { row, ...band, isSmoothed } : null;
 }
 
+const hasNans = (series) => !(series.logged ?? series).y.every(Number.isFinite);
+
 // A moving average without the bias of its start. It steps over NaN.
 function smoothed({ x, y, stride }, weight) {
   const decay = weight ** stride; // so that a metric logged once an epoch does not lag by epochs

@@ -18,7 +18,7 @@ function penFor(canvas, { width, height }) {
 
 // Draws the grid and its labels, and returns the frame that they leave.
 function paintAxes(pen, { width, height }, range, axis) {
-  const ticks = valueTicks(axis, Math.max(height / 55, 3));
+  const ticks = valueTicks(axis, Math.max(height / 48, 3));
   const labels = tickLabels(ticks);
   const left = Math.max(22, ...labels.map((label) => pen.measureText(label).width)) + 10;
   const [right, top, bottom] = [width - 12, NAN_LANE, height - 24];
@@ -158,20 +158,23 @@ function paintMarks(pen, frame, series) {
 }
 
 // For a run that stands alone: a line at each mark, a shade over skipped steps, and their labels.
-function paintEvents(pen, frame, { marks }) {
-  const { top, bottom } = frame;
+function paintEvents(pen, frame, series) {
+  const { left, right, top, bottom } = frame;
+  const level = NAN_LANE / 2 + (hasNans(series) ? NAN_LANE : 0);
   const taken = new Map(); // by height, how far the labels there reach
   Object.assign(pen, { fillStyle: themed("grey"), textAlign: "left" });
-  for (const { kind, step, end } of [...marks].sort((a, b) => a.step - b.step)) {
-    const [x, isSkip] = [Math.round(frame.toX(step)), kind === "skip"];
+  for (const { kind, step, end = step } of [...series.row.marks].sort((a, b) => a.step - b.step)) {
+    if (end < frame.range[0] || step > frame.range[1]) continue;
+    const [x, until] = [step, end].map((each) => Math.round(clamp(frame.toX(each), left, right)));
+    const isSkip = kind === "skip";
     pen.globalAlpha = isSkip ? 0.16 : 0.7;
-    if (isSkip) pen.fillRect(x, top, Math.max(frame.toX(end) - x, 2), bottom - top);
-    else for (let y = top; y < bottom; y += 6) pen.fillRect(x, y, 1, 3);
+    if (isSkip) pen.fillRect(x, top, Math.max(until - x, 2), bottom - top);
+    else for (let y = level - 4; y < bottom; y += 6) pen.fillRect(x, y, 1, 3);
     pen.globalAlpha = 1;
-    const [label, y] = isSkip ? ["skipped", bottom - 22] : [kind, bottom - 7];
+    const [label, y] = isSkip ? ["skipped", level + NAN_LANE + 2] : [kind, level];
     const reach = x + 8 + pen.measureText(label).width;
-    if (x < taken.get(y) || x < frame.left || reach > frame.right) continue;
-    pen.fillText(label, x + 7, y);
+    if (x < taken.get(y) || reach > frame.width) continue;
+    pen.fillText(label, x + 4, y);
     taken.set(y, reach);
   }
 }
@@ -187,11 +190,11 @@ function paintSeries(pen, frame, allSeries, boldness = 0) {
     }
   };
   pen.save();
+  if (allSeries.length === 1) paintEvents(pen, frame, allSeries[0]);
   layer(1, (series) => paintNans(pen, frame, series.logged ?? series));
   pen.beginPath();
   pen.rect(frame.left - 4, frame.top, frame.right - frame.left + 9, frame.bottom - frame.top);
   pen.clip();
-  if (allSeries.length === 1) paintEvents(pen, frame, allSeries[0].row);
   layer(0.15, (series) => series.std && paintBand(pen, frame, series));
   layer(0.2, ({ isSmoothed, logged }) => {
     if (isFew && isSmoothed && logged) paintLine(pen, frame, logged, 1);
