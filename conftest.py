@@ -13,6 +13,7 @@ from tests.support import processes
 # Tests start several processes on few cores, and the bits depend on the thread count.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")  # trainers may find it too
 
 # A suite that runs inside a job must not take itself for one of its ranks, or requeue it.
 for name in list(os.environ):

@@ -61,6 +61,16 @@ def test_no_duplicate_step_after_a_failure_before_any_checkpoint(tmp_path):
     assert board(tmp_path) == history(tmp_path)
 
 
+def test_no_abandoned_step_after_a_rollback(tmp_path):
+    with sr.Run(tmp_path, save_every=2, log_to="tensorboard") as run:
+        for step in run.steps(steps=6):
+            run.log(loss=1 / step)
+            if step == 4:
+                run.rollback(steps=1)
+    assert board(tmp_path) == history(tmp_path)
+    assert [step for step, _ in board(tmp_path)["loss"]] == [1, 2, 3, 5, 6]
+
+
 def test_quick_attempts_get_files_whose_names_sort_by_time(tmp_path):
     for _ in range(3):
         with sr.Run(tmp_path, log_to="tensorboard") as run:
@@ -96,7 +106,7 @@ def test_a_failing_sink_warns_once_and_training_goes_on(tmp_path, capsys):
 
 def test_wrong_sinks_are_refused_at_once(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="function that takes a row"):
-        sr.Run(tmp_path, log_to=["wandb"])
+        sr.Run(tmp_path, log_to=["mlflow"])
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     with pytest.raises(MissingExtraError, match="pip install tensorboard"):
         sr.Run(tmp_path, log_to=["tensorboard"])

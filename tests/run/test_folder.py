@@ -122,7 +122,7 @@ def test_run_json_is_rebuilt_from_the_checkpoints(tmp_path, damage, uninterrupte
         ({"seed": -1}, ValueError, "seed must be at least 0"),
         ({"config": "config.yaml"}, TypeError, r"sr\.config\.load"),
         ({"allow_change": True}, TypeError, "dotted names"),
-        ({"log_to": ["wandb"]}, ValueError, "a function that takes a row"),
+        ({"log_to": ["mlflow"]}, ValueError, "a function that takes a row"),
     ],
 )
 def test_bad_arguments_are_explained_before_a_folder_is_made(tmp_path, options, error, message):

@@ -51,7 +51,7 @@ class Run:
     - `best`: `"min:key"` or `"max:key"`. Each new best value checkpoints its step.
     - `time_limit`: save and stop once the process is this old.
     - `fork_from`: a checkpoint or run that a new folder starts from.
-    - `log_to`: further sinks for metrics: `"tensorboard"`, or functions that take a row.
+    - `log_to`: further sinks for metrics: `"tensorboard"`, `"wandb"`, or functions that take a row.
     - `watchdog`: if no step finishes in this time, show every thread's stack and exit.
     - `data_mesh`: the `DeviceMesh` or process group along which ranks get different batches. It is
       needed only for a model that is split in a way that its parameters do not show.

@@ -9,7 +9,7 @@ from steadyrun._session import OBSERVER_VARIABLE
 from steadyrun._session._observer import Observer
 from steadyrun._session._progress import Progress
 from steadyrun._session._watchdog import Watchdog
-from steadyrun.metrics import Row, Sinks
+from steadyrun.metrics import Row, Sinks, Start
 
 
 def usual_observers() -> list[Observer]:
@@ -19,15 +19,21 @@ def usual_observers() -> list[Observer]:
 
 class _Sinks(Observer):
     _sinks: Sinks | None = None
+    _error: BaseException | None = None
 
     def history_opened(self, step: int, newest: Row | None) -> None:
-        self.close()  # after a rollback, it comes a second time
-        self._sinks = Sinks(self.session.options.log_to, self.session.options.dir, step, newest)
+        options, folder = self.session.options, self.session.attempt.folder
+        if folder is not None:
+            self._sinks = self._sinks or Sinks(options.log_to)
+            self._sinks.open(Start(options.dir, folder.record, options.config, step, newest))
 
     def reported(self, rows: list[Row]) -> None:
         if self._sinks is not None:
             self._sinks.send(rows)
 
+    def closing(self, error: BaseException | None) -> None:
+        self._error = error
+
     def close(self) -> None:
         if self._sinks is not None:
-            self._sinks.close()
+            self._sinks.close(self._error)

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from steadyrun.metrics._means import Means
     from steadyrun.metrics._memory import log_memory, memory_stats
     from steadyrun.metrics._meter import AverageMeter
+    from steadyrun.metrics._outlet import Start
     from steadyrun.metrics._pending import Pending, averaged, mean
     from steadyrun.metrics._sinks import Sink, Sinks, checked_sinks
     from steadyrun.metrics._tail import is_unreadable, last_row, last_values
