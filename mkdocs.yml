@@ -14,6 +14,7 @@ nav:
       - docs/data.md
       - docs/config.md
       - docs/check.md
+      - docs/divergence.md
       - docs/recipes.md
       - docs/lightning.md
       - docs/transformers.md
