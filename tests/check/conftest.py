@@ -31,7 +31,7 @@ def folder(tmp_path, monkeypatch):
     left = survivors(tmp_path / "work")
     for process in left:
         process.kill()
-    scratch = [path for root in (tmp_path, temp) for path in root.rglob(".steadyrun-check-*")]
+    scratch = [path for root in (tmp_path, temp) for path in root.rglob(".steadyrun-*-*")]
     shutil.rmtree(temp)
     assert not left
     assert not scratch
@@ -67,14 +67,14 @@ class Forked:
     """In place of Popen: as real a process, but from a server that has imported torch."""
 
     def __init__(self, command, *, env, stdout, **_):
-        self._child = processes.start(_run_script, command[1:], stdout.name, env=env)
+        self._child = processes.start(run_script, command[1:], stdout.name, env=env)
         self.pid, self.wait = self._child.pid, self._child.wait
 
     def poll(self):
         return self._child.exit_code
 
 
-def _run_script(argv, log):
+def run_script(argv, log):
     import torch
 
     torch.seed()  # as in a new interpreter

@@ -21,7 +21,7 @@ def launch(argv, log):
     for rank in map(str, range(int(count))):
         if not os.fork():
             os.environ.update(RANK=rank, LOCAL_RANK=rank)
-            conftest._run_script(argv[argv.index(sys.executable) + 1 :], log)
+            conftest.run_script(argv[argv.index(sys.executable) + 1 :], log)
             os._exit(0)
     os.wait()
 

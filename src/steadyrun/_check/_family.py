@@ -18,11 +18,18 @@ _DYING = 60.0  # seconds; a process with much device memory takes its time
 class Family:
     """torchrun gives each rank a session of its own, so no one process group holds them all."""
 
-    def __init__(self, command: Sequence[str], env: Mapping[str, str], output: BinaryIO) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str],
+        output: BinaryIO,
+        *,
+        reads: bool = False,
+    ) -> None:
         self._root = Popen(
             command,
             env=env,
-            stdin=DEVNULL,
+            stdin=None if reads else DEVNULL,
             stdout=output,
             stderr=STDOUT,
             start_new_session=True,  # Ctrl-C is for the check, and must not make the script save

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import shutil
@@ -12,7 +13,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from steadyrun._check._family import Family
 from steadyrun._check._orders import Orders
@@ -20,6 +21,7 @@ from steadyrun._check._trace import Trace
 from steadyrun._folder import process_identity
 
 _POLL, _LOOK = 0.02, 0.5  # seconds between reading the events, and between listing processes
+_GRACE = 2.0  # seconds for the other ranks to halt, once one has done so alone
 _TAIL_LINES, _TAIL_BYTES = 25, 64 * 1024
 # When a rank fails, torchrun adds a page about itself.
 _LAUNCHERS_REPORT = re.compile(r"^[EW]\d{4} .*torch/distributed/elastic/multiprocessing", re.M)
@@ -41,38 +43,54 @@ class Script:
     """A command and its scratch folders, which `close` deletes."""
 
     def __init__(
-        self, command: Sequence[str], scratch: Path | None, loop: int, timeout: float
+        self,
+        command: Sequence[str],
+        scratch: Path | None,
+        loop: int,
+        timeout: float,
+        kind: type[Orders] = Orders,
     ) -> None:
-        self._command, self._loop, self._timeout = command, loop, timeout
-        self._home = Path(tempfile.mkdtemp(prefix=".steadyrun-check-", dir=scratch)).absolute()
-        self._scratch = self._home if scratch else Path(self._home.name)
+        self._command, self._loop, self._timeout, self._kind = command, loop, timeout, kind
+        prefix = f".steadyrun-{kind.command}-"
+        self.home = Path(tempfile.mkdtemp(prefix=prefix, dir=scratch)).absolute()
+        self._scratch = self.home if scratch else Path(self.home.name)
         self.starts = 0
 
     def start(
-        self, story: str, on_step: Callable[[Trace], None], ranks: int | None = None, **limits: Any
+        self,
+        story: str,
+        on_step: Callable[[Trace], None],
+        ranks: int | None = None,
+        terminal: BinaryIO | None = None,
+        **limits: Any,
     ) -> Trace:
-        """With `ranks`, torchrun starts that many of the command."""
+        """With `ranks`, torchrun starts that many of the command.
+
+        With a `terminal`, it writes there and reads our input, and may take as long as it likes.
+        """
         command, limits["joined"] = self._command, ranks is not None
         if ranks is not None:
             command = [sys.executable, *_TORCHRUN, f"--nproc-per-node={ranks}", *command]
         self.starts += 1
-        mailbox = self._home / f"start-{self.starts}"
+        mailbox = self.home / f"start-{self.starts}"
         mailbox.mkdir()
         trace, log = Trace(mailbox), mailbox / "output"
-        orders = Orders(
+        orders = self._kind(
             str(mailbox), process_identity(), str(self._scratch), story, self._loop, **limits
         )
         env = {**os.environ, **_QUIET, **orders.as_environment()}
         try:
             with open(log, "ab") as output:
-                family = Family(command, env, output)
+                family = Family(command, env, terminal or output, reads=terminal is not None)
             try:
-                status = self._follow(family, trace, on_step)
+                status = self._follow(
+                    family, trace, on_step, math.inf if terminal else self._timeout
+                )
             finally:
                 family.kill()
                 trace.update()
                 self._learn_scratch(trace)
-            if not trace.has_halted:
+            if not (trace.has_halted or trace.is_cut_short):
                 what = _describe(status, self._timeout)
                 raise ScriptError(what, trace, _tail(log), status=status)
         finally:
@@ -85,11 +103,13 @@ class Script:
             shutil.rmtree(self._scratch / story, ignore_errors=True)
 
     def close(self) -> None:
-        for folder in (self._scratch, self._home):
+        for folder in (self._scratch, self.home):
             if folder.is_absolute():
                 shutil.rmtree(folder, ignore_errors=True)
 
-    def _follow(self, family: Family, trace: Trace, on_step: Callable[[Trace], None]) -> int | None:
+    def _follow(
+        self, family: Family, trace: Trace, on_step: Callable[[Trace], None], timeout: float
+    ) -> int | None:
         """Wait until it halts, ends or hangs, and return its exit status if it has one."""
         heard = looked = time.monotonic()
         while True:
@@ -99,10 +119,12 @@ class Script:
                 on_step(trace)
             if trace.has_halted or status is not None:
                 return status
+            if trace.is_cut_short and now - heard >= _GRACE:
+                return None
             if now - looked >= _LOOK:
                 looked = now
                 family.look()
-            if now - heard >= self._timeout:
+            if now - heard >= timeout:
                 family.send(signal.SIGURG)  # the probe prints where it stands
                 time.sleep(_LOOK)
                 return None
@@ -110,7 +132,7 @@ class Script:
 
     def _learn_scratch(self, trace: Trace) -> None:
         if trace.opened and not self._scratch.is_absolute():
-            self._scratch = Path(trace.opened[0]["scratch"]).parent / self._home.name
+            self._scratch = Path(trace.opened[0]["scratch"]).parent / self.home.name
 
 
 def _describe(status: int | None, timeout: float) -> str:

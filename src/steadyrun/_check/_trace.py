@@ -20,6 +20,7 @@ class Trace:
         self.start: Moment = {}  # before the first step, and just after any restore
         self.steps: dict[int, Moment] = defaultdict(dict)
         self.halts: Moment = {}
+        self.findings: Moment = defaultdict(dict)  # about the step that a replay looks into
 
     def update(self) -> bool:
         """Read what is new, and say whether there was any."""
@@ -39,12 +40,19 @@ class Trace:
                 self.steps[event["step"]][event["rank"]] = event
             elif event["event"] == "halt":
                 self.halts[event["rank"]] = event
+            elif event["event"] == "finding":
+                self.findings[event["rank"]] |= event
         return bool(events)
 
     @property
     def has_halted(self) -> bool:
         """Whether every rank is waiting to be killed."""
         return 0 in self.start and len(self.halts) == self.start[0]["ranks"]
+
+    @property
+    def is_cut_short(self) -> bool:
+        """Whether a rank has halted where the others may wait for it for ever."""
+        return any(halt.get("is_alone") for halt in self.halts.values())
 
     @property
     def is_on_gpu(self) -> bool:
@@ -63,7 +71,7 @@ class Trace:
     @property
     def ending(self) -> str:
         """Why it halted: `bound`, or by itself with `finished` or `break`."""
-        return str(self.halts[0]["why"])
+        return str(self.halts[min(self.halts)]["why"])
 
     @property
     def phase_ends(self) -> list[int]:

@@ -19,7 +19,7 @@ from steadyrun.errors import ConfigError, SteadyrunError
 # In the order of `--help`. The command NAME is the function of that name, in the module `_NAME`
 # unless it shares one.
 _COMMANDS = (
-    *("check", "sweep"),
+    *("check", "replay", "sweep"),
     *("ls", "show", "diff", "summary", "plot", "report", "verify"),
     "rollback",
     *("export", "pull", "push"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from rich.console import Console
 from rich.status import Status
 from rich.table import Table
 
@@ -10,6 +11,7 @@ from steadyrun._secrets import hide
 from steadyrun.cli._output import console, text
 
 _LABEL_WIDTH = 14
+Line = tuple[str, str, str]  # a label, the words after it, and the label's style
 
 
 class Progress:
@@ -31,7 +33,7 @@ class Progress:
         self._status.update(text(f"{stage:<18}{'starting' if step is None else f'step {step}'}"))
 
     def done(self, stage: str, trace: Trace) -> None:
-        line = f"  {stage:<18}steps {trace.origin + 1} to {trace.last}"
+        line = f"  {stage:<18}steps {min(trace.steps, default=0)} to {trace.last}"
         self._console.print(text(line if trace.steps else f"  {stage:<18}no steps", "dim"))
 
 
@@ -41,7 +43,7 @@ def show(result: Result) -> None:
     verdict = text(f"{result.verdict.upper()}. ", f"bold {colour}")
     out.print(verdict, text(hide(result.summary), "bold"), sep="")
 
-    rows: list[tuple[str, str, str]] = []
+    rows: list[Line] = []
     done = result.covered
     if first := result.difference:
         rank = f", rank {first.rank}" if done and done.ranks > 1 else ""
@@ -63,7 +65,11 @@ def show(result: Result) -> None:
         )
     if rows:
         out.print()
-    for label, words, style in rows:
+    print_lines(out, rows)
+
+
+def print_lines(out: Console, lines: list[Line]) -> None:
+    for label, words, style in lines:
         words = hide(words)
         if out.is_terminal:
             grid = Table.grid(padding=(0, 1))

@@ -27,7 +27,7 @@ _REPEATS = (ast.For, ast.While, ast.ListComp, ast.DictComp, ast.SetComp, ast.Gen
 class Lookahead:
     def __init__(self) -> None:
         """Make this while the block is being entered."""
-        self._entered = {frame: frame.f_lineno for frame in _users_frames()}
+        self._entered = {frame: frame.f_lineno for frame in users_frames()}
 
     def sees_another_loop(self) -> bool:
         """After the statements that are running now."""
@@ -53,7 +53,7 @@ class Lookahead:
 
     def _frames(self) -> list[FrameType]:
         """From the innermost to the one that holds the block."""
-        frames = list(_users_frames())
+        frames = list(users_frames())
         holder = next((i for i, frame in enumerate(frames) if frame in self._entered), len(frames))
         return frames[: holder + 1]
 
@@ -62,7 +62,7 @@ class Lookahead:
         return _may_loop(frame.f_code.co_filename, line, entered, is_running)
 
 
-def _users_frames() -> Iterator[FrameType]:
+def users_frames() -> Iterator[FrameType]:
     return (f for f in callers(inspect.currentframe()) if is_users(f.f_globals.get("__name__")))
 
 
