@@ -33,6 +33,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 import steadyrun as sr
 from steadyrun._format import read_manifest, write_manifest
 from steadyrun._tensors import whole
+from steadyrun.checkpoint import Reader
 from steadyrun.errors import ChangeError, ChoiceError, StateError, UsageError
 from tests.ranks.jobs import local_bits
 from tests.run.training import Crash
@@ -317,6 +318,7 @@ def replicas_that_differ(folder, mesh):
 
 def on_a_square_mesh(root):
     sr.dist.init()
+    Reader.read_all_indexes = lambda _: pytest.fail("a rank needed more than its twins' indexes")
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "inner"))
     data, inner = mesh["dp"], mesh["inner"]
     halves, expected = partial(shuffled, 2), sr.load_weights(root / "alone")
