@@ -18,7 +18,7 @@ from rich.terminal_theme import TerminalTheme
 from rich.text import Text
 
 from steadyrun.metrics._tail import last_row
-from tests.support.browser import chromium
+from tests.support.browser import chromium, wait_for_charts
 from tests.support.processes import wait_until
 
 REPOSITORY = Path(__file__).resolve().parent.parent
@@ -73,6 +73,9 @@ def photograph():
     with chromium("--window-size=1340,1300", "--force-device-scale-factor=1.5") as browser:
         for page, part, picture in (("terminal", "pre", "command"), ("report", "body", "report")):
             browser.get(Path(f"{page}.html").absolute().as_uri())
+            if page == "report":
+                browser.execute_script("$('#smooth').value = 0.7; drawCharts()")
+                wait_for_charts(browser)
             browser.find_element("tag name", part).screenshot(str(IMAGES / f"{picture}.png"))
 
 

@@ -122,7 +122,9 @@ def test_many_runs_can_be_told_apart_and_picked(page, grid):
         shutil.copytree(grid / "lr=0.1/w8-s0", folder, ignore=shutil.ignore_patterns("checkpoints"))
     report = page("runs")
     assert report.texts("#legend > button") == [f"…ablation_{index:02}…" for index in range(24)]
-    report.one("#filter").send_keys("vit", Keys.ENTER)
+    report.one("#filter").send_keys("vit")
+    report.run("$('#rows').scrollTop = 99")  # rows out of sight are laid out only now
+    wait_until(lambda: len(report.rows()) == 60, 10)
     report.one("#table tbody tr:last-child input").click()
     assert report.texts("#legend > button")[-2:] == ["…ablation_23…", "…ablation_59…"]
     report.press("Draw all")
@@ -162,10 +164,8 @@ def test_a_long_run_keeps_its_spike_and_smooths_to_its_mean(page):
     report.one("#smooth").send_keys(Keys.END)
     report.one("#log").click()
     assert report.chart("loss", "chart.series[0].y.at(-1)") == pytest.approx(1.9, abs=0.01)
-    assert [report.chart(key, "chart.frame.axis.isLog") for key in ("loss", "elbo")] == [
-        True,
-        False,
-    ]
+    assert report.chart("loss", "chart.frame.axis.isLog")
+    assert not report.chart("elbo", "chart.frame.axis.isLog")
     assert report.chart("elbo", "[...new Set(chart.series[0].y)]") == [-3e-4]
 
 

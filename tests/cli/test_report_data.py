@@ -47,6 +47,7 @@ def test_a_run_whose_metrics_are_all_damaged_still_gets_its_page(cli):
     result = cli("report", "run")
     assert result.status == 0 and "is damaged" in result.err
     assert "none of its lines is a row" in Path("report.html").read_text("utf-8")
+    assert "is damaged" in cli("summary", "run").err
 
 
 def test_the_secrets_that_an_older_run_stored_stay_out(cli):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -127,29 +127,39 @@ def winner(groups: Sequence[Group], by: Measure) -> Group | None:
     return (max if by.mode == "max" else min)(scored, key=lambda pair: pair[0])[1]
 
 
-def score(run: Summary, by: Measure | None, last: dict[str, float], values: list[float]) -> Point:
-    """Where the run stands, given each metric's last value, and the `values` of `by`'s metric."""
-    value = last.get(by.key) if by else None
-    # A model whose loss is NaN still has an accuracy, which would drag the mean down unseen.
-    watched = [v for key, v in last.items() if "loss" in key.lower()] + [value or 0]
-    if by and by.at == "best" and value is not None:
-        value = _best(run, by, values)
-    if run.problem is not None:
-        return Point(run, value, DAMAGED)
-    if not all(abs(v) < _formats.LIMIT for v in [*watched, value or 0]):
-        return Point(run, value, "diverged")
-    if run.status != "finished":
-        return Point(run, value, run.status)
-    return Point(run, value, "no value" if by and value is None else None)
+class Scorer:
+    """Where one run stands by any measure. Read its history first, since damage may be anywhere."""
+
+    def __init__(self, run: Summary) -> None:
+        self.run, self.last = run, run.last_values()
+        # A model whose loss is NaN still has an accuracy, which would drag the mean down unseen.
+        self._has_diverged = not _are_finite(v for k, v in self.last.items() if "loss" in k.lower())
+
+    def point(self, by: Measure | None, values: Sequence[float] = ()) -> Point:
+        """`values` are those of the metric, or at least its lowest and highest."""
+        run = self.run
+        value = last = self.last.get(by.key) if by else None
+        if by and by.at == "best" and last is not None:
+            value = _best(run, by, values)
+        if run.problem is not None:
+            return Point(run, value, DAMAGED)
+        if self._has_diverged or not _are_finite([last or 0, value or 0]):
+            return Point(run, value, "diverged")
+        if run.status != "finished":
+            return Point(run, value, run.status)
+        return Point(run, value, "no value" if by and value is None else None)
 
 
 def _point(run: Summary, by: Measure | None) -> Point:
-    # The whole history is read even for a last value, since damage may be anywhere in it.
     values = [row[by.key] for row in run.history() if by and by.key in row]
-    return score(run, by, run.last_values(), values)
+    return Scorer(run).point(by, values)
 
 
-def _best(run: Summary, by: Measure, values: list[float]) -> float | None:
+def _are_finite(values: Iterable[float]) -> bool:
+    return all(abs(value) < _formats.LIMIT for value in values)
+
+
+def _best(run: Summary, by: Measure, values: Sequence[float]) -> float | None:
     if run.best and (run.best["key"], run.best["mode"]) == (by.key, by.mode):
         return float(run.best["value"])
     return (max if by.mode == "max" else min)((v for v in values if v == v), default=None)

@@ -87,32 +87,28 @@ def _attempt(attempt: AttemptRecord) -> Json:
         return format_setting(change[name]) if name in change else "unset"
 
     changes = attempt.get("changes", {}).items()
-    return {
-        key: value for key, value in attempt.items() if key in AttemptRecord.__annotations__
-    } | {
+    known = {key: value for key, value in attempt.items() if key in AttemptRecord.__annotations__}
+    return known | {
         "command": shlex.join(attempt.get("command", [])),
         "changes": [f"{name}: {side(c, 'from')} → {side(c, 'to')}" for name, c in changes],
     }
 
 
 def _results(run: Summary, points: int) -> Json:
-    curves, last = _curves.read_curves(run), run.last_values()
+    curves, scorer = _curves.read_curves(run), _groups.Scorer(run)
 
     def scores(key: str) -> Json:
         """For each way to sum the metric up: the value, or why `summary` leaves the run out."""
         values = curves[key].values if key in curves else np.array([math.nan])
         ends = [float(np.fmin.reduce(values)), float(np.fmax.reduce(values))]
-        ways = {mode: Measure(key, mode, "best") for mode in ("min", "max")}
-        found = {
-            way: _groups.score(run, by, last, ends)
-            for way, by in (ways | {"last": Measure(key, None, "last")}).items()
-        }
+        found = {mode: scorer.point(Measure(key, mode, "best"), ends) for mode in ("min", "max")}
+        found["last"] = scorer.point(Measure(key, None, "last"))
         return {way: point.left_out or point.value for way, point in found.items()}
 
     return {
-        "last": json.dumps(list(last.items())),
-        "scores": [(key, scores(key)) for key in last],
-        "unscored": _groups.score(run, None, last, []).left_out or "no value",
+        "last": json.dumps(list(scorer.last.items())),
+        "scores": [(key, scores(key)) for key in scorer.last],
+        "unscored": scorer.point(None).left_out or "no value",
         "curves": [
             (key, _line(curves[key], stride, points))
             for key, stride in _curves.strides(curves).items()
@@ -127,7 +123,8 @@ def _summary(
     if len(parts) == len(runs):
         return None
     place = {id(run): index for index, run in enumerate(runs)}
-    names = [label(hide_known(settings)) or "mean" for settings, _ in parts]
+    unnamed = "mean" if len(parts) == 1 else "others"
+    names = [label(hide_known(settings)) or unnamed for settings, _ in parts]
     modes = {key: _groups.own_mode(runs, key) for key in metrics}
     return {
         "over": " and ".join(over),

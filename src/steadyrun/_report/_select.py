@@ -129,7 +129,8 @@ def leading_metrics(runs: Sequence[Summary], keys: Sequence[str]) -> list[str]:
 def check_metrics(runs: Sequence[Summary], keys: Iterable[str]) -> None:
     for key in keys:
         if runs and not any(run.last_values([key]) for run in runs):
-            raise _keys.unknown(key, metric_names(runs), "metric")
+            damage = next((f" {run.problem}" for run in runs if run.problem), "")
+            raise ValueError(f"{_keys.unknown(key, metric_names(runs), 'metric')}{damage}")
 
 
 def _is_its_folder(run: Summary, key: str) -> bool:

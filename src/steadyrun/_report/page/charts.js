@@ -99,7 +99,7 @@ function caption({ metric, series: allSeries }, axis) {
   return notes.filter(Boolean).join(" · ");
 }
 
-// Veils the other curves, and draws this row's again on top. The veil is light in a chart being read.
+// Veils the other curves, and draws this row's again on top. Lightly, in a chart being read.
 function paintEmphasis({ frame, overlay, series: allSeries }, row, isRead = false) {
   const series = allSeries.length > 1 && allSeries.find((each) => each.row === row);
   if (!frame || !(series || isRead)) {

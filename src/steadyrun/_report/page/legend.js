@@ -2,7 +2,7 @@
 
 const DRAWN_UNASKED = 24; // the table's first rows; more are hard to tell apart
 const MARK_KEYS = { resume: "○ resume", rollback: "◇ rollback" };
-let drawnFrom = null; // what the legend and the charts show, so that they are redrawn only for a change
+let drawnFrom = null; // what the legend and the charts show: only a change redraws them
 
 function pick(rows, isPicked) {
   for (const row of rows) row.isPicked = isPicked;
@@ -40,7 +40,11 @@ function assignColors(before) {
   const wasDrawn = new Set(before);
   const homeless = [...state.drawn]
     .sort((a, b) => wasDrawn.has(b) - wasDrawn.has(a))
-    .filter((row) => !(row.slot < limit && !taken.has(row.slot) && taken.add(row.slot)));
+    .filter((row) => {
+      const keeps = row.slot < limit && !taken.has(row.slot);
+      if (keeps) taken.add(row.slot);
+      return !keeps;
+    });
   let slot = 0;
   for (const row of homeless) {
     while (taken.has(slot)) slot++;

@@ -1,7 +1,6 @@
 // Putting the page together, and going between the overview and a run's own page.
 
 const MANY_METRICS = 6; // with more, there is a box to find one
-const LEAST_ROW_HEIGHT = 30; // in pixels
 const views = [runsView(), ...(data.summary ? [groupsView()] : [])];
 let overviewScroll = 0;
 
@@ -20,9 +19,9 @@ function applyFilter() {
     : `No run has “${text.trim()}” in its name, status or settings. A test looks like lr<0.01.`;
   $("#filter").ariaInvalid = Boolean(complaint);
   $("#complaint").textContent = complaint || (state.passing.length ? "" : nothing);
-  // Laying out hundreds of rows would slow typing, so those out of sight wait until they are wanted.
+  // Laying out hundreds of rows would slow typing, so those out of sight wait to be wanted.
   $("#rows").scrollTop = 0;
-  listRows(Math.ceil(innerHeight / LEAST_ROW_HEIGHT));
+  listRows(rowsInSight());
 }
 
 function showView(view) {

@@ -49,7 +49,7 @@ function marksOf({ resumes, rollbacks }) {
   for (const step of resumes.filter((each) => !marks.some((mark) => mark.step === each))) {
     marks.push({ kind: "resume", step, text: `resumed at step ${formatStep(step)}` });
   }
-  for (const [step, end = step] of rollbacks.flatMap((back) => back.skipped)) {
+  for (const [step, end] of rollbacks.flatMap((back) => back.skipped)) {
     marks.push({ kind: "skip", step, end, text: `skipped ${formatSteps(step, end)}` });
   }
   return marks;

@@ -86,8 +86,13 @@ function dot(pen, x, y, radius) {
 function paintLine(pen, frame, { x, y }, width) {
   const [first, end] = within({ x }, frame.range);
   const isSparse = end - first < (frame.right - frame.left) / 18;
-  pen.lineWidth = width;
   for (const points of stretchesOf(frame, x, y)) {
+    // A line that zigzags is solid enough when thin, and a thick one is many times slower to draw.
+    const climb = points.reduce(
+      (sum, [, y], i) => sum + Math.abs(y - (points[i - 1]?.[1] ?? y)),
+      0,
+    );
+    pen.lineWidth = climb > 4 * frame.width ? Math.max(width - 0.5, 1) : width;
     pen.beginPath();
     for (const point of points) pen.lineTo(...point);
     pen.stroke();

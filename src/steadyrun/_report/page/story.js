@@ -133,7 +133,7 @@ function rollbacksTable({ rollbacks }) {
     `the ${back.by}`,
     `${formatStep(back.from_step)} → ${formatStep(back.to_step)}`,
     formatMoment(back.time),
-    back.skipped.map(([first, last = first]) => formatSteps(first, last)).join(", "),
+    back.skipped.map(([first, last]) => formatSteps(first, last)).join(", "),
     back.abandoned,
   ]);
   return plainTable(["#", "by", "steps", "when", "skipped", "abandoned work"], rows);

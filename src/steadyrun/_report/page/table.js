@@ -1,6 +1,7 @@
 // The table, in its two views. A column says what a row's cell shows, and how it sorts.
 
 const MOST_METRICS = 16; // that have a column; the box that finds a metric brings up the others
+const LEAST_ROW_HEIGHT = 30; // in pixels
 const byText = new Intl.Collator(undefined, { numeric: true }).compare;
 
 function numberColumn(heading, valueOf) {
@@ -135,4 +136,9 @@ function showRows(most = Infinity) {
   const kept = wanted.findIndex((element, index) => element !== body.rows[index]);
   for (const element of [...body.rows].slice(kept < 0 ? wanted.length : kept)) element.remove();
   body.append(...wanted.slice(body.rows.length));
+}
+
+// At least one more than fit, so that there is something to scroll to.
+function rowsInSight() {
+  return Math.ceil(parseFloat(getComputedStyle($("#rows")).maxHeight) / LEAST_ROW_HEIGHT) + 1;
 }
