@@ -145,20 +145,23 @@ ROW = b'{"step": 1, "loss": 0.5}\n'
 
 
 @pytest.mark.parametrize(
-    ("data", "line"),
+    ("data", "line", "cause"),
     [
-        (b"step,loss\n1,0.5\n", 1),
-        (b"not metrics", 1),
-        (b'{"step": 1\n', 1),
-        (ROW.replace(b"\n", b"\r") * 2, 1),
-        (ROW + b'{"step": 2\n{"step": 3\n', 2),
-        (ROW + b'{"step": 2}\x0b{"step": 3}\n', 2),
-        (ROW + ROW, 2),
+        (b"step,loss\n1,0.5\n", 1, "not one JSON object"),
+        (b"not metrics", 1, "not one JSON object"),
+        (b'{"step": 1\n', 1, "not one JSON object"),
+        (ROW.replace(b"\n", b"\r") * 2, 1, "carriage returns"),
+        (ROW + b'{"step": 2\n{"step": 3\n', 2, "not one JSON object"),
+        (ROW + b'{"step": 2}\x0b{"step": 3}\n', 2, "not one JSON object"),
+        (ROW + ROW, 2, '"step" is not an integer above 1'),
+        (ROW + b'{"step": 2.0}\n', 2, '"step" is not an integer'),
+        (ROW + b'{"step": 2, "acc": "NaN", "loss": null}\n', 2, '"loss" is not a number'),
     ],
 )
-def test_what_no_kill_leaves_is_not_read_as_a_shorter_history(tmp_path, data, line):
+def test_what_no_kill_leaves_is_not_read_as_a_shorter_history(tmp_path, data, line, cause):
     (tmp_path / "metrics.jsonl").write_bytes(data)
-    with pytest.raises(FolderError, match=rf"Line {line} of .*metrics\.jsonl is damaged"):
+    message = rf"Line {line} of .*metrics\.jsonl is damaged: .*{cause}"
+    with pytest.raises(FolderError, match=message):
         sr.read_metrics(tmp_path)
 
 

@@ -60,9 +60,28 @@ def rows(path: Path) -> Iterator[Row]:
                 yield row
             elif line.strip() and (left > 0 or not _is_torn(line, alone=step < 0)):
                 raise FolderError(
-                    f"Line {number} of {path} is damaged. Restore the file from a copy, or delete "
-                    "that line."
+                    f"Line {number} of {path} is damaged: {_flaw(line, step)}. Restore the file "
+                    "from a copy, or mend or delete that line."
                 )
+
+
+def _flaw(line: bytes, last_step: int) -> str:
+    if b"}\r{" in line:
+        return "its rows are separated by carriage returns, and not by line feeds"
+    try:
+        row = json.loads(line)
+    except (ValueError, RecursionError):
+        row = None
+    if type(row) is not dict:
+        return "it is not one JSON object"
+    if type(row.get("step")) is not int or row["step"] <= last_step:
+        return f'its "step" is not an integer above {last_step}'
+    key = next(key for key, value in row.items() if not _is_number(value))
+    return f"its {json.dumps(key)} is not a number"
+
+
+def _is_number(value: object) -> bool:
+    return type(value) in (int, float) or (type(value) is str and value in _NOT_FINITE)
 
 
 def _is_torn(last_line: bytes, *, alone: bool) -> bool:
