@@ -50,6 +50,16 @@ def _no_seed_outlives_its_test():
 
 
 @pytest.fixture(autouse=True)
+def _quick_tests_do_not_ask_git(request):
+    """That takes an eighth of a small run's time."""
+    provenance = sys.modules.get("steadyrun._session._provenance")
+    with pytest.MonkeyPatch.context() as patch:
+        if provenance and not request.node.get_closest_marker("slow"):
+            patch.setattr(provenance, "_git", lambda: None)
+        yield
+
+
+@pytest.fixture(autouse=True)
 def _no_process_outlives_its_test():
     with processes.reaping():
         yield

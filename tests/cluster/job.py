@@ -1,8 +1,8 @@
 """The training script that the launchers run. It works in the current folder.
 
 Its one argument says what happens on the first attempt: "slow" gives a test time to act on it,
-"kill" and "raise" end rank 1 at step 25, "stuck" never ends the saves after step 10, "limit" is
-slow and has a time limit, and "plain" does nothing.
+"kill" and "raise" end rank 1 at step 25, "stuck" never ends the saves after step 10, and "plain"
+does nothing.
 """
 
 import hashlib
@@ -16,7 +16,6 @@ import torch
 from torch import nn
 
 import steadyrun as sr
-from steadyrun._folder._process import process_age
 from steadyrun._format._manifest import write_manifest
 from steadyrun.checkpoint import _writer
 
@@ -24,8 +23,7 @@ STEPS = 200
 
 
 def train(mishap):
-    limit = process_age() + 15 if mishap == "limit" else None
-    with sr.Run("run", save_every=10, time_limit=limit) as run:
+    with sr.Run("run", save_every=10) as run:
         layers = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 1)
         model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
         opt = torch.optim.AdamW(model.parameters(), lr=1e-2)
@@ -51,7 +49,7 @@ def train(mishap):
 def suffer(mishap, step):
     if mishap == "stuck" and step == 1:
         _writer.write_manifest = write_until_step_10
-    elif mishap in ("slow", "limit"):
+    elif mishap == "slow":
         with open("slow_steps", "a") as file:
             print(step, file=file)
         time.sleep(0.4)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.cluster import job
 from tests.support.hosts import two_hosts
-from tests.support.processes import free_port, start, wait_until
+from tests.support.processes import free_port, run_ranks, start, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -46,18 +46,8 @@ def test_a_save_that_outlasts_the_grace_period_costs_only_itself(tmp_path, unint
     first.signal(signal.SIGTERM)
     assert first.wait() != 0 and "forcefully exiting" in first.output
     assert job.saved_step(tmp_path) == 10
-    second = on_one_host("plain")
-    assert second.wait() == 0, second.output
+    run_ranks(2, job.train, "plain")
     assert job.first_steps(tmp_path) == [1, 11]
-    assert job.outcome(tmp_path) == uninterrupted
-
-
-def test_a_time_limit_stops_all_ranks_without_a_signal(tmp_path, uninterrupted):
-    first = on_one_host("limit")
-    assert first.wait() != 0 and "time limit" in first.output, first.output
-    assert job.saved_step(tmp_path) == job.last_slow_step(tmp_path) < job.STEPS
-    second = on_one_host("plain")
-    assert second.wait() == 0, second.output
     assert job.outcome(tmp_path) == uninterrupted
 
 

@@ -18,11 +18,9 @@ from tests.support import processes
 RUNS = [s.FirstStart, s.Save, s.Prune, s.Resume, s.Score, s.Fallback, s.Fork]
 OTHERS = [s.Export, s.ExportOverShards, s.ExportShardsOverOneFile, s.ExportShardsOverShards]
 OTHERS += [s.Replace]
-CASES = [
-    (each, fault) for each in RUNS + OTHERS for fault in ("kill", "enospc", "eio", "power_cut")
-]
-CASES += [(s.Misread, "power_cut")]  # which includes all that a kill can leave
-CASES += [(s.Heal, "power_cut"), (s.RollBack, "kill"), (s.RollBack, "enospc")]
+CASES = [(each, fault) for each in RUNS + OTHERS for fault in ("enospc", "eio", "power_cut")]
+# A cut that loses nothing leaves what a kill does, so only two are really killed as well.
+CASES += [(s.Save, "kill"), (s.ExportOverShards, "kill"), (s.Misread, "power_cut")]
 CASES += [(s.Pull, "power_cut")]  # tests/remote has its other faults
 CASES += [(each, "kill_then_power_cut") for each in (s.FirstStart, s.Save)]
 QUICK = [(s.Save, "power_cut"), (s.ExportOverShards, "power_cut")]

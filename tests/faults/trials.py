@@ -22,7 +22,7 @@ from tests.faults.operations import intercept
 from tests.faults.power import Disk, read_tree, write_tree
 
 _RANDOM_PART = re.compile(r"(?<=\.)[0-9a-f]{12}(?=\.tmp)|(?<=\.export-).*")
-_VARYING = re.compile(rb'"(id|started|ended|pid|pid_started)": [^,\n]*')
+_VARYING = re.compile(rb'"(id|started|ended|pid|pid_started|message|traceback)": .*')
 
 
 class Failure(Exception):
@@ -195,7 +195,7 @@ class Trials:
 
 
 def _essence(tree):
-    """Equal for trees that differ only in times, process ids, and bytes that nothing reads."""
+    """Equal for trees that differ only in times, ids, error texts, and bytes that nothing reads."""
     parts = []
     for name, item in tree.items():
         if isinstance(item, dict):

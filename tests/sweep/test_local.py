@@ -9,7 +9,8 @@ import pytest
 
 import steadyrun as sr
 from steadyrun._sweep._shares import Machine
-from tests.support.processes import free_port, wait_until
+from tests.support.processes import free_port, start, wait_until
+from tests.sweep import script
 from tests.sweep.conftest import AWKWARD, SCRIPT
 
 
@@ -267,14 +268,12 @@ def test_real_runs_end_with_the_same_bits(desk):
     assert desk.seeds() == [0, 0, 1, 1, 2, 2, 3, 3]
     attempts = json.loads((desk.root / "seed=3,train=true/run.json").read_text())["attempts"]
     assert attempts[1]["from_step"] == 12
-    resumed, desk.root = desk.root, desk.folder / "undisturbed"
-    desk.run("-j2")
-    for folder in resumed.iterdir():
-        totals = [
-            [row["total"] for row in sr.read_metrics(root / folder.name)]
-            for root in (resumed, desk.root)
-        ]
-        assert totals[0] == totals[1] and len(totals[0]) == 30
+    for seed in range(4):
+        alone = desk.folder / f"undisturbed-{seed}"
+        config = sr.config.load(script.DEFAULTS, {"seed": seed})
+        assert start(script.train, config, "", env={"STEADYRUN_DIR": alone}).wait() == 0
+        rows = sr.read_metrics(desk.root / f"seed={seed},train=true")
+        assert rows == sr.read_metrics(alone) and len(rows) == 30
 
 
 @pytest.mark.slow
