@@ -48,7 +48,7 @@ def joined(manifest: Manifest, place: tuple[str, ...], model: str) -> Weights:
         key, rank = min(clashes.items())
         problem = f"Ranks {holders[key]} and {rank} of {manifest.folder} each have their own {key}"
         repair = f"For one rank's weights, pass name='{place[0]}@{rank}'."
-        frozen = set(_note(first, model, "flags", "frozen") or ())
+        frozen = set(note(first, model, "flags", "frozen") or ())
         has_common = any((one in frozen) == (key in frozen) for one in parameters - clashes.keys())
         if has_other_keys or has_common or any(phase.shares for phase in manifest.run.phases):
             raise ChoiceError(
@@ -61,11 +61,12 @@ def joined(manifest: Manifest, place: tuple[str, ...], model: str) -> Weights:
 
 def _parameters(reader: Reader, model: str, keys: Collection[str]) -> set[str]:
     """None, where the checkpoint does not tell them from buffers."""
-    others = _note(reader, model, "not_parameters") if keys else None
+    others = note(reader, model, "not_parameters") if keys else None
     return set() if others is None else set(keys) - set(others)
 
 
-def _note(reader: Reader, model: str, *place: str) -> Any:
+def note(reader: Reader, model: str, *place: str) -> Any:
+    """From what tracking noted about a module. None if the checkpoint has no such thing."""
     with interpreting(reader.manifest.folder), suppress(KeyError):
         return reader.read("steadyrun.notes", model, "notes", *place)
     return None

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -20,7 +19,7 @@ from steadyrun.checkpoint._foreign._nameless import Hints, name_averages
 from steadyrun.checkpoint._foreign._open import model_file, open_foreign
 from steadyrun.checkpoint._foreign._outline import Weights, outline_of, under
 from steadyrun.checkpoint._names import is_checkpoint
-from steadyrun.checkpoint._parts import joined, weights_at
+from steadyrun.checkpoint._parts import joined, note, weights_at
 from steadyrun.checkpoint._peft import PeftAdapter, adapter_beside
 from steadyrun.checkpoint._reader import Reader
 from steadyrun.checkpoint._strip import clean_keys
@@ -183,7 +182,8 @@ def _ours(manifest: Manifest, name: str | None, keys: Collection[str]) -> Source
         state = whole if matches else next(iter(averages_within(whole).values()))
     is_average = is_ema(name) and kinds[key] != "ema"
     weights, averages = ({}, state) if is_average else (state, None)
-    adapter = _adapter(reader, model)
+    with interpreting(path):
+        adapter = msgspec.convert(note(reader, model, "peft"), PeftAdapter | None)
     partial = kinds[key] == "trainable"
     return Source(path, weights, averages, is_clean=True, is_partial=partial, adapter=adapter)
 
@@ -210,11 +210,3 @@ def _own_rank(manifest: Manifest, place: tuple[str, ...], keys: Collection[str])
     others = (r for r in (0, *manifest.ranks) if not r or place[0] in manifest.ranks[r].state)
     differs = any(Reader(manifest, r).outline(*place).keys() != set(keys) for r in others)
     return dist.get_rank() if differs else None
-
-
-def _adapter(reader: Reader, name: str) -> PeftAdapter | None:
-    with interpreting(reader.manifest.folder), suppress(KeyError):
-        return msgspec.convert(
-            reader.read("steadyrun.notes", name, "notes", "peft"), PeftAdapter | None
-        )
-    return None

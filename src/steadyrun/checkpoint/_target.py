@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from steadyrun._nested import same
 from steadyrun._tensors import blocks, is_sharded
 from steadyrun._wording import abridged
 from steadyrun.checkpoint._foreign._nameless import Hints
@@ -107,7 +108,7 @@ class Target:
         firsts: dict[str, str] = {}
         for key, value in chosen.items() if strict else ():
             first = firsts.setdefault(self._owners[key], key)
-            if chosen[first] is not value and not _are_equal(chosen[first], value):
+            if first != key and not same(chosen[first], value.to(chosen[first].dtype), exact=True):
                 raise CheckpointError(
                     f"The model ties {key} to {first}, and the stored ones differ. Build it "
                     "without that tie. The model is unchanged."
@@ -125,11 +126,6 @@ def _fits(key: str, stored: object, live: object) -> bool:
     if not torch.is_tensor(live) or is_lazy(live) or key.endswith("_extra_state"):
         return True
     return isinstance(stored, Stored) and stored.shape == live.shape
-
-
-def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
-    other = other.to(one.dtype)
-    return bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 
 def _describe(value: object) -> str:
