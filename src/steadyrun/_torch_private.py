@@ -45,7 +45,7 @@ def shard_offset(sharded: Any) -> list[int]:
     return list(chunk.offsets) or [0] * sharded.ndim
 
 
-def split_factor(placement: Any) -> int | None:
+def split_factor(placement: object) -> int | None:
     """Into how many blocks a strided shard cuts a dimension first. None for other placements."""
     from torch.distributed.tensor.placement_types import _StridedShard
 
@@ -81,7 +81,7 @@ def fsdp_meshes(module: torch.nn.Module) -> dict[torch.Tensor, Any]:
     return {p.sharded_param: g.mesh_info.mesh for g in fsdp_groups(module) for p in g.fsdp_params}
 
 
-def gathered_parameter(record: Any) -> torch.Tensor | None:
+def gathered_parameter(record: object) -> torch.Tensor | None:
     """What a module computes with, for one of a group's `fsdp_params`."""
     return getattr(record, "_unsharded_param", None)
 
@@ -200,12 +200,12 @@ def collates_as_usual() -> bool:
     return ways.get(torch.Tensor) is collate.collate_tensor_fn and not has_tuples
 
 
-def inner_schedulers(scheduler: Any) -> list[Any]:
+def inner_schedulers(scheduler: object) -> list[Any]:
     """Those of a SequentialLR or a ChainedScheduler."""
     return list(getattr(scheduler, "_schedulers", ()))
 
 
-def without_anneal_func(state: Any) -> Any:
+def without_anneal_func(state: object) -> Any:
     """A scheduler's state, less the function that torch 2.9's SWALR puts there and can rebuild."""
     if type(state) is not dict:
         return state

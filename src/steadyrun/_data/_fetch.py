@@ -120,7 +120,7 @@ class Fetcher:
                     seen.append(look(loader.dataset[index]))
         return seen
 
-    def samples(self, indices: Any, seed: int) -> Any:
+    def samples(self, indices: object, seed: int) -> Any:
         """What `collate_fn` gets for a batch, read in this process. It reseeds the generators."""
         with seeded(self._seeded, seeding.derive(seed, self._salt)):
             return self._samples(indices, seed)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from msgspec.structs import replace
 
 from steadyrun import console, dist, seeding
 from steadyrun._data import Context, Feed
 from steadyrun._format import Manifest, Meta, Phase, as_plain
+from steadyrun._nested import StateDict
 from steadyrun._session import _positions, _provenance
 from steadyrun._session._attempt import Attempt
 from steadyrun._session._history import History
@@ -200,7 +200,7 @@ class Entry:
         if meta is not None and attempt.folder is not None:
             attempt.folder.write_config(meta.config)  # the results are its, until a step is taken
 
-    def own_state(self, loop: Loop) -> dict[str, Any]:
+    def own_state(self, loop: Loop) -> StateDict:
         """What a checkpoint holds of the loop itself."""
         unread = self.resume and self.resume.position
         data = loop.feed.state() if loop.feed else unread.state if unread else None

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from steadyrun._collector import instances_of
 from steadyrun._data import Parts
 from steadyrun._format import Phase
+from steadyrun._nested import StateDict
 from steadyrun._session._loop import Data, dataset_length
 from steadyrun.errors import UsageError
 
@@ -22,7 +23,7 @@ _LOADERS = (DataLoader, IterableDataset)
 class Position:
     """Make this as the loop is entered, before the script can build an epoch's own loader."""
 
-    def __init__(self, state: dict[str, Any] | None, settings: dict[str, Any]) -> None:
+    def __init__(self, state: StateDict | None, settings: StateDict) -> None:
         self.state, self.settings = state, settings
         self._existing = [(weakref.ref(one), dataset_length(one)) for one in _all_loaders()]
 
@@ -82,12 +83,12 @@ def _all_loaders() -> list[Any]:
     return instances_of(*_LOADERS)
 
 
-def _outermost(loader: Any) -> object | None:
+def _outermost(loader: object) -> object | None:
     """The first DataLoader or stream in `loader`, which may be a wrapper."""
     return next((p for p in Parts(loader).readers() if issubclass(type(p), _LOADERS)), None)
 
 
-def _generators(loader: Any) -> dict[int, Any]:
+def _generators(loader: object) -> dict[int, Any]:
     """Those that decide the order. A dataset's are seeded for each batch."""
     parts = Parts(loader)
     data = parts.generators(*(one.dataset for one in parts.loaders()))

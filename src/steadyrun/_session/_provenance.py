@@ -81,7 +81,7 @@ def _git() -> dict[str, Any] | None:
     return None
 
 
-def describe_error(error: BaseException, rank: int) -> dict[str, Any]:
+def describe_error(error: BaseException, rank: int) -> dict[str, object]:
     return {
         "rank": rank,
         "type": type(error).__name__,

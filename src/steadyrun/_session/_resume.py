@@ -19,6 +19,7 @@ from steadyrun._changes import (
 )
 from steadyrun._data import Feed
 from steadyrun._format import Manifest, Meta, Phase, folder_for
+from steadyrun._nested import StateDict
 from steadyrun._session._attempt import Found
 from steadyrun._session._loop import Data, Loop
 from steadyrun._session._options import Options
@@ -245,7 +246,7 @@ class Resume:
         for wrapper, state in zip(loop.wrappers, reader.read(DDP), strict=False):
             wrapper.load(state)
 
-    def _go_to(self, state: dict[str, Any] | None, loop: Loop) -> None:
+    def _go_to(self, state: StateDict | None, loop: Loop) -> None:
         if (state is None) != (loop.feed is None):
             raise ChangeError(
                 f"The run in {self._options.dir} had {'no' if state is None else 'a'} loader. "
@@ -300,7 +301,7 @@ def _shape(numbering: tuple[int, int] | None) -> str:
     return f"run.epochs{f' from {start}' * bool(start)}{f' by {stride}' * (stride != 1)}"
 
 
-def _about_ranks(then: int, stored: Phase, layout: Layout, new: dict[str, Any]) -> str:
+def _about_ranks(then: int, stored: Phase, layout: Layout, new: StateDict) -> str:
     settings, now = stored.settings, len(layout.shares)
     text = (
         f"The checkpoint is from {then} process(es), and now there are {now}. "

@@ -8,6 +8,7 @@ from typing import Any
 
 from steadyrun import console
 from steadyrun._format import SCORED, Meta, Score
+from steadyrun._nested import StateDict
 from steadyrun._tensors import Snapshot, fingerprint, take_snapshot
 from steadyrun._wording import did_you_mean
 from steadyrun.dist import Team
@@ -16,9 +17,7 @@ from steadyrun.metrics import Best
 
 
 class Scores:
-    def __init__(
-        self, best: Best | None, team: Team, weights: Callable[[], dict[str, Any]]
-    ) -> None:
+    def __init__(self, best: Best | None, team: Team, weights: Callable[[], StateDict]) -> None:
         self.best = best and replace(best)
         self._team, self._weights = team, weights
         self._known: list[Score] = []  # the stored bests, also by other keys

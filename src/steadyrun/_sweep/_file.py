@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from steadyrun._nested import Tree
 from steadyrun._secrets import hide_settings
 from steadyrun._sweep._points import Point, Setting, Spelt
 from steadyrun._wording import did_you_mean
@@ -57,7 +58,7 @@ def read_points(path: Path) -> list[Point]:
     return [Point.of(tuple(itertools.chain(*chosen))) for chosen in itertools.product(*settled)]
 
 
-def _read(path: Path) -> dict[Any, Any]:
+def _read(path: Path) -> Tree:
     tree = read_file(path, _read_word)
     hide_settings(tree)  # so that a secret is known wherever else the file has it
     return tree
@@ -72,7 +73,7 @@ def _read_word(word: str) -> Any:
     return value
 
 
-def _axes(tree: dict[Any, Any]) -> Iterator[_Axis]:
+def _axes(tree: Tree) -> Iterator[_Axis]:
     if not tree:
         raise _Mistake(f"the file is empty. Write grid, zip or cases, {_EXAMPLE}.")
     for heading in tree:
@@ -98,7 +99,7 @@ def _axes(tree: dict[Any, Any]) -> Iterator[_Axis]:
                 yield _Axis(place, [[(key, value)] for value in _values(values, place)])
 
 
-def _zip(body: dict[Any, Any]) -> _Axis:
+def _zip(body: Tree) -> _Axis:
     columns = list(_flat(body))
     for key, values in columns:
         if _values(values, f"{key.name!r} under zip") is not values:
@@ -113,7 +114,7 @@ def _zip(body: dict[Any, Any]) -> _Axis:
     return _Axis("zip", list(map(list, paired)))
 
 
-def _cases(body: Any) -> _Axis:
+def _cases(body: object) -> _Axis:
     example = "as in `- {model: small, lr: 0.1}`"
     if not body or not isinstance(body, list):
         raise _Mistake(f"cases must be a list with a case a line, {example}, but {_holds(body)}.")
@@ -123,20 +124,20 @@ def _cases(body: Any) -> _Axis:
     return _Axis("cases", [list(_flat(case)) for case in body])
 
 
-def _values(values: Any, place: str) -> list[Any]:
+def _values(values: object, place: str) -> list[Any]:
     if values in (None, [], {}):
         raise _Mistake(f"{place} is empty. List its values, or write [null] to pass null.")
     return values if isinstance(values, list) else [values]
 
 
-def _holds(value: Any) -> str:
+def _holds(value: object) -> str:
     if value in (None, [], {}):
         return "it is empty"
     kinds: dict[type, str] = {list: "a list", dict: "a mapping"}
     return f"it is {kinds.get(type(value), 'a single value')}"
 
 
-def _flat(branch: dict[Any, Any], above: _Key | None = None) -> Iterator[tuple[_Key, Any]]:
+def _flat(branch: Tree, above: _Key | None = None) -> Iterator[tuple[_Key, Any]]:
     for part, value in branch.items():
         _refuse_unpassable(part, above.name if above else "a key")
         prefix = next(start for start in ("--", "++", "+", "") if str(part).startswith(start))
@@ -188,7 +189,7 @@ def _settle(axis: _Axis) -> list[tuple[Setting, ...]]:
     return choices
 
 
-def _refuse_unpassable(value: Any, key: str) -> None:
+def _refuse_unpassable(value: object, key: str) -> None:
     if len(key) > _LONGEST_KEY or key.count(".") >= MAX_DEPTH:
         raise _Mistake(f"the key that starts with {key[:40]!r} is too long. Shorten it.")
     if isinstance(value, bytes) or (isinstance(value, int) and abs(value) > _LARGEST_INT):

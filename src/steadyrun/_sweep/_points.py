@@ -86,23 +86,23 @@ class Point(NamedTuple):
         return _name(sorted(leaf for each in self.settings for leaf in each.open_leaves))
 
 
-def _hidden(key: str, value: Any) -> Any:
+def _hidden(key: str, value: object) -> Any:
     if isinstance(value, str | list | dict) or is_secret(key, value):
         return hide_data(hide_settings({key: value}).popitem()[1])
     return value
 
 
-def _settled(value: Any) -> Any:
+def _settled(value: object) -> Any:
     return convert(value, Spelt, lambda spelt: spelt.value)
 
 
-def _argument(key: str, value: Any) -> str:
+def _argument(key: str, value: object) -> str:
     if isinstance(value, str) or value == {}:
         return format_override(key, value)
     return f"{key}={_written(value)}"
 
 
-def _written(value: Any) -> str:
+def _written(value: object) -> str:
     if isinstance(value, Spelt):
         return value.word
     if isinstance(value, list):
@@ -114,11 +114,11 @@ def _written(value: Any) -> str:
     return inline(mark(value))
 
 
-def _leaves(key: str, value: Any) -> list[Leaf]:
+def _leaves(key: str, value: object) -> list[Leaf]:
     return [_leaf(*pair) for pair in leaves({key: value})]
 
 
-def _leaf(key: str, value: Any) -> Leaf:
+def _leaf(key: str, value: object) -> Leaf:
     value = _canonical(value)
     exact = json.dumps(value)
     if isinstance(value, str):

@@ -102,7 +102,7 @@ def refill(stored: object, pairs: list[tuple[Any, Any]]) -> object:
             targets.setdefault(id(part), []).append(live)
     done: dict[int, tuple[object, object]] = {}  # with the part, so that its id is not used again
 
-    def visit(part: Any) -> object:
+    def visit(part: object) -> object:
         if type(part) in SCALARS:
             return part
         if id(part) in done:

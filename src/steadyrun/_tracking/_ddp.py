@@ -16,6 +16,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from steadyrun._collector import instances_of
+from steadyrun._nested import StateDict
 
 _PASSES = 2  # with static_graph, the buckets settle only after the second
 Pass = list[tuple[int, bool]]  # each parameter's index, and whether its gradient is sparse
@@ -68,14 +69,14 @@ class Wrapper:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def state(self) -> dict[str, Any]:
+    def state(self) -> StateDict:
         return {
             "passes": [list(order.items()) for order in self._passes[:_PASSES]],
             "training": self._training,
             "syncs_buffers": self.ddp.require_forward_param_sync,
         }
 
-    def load(self, state: dict[str, Any]) -> None:
+    def load(self, state: StateDict) -> None:
         if state["training"] == self._training:
             module, gradients = self.ddp.module, [p.grad for p in self._parameters]
             try:

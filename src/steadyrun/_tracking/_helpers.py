@@ -92,7 +92,7 @@ def helpers(
     """By path, what `holders` lead to and the script does not track."""
     root = holders.get("")
     wrapper = root if isinstance(root, Optimizer) else None
-    found: dict[str, Any] = {}
+    found: dict[str, object] = {}
     seen = set(map(id, holders.values()))
 
     def visit(path: str, value: object, depth: int) -> None:

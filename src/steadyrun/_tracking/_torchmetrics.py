@@ -102,7 +102,7 @@ def _make(metric: torch.nn.Module) -> list[object]:
     return [type(metric).__name__, shapes, sorted(name for name, _ in metric.named_children())]
 
 
-def _copied(value: Any, device: torch.device | str) -> Any:
+def _copied(value: object, device: torch.device | str) -> Any:
     """Metrics that shared a state would otherwise each add to it."""
     if isinstance(value, list):
         return [_copied(item, device) for item in value]

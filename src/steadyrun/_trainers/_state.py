@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 from steadyrun._data import Parts, get_state, set_state
+from steadyrun._nested import StateDict
 from steadyrun._tracking import Companion
 
 T = TypeVar("T")
@@ -17,11 +18,11 @@ class Settings(Companion):
 
     follows_config = True
 
-    def __init__(self, values: dict[str, Any]) -> None:
+    def __init__(self, values: StateDict) -> None:
         super().__init__()
         self._values = {key: value for key, value in values.items() if _is_plain(value)}
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return self._values
 
     def is_setting(self, key: object) -> bool:
@@ -35,7 +36,7 @@ class Callbacks(Companion):
         super().__init__()
         self.by_name: dict[str, object] = {}
 
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self) -> StateDict:
         each = self.by_name.items()
         return {f"{name}.{key}": value for name, one in each for key, value in vars(one).items()}
 

@@ -108,7 +108,8 @@ class Target:
         firsts: dict[str, str] = {}
         for key, value in chosen.items() if strict else ():
             first = firsts.setdefault(self._owners[key], key)
-            if first != key and not same(chosen[first], value.to(chosen[first].dtype), exact=True):
+            other = chosen[first]
+            if other is not value and not same(other, value.to(other.dtype), exact=True):
                 raise CheckpointError(
                     f"The model ties {key} to {first}, and the stored ones differ. Build it "
                     "without that tie. The model is unchanged."

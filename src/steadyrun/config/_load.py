@@ -23,7 +23,7 @@ _USAGE = """Settings and their defaults. Change one with key=value, --key=value 
 
 
 def load(
-    path_or_mapping: Any,
+    path_or_mapping: object,
     overrides: Iterable[str] | Mapping[Any, Any] = (),
     *,
     resolve: bool = True,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -42,7 +42,7 @@ class Layout:
         return cls(rank, tuple(numbers.setdefault(root(one), len(numbers)) for one in lowest))
 
     @classmethod
-    def along(cls, data_mesh: Any, team: Team) -> Layout:
+    def along(cls, data_mesh: object, team: Team) -> Layout:
         """On all ranks together. `data_mesh` is a DeviceMesh or a process group."""
 
         def place() -> tuple[int, int]:

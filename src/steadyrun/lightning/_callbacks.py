@@ -5,6 +5,7 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
+from steadyrun._nested import StateDict
 from steadyrun._tracking import Companion
 from steadyrun.lightning._private import AVERAGING_MEMORY, CHECKPOINT_MEMORY, Internals
 
@@ -101,7 +102,7 @@ class Checkpointer(Companion):
     def __init__(self, callback: Any) -> None:
         super().__init__(callback, only=(*CHECKPOINT_MEMORY, "current_score"))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"monitor": self.owner.monitor, "mode": self.owner.mode}
 
     def is_setting(self, key: object) -> bool:

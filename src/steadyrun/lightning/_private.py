@@ -17,6 +17,7 @@ import torch
 from torch.optim.swa_utils import SWALR
 
 from steadyrun import _torch_private
+from steadyrun._nested import StateDict
 from steadyrun._trainers import Patches, require_known
 from steadyrun.dist import Team
 
@@ -138,7 +139,7 @@ class Internals:
     # Counters.
 
     def counters(self) -> dict[str, Any]:
-        counters: dict[str, Any] = self._fit_loop.state_dict()
+        counters: StateDict = self._fit_loop.state_dict()
         return counters | {"state_dict": {}}  # the loaders' positions, which the feed has
 
     def set_counters(self, counters: dict[str, Any]) -> None:
@@ -184,7 +185,7 @@ class Internals:
                 swapped.callback(callback._swap_models, self.trainer.lightning_module)
             yield
 
-    def continue_averaging(self, callback: Any, state: dict[str, Any]) -> None:
+    def continue_averaging(self, callback: Any, state: StateDict) -> None:
         """StochasticWeightAveraging would start its scheduler anew, which moves the rates."""
         optimizer, device = self.trainer.optimizers[0], self.trainer.lightning_module.device
         groups = [dict(group) for group in optimizer.param_groups]
@@ -253,7 +254,7 @@ def _group_of(ranks: list[int] | None) -> Any:
     return next((group for group in groups if _ranks_of(group) == ranks), None)
 
 
-def _result_state(result: Any) -> dict[str, Any]:
+def _result_state(result: Any) -> StateDict:
     meta = {
         field.name: getattr(result.meta, field.name) for field in dataclasses.fields(result.meta)
     }

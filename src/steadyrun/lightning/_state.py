@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from steadyrun._nested import StateDict
 from steadyrun._tracking import Companion
 from steadyrun._trainers import Callbacks, Generators, Settings, unique_names
 from steadyrun.lightning._callbacks import companion_of, only_shows, overrides
@@ -79,7 +80,7 @@ class Progress(Companion):
         self.at_epoch_start = inside.counters()
         self.has_ended = False
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {
             "counters": self._inside.counters(),
             "at_epoch_start": self.at_epoch_start,
@@ -87,15 +88,15 @@ class Progress(Companion):
             "has_ended": self.has_ended,
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self._inside.set_counters(state["counters"])
         self._inside.trainer.should_stop = state["should_stop"]
         self.at_epoch_start, self.has_ended = state["at_epoch_start"], state["has_ended"]
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> StateDict:
         return self._inside.logged()
 
-    def load_notes(self, notes: dict[str, Any]) -> None:
+    def load_notes(self, notes: StateDict) -> None:
         self._inside.set_logged(notes)
 
 
@@ -106,7 +107,7 @@ class Hooks(Companion):
         super().__init__()
         self._inside, self._trainer = inside, inside.trainer
 
-    def _plain_checkpoint(self) -> dict[str, Any]:
+    def _plain_checkpoint(self) -> StateDict:
         trainer, module = self._trainer, self._trainer.lightning_module
         return {
             "epoch": trainer.current_epoch,
@@ -120,7 +121,7 @@ class Hooks(Companion):
             "hyper_parameters": dict(module.hparams),
         }
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         trainer, module = self._trainer, self._trainer.lightning_module
         plain = self._plain_checkpoint()
         entries = {key: dict(value) for key, value in plain.items() if isinstance(value, dict)}
@@ -136,7 +137,7 @@ class Hooks(Companion):
             "added": {key: value for key, value in new.items() if id(value) not in homes},
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
         checkpoint = self._plain_checkpoint()
         for key, entries in state["within"].items():

@@ -115,7 +115,7 @@ class EMA:
 
     def state_dict(self) -> dict[str, Any]:
         """The settings, the count and `"weights"`: the average, as a plain model's state dict."""
-        weights: dict[str, Any] = {}
+        weights: dict[str, object] = {}
         if not all(self._by_name.values()):  # the model has extra state, which is not averaged
             clean = cleaner(self._model)
             weights = {clean(key): value for key, value in self._model.state_dict().items()}

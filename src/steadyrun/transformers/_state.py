@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers.trainer_callback import ExportableState
 
+from steadyrun._nested import StateDict
 from steadyrun._tracking import Companion, trainable
 from steadyrun._trainers import Callbacks, Generators, Settings, unique_names
 
@@ -74,7 +75,7 @@ class Progress(Companion):
         super().__init__(trainer)
         self.at_epoch_start = self.counters()
 
-    def attributes(self) -> dict[str, Any]:
+    def attributes(self) -> StateDict:
         return {key: value for key, value in super().attributes().items() if key not in _DATA}
 
     def counters(self) -> dict[str, Any]:
@@ -83,19 +84,19 @@ class Progress(Companion):
     def set_counters(self, counters: dict[str, Any]) -> None:
         vars(self.owner.state).update(counters)
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         return {"counters": self.counters(), "at_epoch_start": self.at_epoch_start}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         self.set_counters(state["counters"])
         self.at_epoch_start = state["at_epoch_start"]
 
-    def notes(self) -> dict[str, Any]:
+    def notes(self) -> StateDict:
         state = self.owner.state
         history = json.dumps(state.log_history, default=_plain)  # as one value, since it is long
         return {"log_history": history, "best_model_checkpoint": state.best_model_checkpoint}
 
-    def load_notes(self, notes: dict[str, Any]) -> None:
+    def load_notes(self, notes: StateDict) -> None:
         self.owner.state.log_history[:] = json.loads(notes["log_history"])
         self.owner.state.best_model_checkpoint = notes["best_model_checkpoint"]
 
@@ -105,14 +106,14 @@ class Exportable(Companion):
 
     owner: Any
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> StateDict:
         state = self.owner.state()
         return {**state["args"], "attributes": state["attributes"]}
 
     def is_setting(self, key: object) -> bool:
         return key != "attributes"
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: StateDict) -> None:
         for name, value in state["attributes"].items():
             setattr(self.owner, name, value)
 

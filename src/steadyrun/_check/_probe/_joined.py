@@ -31,7 +31,7 @@ def metrics(logged: Mapping[str, list[Any]], team: Team) -> dict[str, Digests]:
     return {key: by_key(mean(got, exact=True)) for key, got in values.items()}
 
 
-def tracked(states: Mapping[str, Any], team: Team) -> dict[str, Digests]:
+def tracked(states: Mapping[str, object], team: Team) -> dict[str, Digests]:
     """Ranks may hold different keys, as of a ZeroRedundancyOptimizer. This rank's own win."""
     mine = {name: by_key(_gathered(state)) for name, state in states.items()}
     others: dict[str, Digests] = {name: {} for name in mine}

@@ -59,7 +59,7 @@ def untracked(tracked: list[Any]) -> dict[str, Variable]:
     """What the script's variables lead to, through its own objects' attributes."""
     held = _held_by(tracked)
     found: dict[str, Variable] = {}
-    visited: dict[int, Any] = {}  # keeps them alive, so that no id is used twice
+    visited: dict[int, object] = {}  # keeps them alive, so that no id is used twice
     own, elsewhere = _roots()
     queue = deque(own)
     for _ in range(_MOST_VISITS):
@@ -141,7 +141,7 @@ def _held_by(tracked: list[Any]) -> set[int]:
     return held
 
 
-def _kind(value: Any) -> str | None:
+def _kind(value: object) -> str | None:
     kind = next((kind for types, kind in _KINDS if issubclass(type(value), types)), None)
     if kind is None and has_state(type(value)):  # timm's, say, or the script's own
         name = type(value).__name__

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from steadyrun._nested import Tree
 from steadyrun.checkpoint._foreign._pickle import Record
 from steadyrun.errors import CheckpointError
 
@@ -53,7 +54,7 @@ def _detached(value: object) -> Any:
     return value.detach() if isinstance(value, torch.Tensor) else value  # NumPy arrays stay
 
 
-def children(node: object) -> dict[Any, Any]:
+def children(node: object) -> Tree:
     """What a container holds, by key or index; a pickled module holds its state dict."""
     if isinstance(node, Record):
         return dict(_module_state(node)) if _is_module(node) else node.entries
