@@ -123,14 +123,19 @@ LOADERS = {
 }
 
 
-@pytest.mark.parametrize("loader", LOADERS.values(), ids=LOADERS)
-def test_a_resume_from_every_step_is_exact(tmp_path, loader):
+# Only where an epoch leaves something behind is the third unlike the second.
+REMEMBER = {"own generator", "sampler with a memory", "subclass", "stream with a generator"}
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_resume_from_every_step_is_exact(tmp_path, name):
+    loader, loop = LOADERS[name], {"epochs": 3 if name in REMEMBER else 2}
     others = set(multiprocessing.active_children())
-    steps = train(tmp_path / "a", loader)
+    steps = train(tmp_path / "a", loader, loop=loop)
     assert set(multiprocessing.active_children()) <= others, "a worker outlived its run"
-    assert stumble(train, tmp_path / "b", loader) == steps
+    assert stumble(train, tmp_path / "b", loader, loop=loop) == steps
     assert outcome(tmp_path / "b") == outcome(tmp_path / "a")
-    assert sum(column(tmp_path / "b", "start")) == sum(column(tmp_path / "b", "end")) == 3
+    assert {sum(column(tmp_path / "b", key)) for key in ("start", "end")} == {loop["epochs"]}
 
 
 @pytest.mark.parametrize(

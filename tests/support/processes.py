@@ -18,8 +18,9 @@ from pathlib import Path
 TIMEOUT = 400  # only a hang may reach it, even while other workers share the cores
 
 _context = multiprocessing.get_context("forkserver")
+_OURS = ["steadyrun._run._run", "steadyrun.config._load", "steadyrun.config._save"]
 _context.set_forkserver_preload(
-    ["numpy", "pytest", "torch._dynamo", "torch.distributed.fsdp", "steadyrun._run._run"]
+    ["numpy", "pytest", "torch._dynamo", "torch.distributed.fsdp", *_OURS]
 )
 _children = []
 
