@@ -8,12 +8,15 @@ import sys
 import pytest
 from hypothesis import settings
 
-from tests.support import processes
+from tests.support import processes, s3
 
 # Tests start several processes on few cores, and the bits depend on the thread count.
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")  # trainers may find it too
+
+# An S3 client that a test has not pointed at a server must find none, and no real credentials.
+os.environ |= s3.variables_for(1)
 
 # A suite that runs inside a job must not take itself for one of its ranks, or requeue it.
 for name in list(os.environ):
@@ -22,6 +25,7 @@ for name in list(os.environ):
         "LOCAL_RANK",
         "WORLD_SIZE",
         "STEADYRUN_DIR",
+        "STEADYRUN_MIRROR",
     ):
         del os.environ[name]
 

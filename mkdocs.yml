@@ -21,6 +21,7 @@ nav:
       - docs/promises.md
   - At scale:
       - docs/clusters.md
+      - docs/mirror.md
       - docs/sweeps.md
       - docs/moving-runs.md
   - Results:

@@ -14,7 +14,7 @@ CHECKPOINTS = "checkpoints(dir step status bytes kept problem)"
 MOVED = "source dest bytes copied present checkpoint problems warnings"
 KEYS = {
     "ls runs -m loss": f"{LS} metrics(loss)",
-    "show runs/failed -m loss": f"""{LS} attempts {CHECKPOINTS} rollbacks metrics(loss)
+    "show runs/failed -m loss": f"""{LS} attempts {CHECKPOINTS} mirror rollbacks metrics(loss)
         error(rank type message traceback)""",
     "diff runs/done runs/failed": "a b config(lr(a b)) code results",
     "summary runs": "settings(lr) metric at mean std count runs(dir value left_out)",

@@ -10,7 +10,7 @@ import pytest
 
 from tests.remote.runs import train
 from tests.support.processes import wait_until
-from tests.support.s3 import BUCKET, private_s3
+from tests.support.s3 import BUCKET, Proxy, private_s3, variables_for
 from tests.support.sshd import private_sshd
 
 
@@ -37,19 +37,28 @@ def sshd(_server, monkeypatch):
 
 
 @pytest.fixture(scope="package")
-def _s3_server(tmp_path_factory):
-    with private_s3(tmp_path_factory.mktemp("s3")) as variables:
-        yield variables
+def s3_port(tmp_path_factory):
+    with private_s3(tmp_path_factory.mktemp("s3")) as port:
+        yield port
 
 
 @pytest.fixture
-def s3(_s3_server, monkeypatch):
+def s3(s3_port, monkeypatch):
     """An empty place in the bucket."""
     for name in [name for name in os.environ if name.startswith("AWS_")]:
         monkeypatch.delenv(name)
-    for name, value in _s3_server.items():
+    for name, value in variables_for(s3_port).items():
         monkeypatch.setenv(name, value)
     return f"s3://{BUCKET}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def proxy(s3, s3_port, monkeypatch):
+    """From here on, the way to `s3` leads through it."""
+    with Proxy(s3_port) as server:
+        for name, value in variables_for(server.port).items():
+            monkeypatch.setenv(name, value)
+        yield server
 
 
 @pytest.fixture(

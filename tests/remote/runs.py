@@ -17,14 +17,29 @@ from steadyrun._format._verify import verify_checkpoint
 from steadyrun.metrics._journal import Journal
 
 
-def train(folder, *, stop_at=None, steps=16, lr=0.1, log=True, pause=0.0, hold=None, after=None):
-    """The final weights and metrics, or None if it stopped. With `hold`, it waits in that step."""
+def train(
+    folder,
+    *,
+    stop_at=None,
+    steps=16,
+    lr=0.1,
+    log=True,
+    pause=0.0,
+    hold=None,
+    after=None,
+    each=None,
+    **options,
+):
+    """The final weights and metrics, or None if it stopped. With `hold`, it waits in that step.
+
+    `each` is called with the run in every step.
+    """
     import torch  # not at the top: faults.py forks hundreds of times, which is quicker without
 
     weights = None
     with (
         contextlib.suppress(sr.Stopped),
-        sr.Run(folder, save_every=2, best="max:score" if log else None) as run,
+        sr.Run(folder, save_every=2, best="max:score" if log else None, **options) as run,
     ):
         model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 64))
         model[1].requires_grad_(False)  # frozen weights get a file of their own
@@ -37,6 +52,8 @@ def train(folder, *, stop_at=None, steps=16, lr=0.1, log=True, pause=0.0, hold=N
             opt.zero_grad()
             if log:
                 run.log(loss=loss, **({"score": 1 / step} if step % 3 == 0 else {}))
+            if each is not None:
+                each(run)
             if step == stop_at:
                 os.kill(os.getpid(), signal.SIGUSR1)
             time.sleep(600 if step == hold else pause)

@@ -175,7 +175,7 @@ def test_an_old_copy_does_not_take_back_the_end_of_a_run(run, copy):
         ("pull run cluster:copy", "Did you mean `push`"),
         ("push cluster:run copy", "Did you mean `pull`"),
         ("pull -- -V:run copy", "is not a host"),
-        ("pull gs://bucket/run copy", "is not understood"),
+        ("pull ftp://bucket/run copy", "is not understood"),
         ("pull s3:// copy", "names no bucket"),
         ("pull 12:30 copy", "write './12:30'"),
     ],

@@ -329,8 +329,9 @@ def test_other_files_are_updated_unless_the_copys_are_newer(run, via, copy):
 
 def test_names_are_plain_text(run, far, tmp_path, monkeypatch):
     name = """-a  b 'c' "d" $(e) [f]* é"""
-    unroutable = far.startswith("s3://")  # moto answers 404 to a key with a line break
-    for other in (name, "# x", "back\\#101", "tab\tstop" if unroutable else "line\nbreak"):
+    # SeaweedFS takes a backslash for a slash.
+    odd = ["tab\tstop"] if far.startswith("s3://") else ["back\\#101", "line\nbreak"]
+    for other in (name, "# x", *odd):
         (run / other).write_text(other)
     monkeypatch.chdir(tmp_path)
     assert steadyrun("push", run, f"{far}/{name}").status == 0

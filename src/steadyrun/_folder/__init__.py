@@ -5,6 +5,7 @@ from steadyrun._lazy import lazy_names
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from steadyrun._folder._cleaning import clean_attempts, clean_folder, clean_text
+    from steadyrun._folder._file_lock import held_in_turn
     from steadyrun._folder._folder import Folder, timestamp
     from steadyrun._folder._liveness import after_death, as_ended, is_live
     from steadyrun._folder._lock import LOCK, SILENCE, Lock

@@ -6,6 +6,9 @@ import errno
 import os
 import struct
 import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 _F_OFD_SETLK = 37  # a Python that was built against old headers lacks the name
 _LOCAL_ONLY = {"nolock", "local_lock=all", "local_lock=posix", "localflock", "nobrl"}
@@ -29,6 +32,24 @@ def set_lock(descriptor: int, *, held: bool) -> None:
             if error.errno != errno.EINVAL:
                 raise
     fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB if held else fcntl.LOCK_UN)
+
+
+@contextmanager
+def held_in_turn(descriptor: int) -> Iterator[None]:
+    """Wait for the lock, if the file system has any."""
+    while True:
+        try:
+            set_lock(descriptor, held=True)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                time.sleep(0.005)
+                continue
+        break
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            set_lock(descriptor, held=False)  # closing is not enough: a forked worker shares it
 
 
 def locks_are_local(path: str) -> bool:

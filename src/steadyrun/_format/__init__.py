@@ -13,7 +13,9 @@ if TYPE_CHECKING:
         Manifest,
         Piece,
         Shards,
+        Span,
         View,
+        read_index,
         write_index,
     )
     from steadyrun._format._damage import MANIFEST, damaged, digest, interpreting, reading
@@ -49,18 +51,20 @@ if TYPE_CHECKING:
         BestRecord,
         DamagedRecordError,
         Failure,
+        MirrorRecord,
         Record,
         Rollback,
         Status,
+        Upload,
         first_error,
         last_trained,
         read_record,
         rollbacks_set_aside,
+        without_upload,
     )
     from steadyrun._format._skips import Stretches, joined, skipped_by, steps_in, stretches_text
     from steadyrun._format._values import Json, Place, describe, unstorable
     from steadyrun._format._verify import (
-        Span,
         check_hash,
         check_size,
         file_spans,

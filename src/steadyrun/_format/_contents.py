@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -91,6 +91,12 @@ class Shards(msgspec.Struct, frozen=True):
         return sorted({*range(share, len(self.indexes), shares), *twins})
 
 
+class Span(NamedTuple):
+    start: int
+    size: int
+    hash: str
+
+
 class View(NamedTuple):
     """The state as one rank saw it: a tree of encoded values, and the tensors that it names."""
 
@@ -108,6 +114,8 @@ class Manifest:
     files: dict[str, File]  # an index is all header
     shards: tuple[Shards, ...] = ()
     is_partial: bool = False  # some indexes are not read, so their pieces are missing
+    # Where the files are not all in `folder`: called with what is about to be read of each.
+    supply: Callable[[Mapping[str, Sequence[Span]]], None] | None = None
 
     @property
     def run(self) -> Meta:
@@ -146,11 +154,13 @@ class Manifest:
         if not self.shards:
             return self
         manifest = replace(self.without_shards(), is_partial=shares > 1)
+        if self.supply is not None:
+            self.supply({s.indexes[r]: () for s in self.shards for r in s.needed_by(share, shares)})
         with interpreting(self.folder):
             for shards in self.shards:
                 for rank in shards.needed_by(share, shares):
                     name, tensors = shards.indexes[rank], manifest.view(rank).tensors
-                    for key, piece in _read_index(self.folder, name, self.files[name]):
+                    for key, piece in read_index(self.folder, name, self.files[name]):
                         if not tensors[key].indexed:
                             raise ValueError(f"{name} lists {key}, which is not split")
                         tensors[key].pieces.append(piece)
@@ -229,7 +239,7 @@ def write_index(folder: Path, stem: str, pieces: list[tuple[str, Piece]]) -> dic
     return {name: File(len(data), len(data), digest(data))}
 
 
-def _read_index(folder: Path, name: str, file: File) -> list[tuple[str, Piece]]:
+def read_index(folder: Path, name: str, file: File) -> list[tuple[str, Piece]]:
     with reading(folder, name):
         data = (folder / name).read_bytes()
     if digest(data) != file.header_hash:

@@ -31,6 +31,13 @@ class Git(TypedDict):
     dirty: bool
 
 
+class Upload(TypedDict):
+    """In a mirror's own run.json."""
+
+    writer: str  # a random name for the one process that may write to the mirror
+    checkpoints: list[Count]  # the steps of those that have arrived, and count
+
+
 class AttemptRecord(TypedDict, total=False):
     status: Literal[Status, "refused"]
     reason: str | None
@@ -50,6 +57,7 @@ class AttemptRecord(TypedDict, total=False):
     versions: dict[str, str]
     changes: dict[str, dict[str, Any]]  # by name, "from" and "to" where the setting had a value
     error: Failure
+    upload: Upload
 
 
 class BestRecord(TypedDict):
@@ -69,6 +77,13 @@ class Rollback(TypedDict):
     abandoned: str  # the folder, within the run's, of the rows and checkpoints after `to_step`
 
 
+class MirrorRecord(TypedDict):
+    address: str
+    checkpoint: Count | None  # the newest that is there
+    uploaded: str | None  # when it was last written
+    error: str | None  # why the upload since then has failed
+
+
 class _Always(TypedDict):
     format: int
     id: str
@@ -83,6 +98,7 @@ class _Always(TypedDict):
 
 class Record(_Always, total=False):
     forked_from: str
+    mirror: MirrorRecord
     rollbacks: list[Rollback]
 
 
@@ -144,6 +160,14 @@ def last_trained(attempts: list[AttemptRecord]) -> AttemptRecord | None:
     """The newest attempt that made a step, which a rerun of a finished run does not."""
     trained = (a for a in reversed(attempts) if a.get("to_step") not in (None, a.get("from_step")))
     return next(trained, None)
+
+
+def without_upload(record: Record) -> Record:
+    """A mirror's run.json, for a copy that is no mirror."""
+    attempts = [attempt.copy() for attempt in record["attempts"]]
+    for attempt in attempts:
+        attempt.pop("upload", None)
+    return {**record, "attempts": attempts}
 
 
 def _fitting(fields: dict[str, Any], kind: type) -> dict[str, Any]:

@@ -5,21 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 import xxhash
 
-from steadyrun._format._contents import File, Manifest, Piece
+from steadyrun._format._contents import File, Manifest, Piece, Span
 from steadyrun._format._damage import damaged, reading
 from steadyrun._threads import in_threads
 
 _CHUNK = 2**20  # small enough to be hashed straight from the processor's cache
-
-
-class Span(NamedTuple):
-    start: int
-    size: int
-    hash: str
 
 
 def verify_checkpoint(manifest: Manifest, *, share: int = 0, shares: int = 1) -> None:

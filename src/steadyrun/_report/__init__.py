@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from steadyrun._report._keys import find_key
     from steadyrun._report._listing import FIELDS, column_names, read_runs
     from steadyrun._report._page import build_page
+    from steadyrun._report._remote import placed, readable
     from steadyrun._report._select import (
         check_metrics,
         column_headings,

@@ -21,11 +21,12 @@ from steadyrun._format import STATUSES
 from steadyrun._nested import same
 from steadyrun._report import _keys
 from steadyrun._report._listing import column_names, summarize_all
+from steadyrun._report._remote import placed
 from steadyrun._report._summary import DAMAGED, SEED, Summary
 from steadyrun.config import mixed_order, read_word
 
 _FIELDS: dict[str, Callable[[Summary], Any]] = {
-    "dir": lambda run: str(run.dir),
+    "dir": lambda run: placed(run.dir),
     "status": lambda run: run.status,
     "step": lambda run: run.step,
     "progress": lambda run: run.progress,
@@ -50,7 +51,7 @@ def require_runs(roots: Sequence[Path], conditions: Sequence[str] = ()) -> list[
     if runs := select_runs(roots, conditions):
         return runs
     which = f" with {' and '.join(conditions)}" if conditions else ""
-    raise ValueError(f"There is no run{which} in {' or '.join(map(str, roots))}.")
+    raise ValueError(f"There is no run{which} in {' or '.join(map(placed, roots))}.")
 
 
 def ordered_runs(runs: Sequence[Summary], name: str, *, reverse: bool) -> list[Summary]:

@@ -17,11 +17,13 @@ from steadyrun._format import (
     AttemptRecord,
     BestRecord,
     Failure,
+    MirrorRecord,
     Record,
     Rollback,
     is_run,
     read_record,
 )
+from steadyrun._report._remote import history_of
 from steadyrun._secrets import hide_settings
 from steadyrun.errors import ConfigError, FolderError
 from steadyrun.metrics import is_unreadable, last_row, last_values, rows
@@ -43,6 +45,7 @@ class Summary:
     updated: float | None = None  # when it last wrote, in seconds since the epoch
     attempts: list[AttemptRecord] = field(default_factory=list)
     rollbacks: list[Rollback] = field(default_factory=list)
+    mirror: MirrorRecord | None = None
     config: dict[str, Any] = field(default_factory=dict)  # by dotted key
     has_config: bool = False  # false if it could not be read
     problem: str | None = None  # what could not be read
@@ -67,7 +70,7 @@ class Summary:
 
     def last_values(self, keys: Collection[str] | None = None) -> dict[str, float]:
         try:
-            return last_values(self.dir / METRICS, keys)
+            return last_values(history_of(self.dir), keys)
         except OSError:
             return {}  # `problem` has said so
 
@@ -93,6 +96,7 @@ def summarize(folder: Path) -> Summary:
         best=record["best"],
         updated=max(_modified(folder / name) for name in (RECORD, METRICS)),
         attempts=record["attempts"],
+        mirror=record.get("mirror"),
         rollbacks=record.get("rollbacks", []),
     )
     try:

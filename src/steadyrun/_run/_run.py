@@ -25,6 +25,7 @@ from steadyrun._session import (
     count,
     duration,
     leave,
+    mirror_address,
     patterns,
     plain_config,
     usual_observers,
@@ -51,6 +52,8 @@ class Run:
     - `best`: `"min:key"` or `"max:key"`. Each new best value checkpoints its step.
     - `time_limit`: save and stop once the process is this old.
     - `fork_from`: a checkpoint or run that a new folder starts from.
+    - `mirror`: a folder, `host:path` or `s3://bucket/path` that gets each checkpoint in the
+      background, and from which a fresh machine resumes. `STEADYRUN_MIRROR` replaces it.
     - `log_to`: further sinks for metrics: `"tensorboard"`, `"wandb"`, or functions that take a row.
     - `watchdog`: if no step finishes in this time, show every thread's stack and exit.
     - `data_mesh`: the `DeviceMesh` or process group along which ranks get different batches. It is
@@ -81,6 +84,7 @@ class Run:
         allow_change: str | Iterable[str] = (),
         time_limit: float | str | timedelta | None = None,
         fork_from: str | os.PathLike[str] | None = None,
+        mirror: str | os.PathLike[str] | None = None,
         log_to: str | Iterable[str | Callable[[dict[str, Any]], object]] = (),
         watchdog: float | str | timedelta | None = None,
         data_mesh: DeviceMesh | ProcessGroup | None = None,
@@ -98,6 +102,7 @@ class Run:
             log_to=checked_sinks(log_to),
             watchdog=None if watchdog is None else duration("watchdog", watchdog),
             data_mesh=data_mesh,
+            mirror=mirror_address(mirror),
         )
         self._entered: Session | None = None
         self._cleanup: ExitStack | None = None

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         Options,
         count,
         duration,
+        mirror_address,
         patterns,
         plain_config,
     )

@@ -8,18 +8,21 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from steadyrun import console, dist
 from steadyrun._changes import Change, changes_between, refuse_unless_allowed, unexplained
 from steadyrun._folder import Folder, process_age
-from steadyrun._format import Manifest, Meta, Seeding
+from steadyrun._format import Manifest, Meta, Seeding, folder_for
 from steadyrun._session import _fork, _options, _provenance, _seeds, _slurm
 from steadyrun._session._options import Options
 from steadyrun._session._slurm import requeue_job
 from steadyrun.checkpoint import Checkpoints, committed, newest_readable
 from steadyrun.dist import Team
-from steadyrun.errors import Stopped, UsageError
+from steadyrun.errors import LockedError, SteadyrunError, Stopped, UsageError
+
+if TYPE_CHECKING:
+    from steadyrun.checkpoint import Mirror
 
 # Launchers pass these, or scripts add them to their arguments. Rank 0's are stored.
 _PER_RANK = {"rank", "local_rank", "global_rank", "node_rank", "gpu", "device"}
@@ -41,17 +44,33 @@ class Attempt:
         self._joined = not dist.is_initialized()
         self.device = dist.init()
         self.team, self.saving_team = Team.form(), Team.form()
-        self.options = redirect(self._settle(options))
+        settled, own_folder = self._settle(options)
+        self.options = redirect(settled)
+        if self.options.is_rehearsal:
+            self.options = replace(self.options, mirror=None)
+        elif self.options.mirror is not None:  # through which ranks can do without a shared folder
+            self.options = replace(self.options, dir=own_folder)
         self.dir = self.options.dir
+        self.mirror: Mirror | None = None
 
     def open(self) -> None:
+        if self.options.mirror is not None:
+            from steadyrun.checkpoint import Mirror
+
+            self.mirror = Mirror(self.options.mirror, self.dir, self.team)
+            self.mirror.arrive(lambda meta: self._accept(meta.config, meta.seeding, self.dir))
         self.found = self.team.on_leader(self._open_folder)
         left = self.found.seconds_left
         self.deadline = None if left is None else time.monotonic() + left
 
-    def _settle(self, options: Options) -> Options:
-        """The leader's folder and config, for all. Other differences between ranks are an error."""
-        folder = _options.run_folder(options.dir)
+    def _settle(self, options: Options) -> tuple[Options, Path]:
+        """The leader's folder and config, for all. Other differences between ranks are an error.
+
+        The folder that this rank has named comes with them.
+        """
+        own = folder = _options.run_folder(options.dir)
+        mirror = _options.run_mirror(options.mirror, folder)
+        mirror = self.team.on_leader(lambda: mirror)
         shared = {"seed": options.seed, "save_every": options.cadence, "best": options.best}
         views = self.team.exchange(
             (folder, options.config, {k: repr(v) for k, v in shared.items()})
@@ -70,7 +89,8 @@ class Attempt:
                     f"{'; '.join(map(str, differences))}. Give every rank the same settings, and "
                     "keep the rank out of them."
                 )
-        return replace(options, dir=folder, config=config)
+        settled = replace(options, dir=folder, config=config, mirror=mirror)
+        return settled, own
 
     def _open_folder(self) -> Found:
         options, parent = self.options, None
@@ -99,6 +119,9 @@ class Attempt:
                 folder.update(checkpoint=parent.run.step)
                 checkpoints = committed(self.dir, None)
                 newest = newest_readable(checkpoints)
+        if self.mirror is not None and newest is not None:  # further ones to fall back on
+            steps = self.mirror.steps_only_there(folder.record, before=newest.run.step)
+            checkpoints = sorted({*checkpoints, *(folder_for(self.dir, s) for s in steps)})[::-1]
         self.first_look = newest
         limits = [_slurm.seconds_left() if options.heeds_slurm else None]
         limits += [] if options.time_limit is None else [options.time_limit - process_age()]
@@ -133,25 +156,33 @@ class Attempt:
     ) -> None:
         """End in good order, on every rank. Nobody leaves before the leader has written it down."""
 
-        def on_leader() -> None:
+        def write_down() -> None:
             if self.folder is not None:
                 reached = {"to_step": step} if status else {"status": "finished"}
                 fields = {"step": step} if status == "finished" else {}
                 self.folder.end(status, {"reason": reason, **reached}, **fields)
-                self.release()
-            if requeue and reason is not None:
+
+        def let_go() -> None:
+            self.release()
+            if self.team.is_leader and requeue and reason is not None:
                 requeue_job(reason)
 
-        if not self.team.connected:
-            if self.team.is_leader:
-                on_leader()
-            return
-        self.team.on_leader(on_leader)
-        self.team.exchange(None)  # the first to exit with status 75 gets the others killed
-        self.team.disband()
-        self.saving_team.disband()
-        if self._joined and dist.is_initialized():
-            atexit.register(dist.cleanup)  # not now: the script may go on to use the group
+        team, failure = self.team if self.team.connected else Team(), None
+        team.on_leader(write_down)
+        if self.mirror is not None:
+            try:
+                self.mirror.finish(has_news=status is not None)
+            except SteadyrunError as error:
+                failure, requeue = error, requeue and not isinstance(error, LockedError)
+        team.on_leader(let_go)
+        if self.team.connected:
+            self.team.exchange(None)  # the first to exit with status 75 gets the others killed
+            self.team.disband()
+            self.saving_team.disband()
+            if self._joined and dist.is_initialized():
+                atexit.register(dist.cleanup)  # not now: the script may go on to use the group
+        if failure is not None:
+            raise failure
 
     def announce(self, error: BaseException | None) -> dict[str, Any]:
         """How an attempt ends that cannot wait for the other ranks, as its fields in run.json."""
@@ -167,6 +198,8 @@ class Attempt:
 
     def release(self, checkpoints: Checkpoints | None = None) -> None:
         """Give up the folder, but not while a save still writes to it."""
+        if self.mirror is not None:
+            self.mirror.close()
         folder, self.folder = self.folder, None
         if folder is not None:
             folder.close(after=checkpoints.writer if checkpoints else None)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from steadyrun import console
 from steadyrun._session._session import Session
 from steadyrun._session._signals import INTERRUPT
-from steadyrun.errors import ChangeError, Stopped
+from steadyrun.errors import ChangeError, LockedError, SteadyrunError, Stopped
 
 _LAST_WORDS = 10.0  # seconds that a failing rank gives a save, which may be waiting for a peer
 
@@ -96,3 +96,11 @@ def _leave_alone(session: Session, error: BaseException | None) -> None:
         session.checkpoints.join(None if alone else _LAST_WORDS)
     if session.attempt.folder is not None:
         session.attempt.folder.end(status, outcome)
+    if (mirror := session.attempt.mirror) and not isinstance(error, KeyboardInterrupt):
+        try:
+            mirror.last_words(None if alone else _LAST_WORDS)
+        except SteadyrunError as failure:
+            if error is None or (isinstance(error, SystemExit) and not error.code):
+                raise
+            if not isinstance(error, LockedError):
+                console.get_logger().warning("%s", failure)

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import numbers
 import os
+import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from steadyrun import config, paths, timing
+from steadyrun._format import is_run
 from steadyrun._numbers import whole_number
-from steadyrun._secrets import hide_in_tracebacks, hide_settings
+from steadyrun._secrets import hide, hide_in_tracebacks, hide_settings
 from steadyrun.errors import UsageError
 from steadyrun.metrics import Best, Sink
 from steadyrun.schedule import FrequencyScheduler
 
 _DIR_VARIABLE = "STEADYRUN_DIR"
 _replaced: dict[str, Path] = {}  # for each value of the variable, the folder that it stands in for
+_MIRROR_VARIABLE, _POINT_VARIABLE = "STEADYRUN_MIRROR", "STEADYRUN_SWEEP_POINT"
+_mirrored: dict[str, Path] = {}  # for each value of that variable, the folder that has used it
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,7 @@ class Options:
     log_to: list[Sink]
     watchdog: float | None
     data_mesh: object = None
+    mirror: str | None = field(default=None, repr=False)  # it may hold a password
     heeds_slurm: bool = True  # whether the job's time limit stops the run
     may_roll_back: bool = True  # whether run.rollback() takes effect
     is_rehearsal: bool = False  # nothing of it may reach the user's files or services
@@ -124,3 +129,35 @@ def run_folder(given: Path) -> Path:
             f"root = os.environ.pop('{_DIR_VARIABLE}', ...), and put the runs under it."
         )
     return Path(paths.absolute(replacement))
+
+
+def mirror_address(mirror: Any) -> str | None:
+    """With a folder's path made absolute, since the script may change its directory."""
+    if mirror is None or mirror == "":
+        return None
+    if not isinstance(mirror, str | os.PathLike):
+        raise TypeError(f"mirror is an address or a folder, not a {type(mirror).__name__}.")
+    text = os.fspath(mirror)
+    if re.match(r"(s3|gc?s|az|abfs):/(?!/)", text):
+        raise ValueError(
+            f"mirror={hide(text)!r} has lost a slash, as it does in a Path. Pass it as text."
+        )
+    is_address = isinstance(mirror, str) and re.match(r"[^/]+:", text)
+    return text if is_address else str(paths.absolute(text))
+
+
+def run_mirror(given: str | None, folder: Path) -> str | None:
+    """`given`, unless the variable names another. Each point of a sweep gets a place beneath it."""
+    address = mirror_address(os.environ.get(_MIRROR_VARIABLE))
+    if address is not None:
+        first = _mirrored.get(address, folder)
+        if first != folder and is_run(first):  # the second would resume the first
+            raise UsageError(
+                f"{_MIRROR_VARIABLE} would be the mirror of both {first} and {folder}, and two "
+                "runs cannot share one. Start one run a process; or take the variable yourself, "
+                f"with root = os.environ.pop('{_MIRROR_VARIABLE}'), and put the mirrors under it."
+            )
+        _mirrored[address] = folder
+    if (address := address or given) and (point := os.environ.get(_POINT_VARIABLE)):
+        return f"{address.rstrip('/')}{'/' * (not address.endswith(':'))}{point}"
+    return address

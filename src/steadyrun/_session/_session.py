@@ -49,7 +49,7 @@ class Session:
         cleanup.callback(lambda: attempt.release(getattr(self, "checkpoints", None)))
         attempt.open()
         self.checkpoints = Checkpoints(
-            options.dir, attempt.folder, options.keep, team, attempt.saving_team
+            options.dir, attempt.folder, options.keep, team, attempt.saving_team, attempt.mirror
         )
         self.registry = Registry(team, attempt.device, lambda: self.step)
         self.history = History(options, team, events, self.checkpoints.is_taken_over)
@@ -201,7 +201,7 @@ class Session:
                     "On several ranks, the step that `break` ended is saved only when the `with` "
                     "block ends. Read it after the block, or end the loop with run.finish()."
                 )
-        self.checkpoints.join()
+        self.checkpoints.make_readable()
         return at
 
     # Entering a loop.

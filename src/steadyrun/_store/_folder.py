@@ -5,13 +5,14 @@ from __future__ import annotations
 import os
 import shutil
 import stat
+import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from steadyrun import paths
-from steadyrun._folder import Lock
-from steadyrun._store._store import TRANSIT, Advance, Stat, Store, folders_above
+from steadyrun._folder import Lock, held_in_turn
+from steadyrun._store._store import TRANSIT, TURN, Advance, Conflict, Stat, Store, folders_above
 
 _CHUNK = 2**20
 
@@ -54,6 +55,37 @@ class FolderStore(Store):
             paths.sync_file(self.staging / name)
         for name in names:
             os.replace(self.staging / name, paths.ensure_parent(self.root / name))
+
+    def version(self, name: str) -> str | None:
+        try:
+            with open(self.root / name, "rb") as stream:  # which makes NFS look past its cache
+                info = os.fstat(stream.fileno())
+        except FileNotFoundError:
+            return None
+        return f"{info.st_ino} {info.st_size} {info.st_mtime_ns}"
+
+    def write(self, name: str, source: Path, replacing: str | None) -> str:
+        target, staged = self.root / name, self.staging / uuid.uuid4().hex
+        if replacing is None and not self.root.is_dir():
+            paths.ensure_durable_dir(self.root)
+        try:
+            shutil.copyfile(source, paths.ensure_parent(staged))
+            paths.sync_file(staged)
+            with self._turn():
+                if self.version(name) != replacing:
+                    raise Conflict(name)
+                os.replace(staged, paths.ensure_parent(target))
+                version = self.version(name)
+        finally:
+            staged.unlink(missing_ok=True)
+        for folder in folders_above([name]):
+            paths.sync_dir(self.root / folder)
+        return version or ""
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        with open(self.root / TURN, "ab") as stream, held_in_turn(stream.fileno()):
+            yield
 
     def sync(self, names: Sequence[str]) -> None:
         for name in names:

@@ -1,103 +1,178 @@
-"""A run at `s3://bucket/path`. An object appears whole and durable, or not at all."""
+"""A run at `s3://bucket/path`: a bucket whose writes can be conditional, and come in parts."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import base64
+import hashlib
+import math
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
-from steadyrun import paths
-from steadyrun._store._store import Advance, Stat, Store
+from steadyrun._secrets import hide
+from steadyrun._store._bucket import BucketStore
+from steadyrun._store._store import Conflict
 from steadyrun._threads import in_threads
-from steadyrun.errors import FolderError, MissingExtraError
+from steadyrun.errors import FolderError
+
+_LOGIN = re.compile(r"s3://([^/:@]+):([^@]*)@(.*)", re.DOTALL)  # a secret key may hold slashes
+# S3 takes 5 GiB in one request, or up to 10,000 parts of 5 MiB to 5 GiB.
+_WHOLE, _PART, _MOST_PARTS = 96 * 2**20, 32 * 2**20, 10_000
+_PASSING = {"RequestTimeout", "BadDigest", "IncompleteBody", "XAmzContentSHA256Mismatch"}
 
 
-class S3Store(Store):
-    keeps_times = False
+class S3Store(BucketStore):
+    _advice = (
+        "Check the network, the bucket's name, the AWS credentials and, for a server other than "
+        "Amazon's, AWS_ENDPOINT_URL."
+    )
 
     def __init__(self, address: str) -> None:
-        self.address = address
-        self._root = address.removeprefix("s3://").rstrip("/")
-        if not self._root.partition("/")[0]:
-            raise ValueError(f"{address!r} names no bucket. Write s3://BUCKET/PATH.")
-        try:
-            import s3fs  # type: ignore[import-untyped]
-        except ImportError as error:
-            raise MissingExtraError(
-                f"{address} needs s3fs: pip install s3fs, or install steadyrun with its [s3] extra."
-            ) from error
-        self._s3 = s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
+        login = {}
+        if given := _LOGIN.fullmatch(address):
+            hide(address)  # so that it is known wherever it turns up
+            address, login = f"s3://{given[3]}", {"key": given[1], "secret": unquote(given[2])}
+        # The retries of botocore and s3fs multiply to minutes, and still miss a body that is cut.
+        config: dict[str, Any] = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 16}
+        # `_checked` stands in for these two hashes, which not every server looks at.
+        config["request_checksum_calculation"] = "when_required"
+        config["s3"] = {"payload_signing_enabled": False}
+        super().__init__(address, config_kwargs=config, **login)
+        self._fs.retries = 1
+        self._bucket, _, path = self._root.partition("/")
+        self._prefix = path and f"{path}/"
+        self._has_conditions = True
 
-    def files(self) -> dict[str, Stat]:
-        with self._explained():
-            found = self._s3.find(self._root, detail=True)
-        if self._root in found:
-            raise FolderError(f"{self.address} is a file. Name a run's folder.")
-        return {
-            key.removeprefix(f"{self._root}/"): _stat(info)
-            for key, info in found.items()
-            if info["type"] == "file" and not key.endswith("/")
+    def _call(self, method: str, name: str | None = None, **fields: Any) -> dict[str, Any]:
+        key = {} if name is None else {"Key": self._prefix + name}
+        answer: dict[str, Any] = self._fs.call_s3(method, Bucket=self._bucket, **key, **fields)
+        return answer
+
+    def _listing(self) -> dict[str, dict[str, Any]]:
+        found = {
+            f"{self._bucket}/{each['Key']}": {"type": "file", "size": each["Size"], **each}
+            for each in self._pages("list_objects_v2", "Contents", "ContinuationToken")
         }
+        # With nothing beneath it, it may be an object itself.
+        return found or (
+            self._try(lambda: self._fs.find(self._root, detail=True)) if self._prefix else {}
+        )
 
-    def stat(self, names: Sequence[str]) -> dict[str, Stat]:
-        found = {}
+    def _pages(self, method: str, items: str, *markers: str) -> Iterator[dict[str, Any]]:
+        """S3 lists at most 1,000 things at a time."""
+        after: dict[str, str] = {}
+        while True:
+            page = self._try(lambda: self._call(method, Prefix=self._prefix, **after))  # noqa: B023
+            yield from page.get(items, ())
+            before, after = after, {m: page[f"Next{m}"] for m in markers if page.get(f"Next{m}")}
+            if not page.get("IsTruncated") or after in ({}, before):
+                return
 
-        def stat_one(name: str) -> None:
+    def _info(self, name: str) -> dict[str, Any]:
+        def ask() -> dict[str, Any]:
             with suppress(FileNotFoundError):
-                if (info := self._s3.info(f"{self._root}/{name}"))["type"] == "file":
-                    found[name] = _stat(info)
+                head = self._call("head_object", name)
+                return {"size": head["ContentLength"], **head}
+            return {}
 
-        self._each(stat_one, names)
-        return found
+        return self._try(ask)
 
-    def get(self, names: Sequence[str], local: Path, advance: Advance) -> None:
-        def get_one(name: str) -> None:
-            key, path = f"{self._root}/{name}", local / name
-            with suppress(FileNotFoundError):
-                modified = self._s3.modified(key).timestamp()
-                # In parts, an object that is replaced meanwhile would arrive as a mixture.
-                self._s3.get_file(key, str(paths.ensure_parent(path)), max_concurrency=1)
-                os.utime(path, (modified, modified))
-                advance(path.stat().st_size)
+    def _download(self, name: str, path: Path) -> float:
+        modified: float = self._call("head_object", name)["LastModified"].timestamp()
+        # In parts, an object that is replaced meanwhile would arrive as a mixture.
+        self._fs.get_file(self._key(name), str(path), max_concurrency=1)
+        return modified
 
-        self._each(get_one, names)
+    def _read(self, name: str, start: int, end: int) -> bytes:
+        try:
+            return super()._read(name, start, end)
+        except OSError as error:
+            if _answer(error)[0] == 416:  # the object ends before `start`
+                return b""
+            raise
 
-    def put(self, names: Sequence[str], local: Path, advance: Advance) -> None:
-        def put_one(name: str) -> None:
+    def write(self, name: str, source: Path, replacing: str | None) -> str:
+        if self._has_conditions:
+            condition = {"IfNoneMatch": "*"} if replacing is None else {"IfMatch": replacing}
             try:
-                size = (local / name).stat().st_size
-                self._s3.put_file(str(local / name), f"{self._root}/{name}")
-                advance(size)
-            except FileNotFoundError:
-                if (local / name).exists():  # so it is the bucket that is missing
+                return self._upload(name, source, **condition)
+            except FolderError as error:
+                status, code = _answer(error)
+                if code == "NoSuchKey":
+                    raise Conflict(name) from error
+                if status != 501:
                     raise
+                self._has_conditions = False  # as on some other makers' servers
+        if self.version(name) != replacing:
+            raise Conflict(name)
+        return self._upload(name, source)
 
-        self._each(put_one, names)
+    def _upload(self, name: str, source: Path, **condition: str) -> str:
+        def call(method: str, **fields: Any) -> dict[str, Any]:
+            return self._try(lambda: self._call(method, name, **fields))
 
-    def sync(self, names: Sequence[str]) -> None:
-        pass
+        if (size := source.stat().st_size) <= _WHOLE:
+            return str(call("put_object", **_checked(source.read_bytes()), **condition)["ETag"])
+        part = max(_PART, math.ceil(size / _MOST_PARTS))
+        upload = {"UploadId": call("create_multipart_upload")["UploadId"]}
 
-    def delete(self, names: Sequence[str]) -> None:
-        self._each(lambda name: self._s3.rm_file(f"{self._root}/{name}"), names)
-
-    def _each(self, work: Callable[[str], object], names: Sequence[str]) -> None:
-        with self._explained():
-            in_threads(work, names)
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        from botocore.exceptions import BotoCoreError, ClientError  # type: ignore[import-untyped]
+        def send(index: int) -> dict[str, Any]:
+            with open(source, "rb") as stream:
+                stream.seek(index * part)
+                body = _checked(stream.read(part))
+            sent = call("upload_part", PartNumber=index + 1, **body, **upload)
+            return {"PartNumber": index + 1, "ETag": sent["ETag"]}
 
         try:
-            yield
-        except (BotoCoreError, ClientError, PermissionError, FileNotFoundError) as error:
-            raise FolderError(
-                f"Cannot use {self.address}: {str(error).rstrip('.')}. Check the bucket's name, "
-                "the AWS credentials and, for a server other than Amazon's, AWS_ENDPOINT_URL."
-            ) from error
+            parts = {"Parts": in_threads(send, range(math.ceil(size / part)))}
+            done = call("complete_multipart_upload", MultipartUpload=parts, **upload, **condition)
+        except Exception:
+            with suppress(Exception):  # or else `clear_unfinished` finds it
+                self._call("abort_multipart_upload", name, **upload)
+            raise
+        return str(done["ETag"])
+
+    def clear_unfinished(self, is_ours: Callable[[str], bool]) -> None:
+        def abort(name: str, upload: str) -> None:
+            with suppress(FileNotFoundError):
+                self._call("abort_multipart_upload", name, UploadId=upload)
+
+        for each in [
+            *self._pages("list_multipart_uploads", "Uploads", "KeyMarker", "UploadIdMarker")
+        ]:
+            name = each["Key"].removeprefix(self._prefix)
+            if each["Key"].startswith(self._prefix) and is_ours(name):
+                self._try(lambda: abort(name, each["UploadId"]))  # noqa: B023
+
+    def _is_conflict(self, error: Exception) -> bool:
+        return _answer(error)[0] == 412
+
+    def _may_pass(self, error: Exception) -> bool:
+        from botocore import exceptions  # type: ignore[import-untyped]
+
+        status, code = _answer(error)
+        if status is not None:  # 409 is for two conditional writes at once
+            return (
+                status in (408, 409, 429) or (status >= 500 and status != 501) or code in _PASSING
+            )
+        lasting = exceptions.NoCredentialsError, exceptions.ParamValidationError
+        return not isinstance(error, lasting) and super()._may_pass(error)
 
 
-def _stat(info: dict[str, Any]) -> Stat:
-    return Stat(info["size"], int(info["LastModified"].timestamp()))
+def _checked(data: bytes) -> dict[str, Any]:
+    """A body, which the server refuses if it has changed on the way."""
+    checksum = hashlib.md5(data, usedforsecurity=False).digest()
+    return {"Body": data, "ContentMD5": base64.b64encode(checksum).decode()}
+
+
+def _answer(error: BaseException | None) -> tuple[int | None, str | None]:
+    """The status and the code of the server's answer, if `error` comes from one."""
+    while error is not None:
+        if isinstance(answer := getattr(error, "response", None), dict):
+            status = answer.get("ResponseMetadata", {}).get("HTTPStatusCode")
+            return status, answer.get("Error", {}).get("Code")
+        error = error.__cause__
+    return None, None

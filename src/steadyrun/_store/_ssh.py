@@ -7,17 +7,20 @@ import os
 import posixpath
 import re
 import shlex
+import tempfile
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
 from steadyrun._store import _rsync
 from steadyrun._store._rsync import rsync_copy
-from steadyrun._store._store import Advance, Stat, Store, folders_above
+from steadyrun._store._store import TRANSIT, TURN, Advance, Conflict, Stat, Store, folders_above
 
 # Modes follow the umask, whatever they are at the source.
-_OPTIONS = ["--ignore-times", "--omit-dir-times", "--chmod=ugo=rwX"]
+_MODES = ["--omit-dir-times", "--chmod=ugo=rwX"]
+_OPTIONS = ["--ignore-times", *_MODES]
 # With %b in it, rsync prints the line when the file has moved, and not before.
 _OPTIONS += ["--out-format=%i %l %b"]
 _MOVED = re.compile(r"[<>]f\S* +(\d+) ")
@@ -49,6 +52,28 @@ class SshStore(Store):
 
     def put(self, names: Sequence[str], local: Path, advance: Advance) -> None:
         self._copy("to", names, local, advance)
+
+    def version(self, name: str) -> str | None:
+        if not self.stat([name]):  # the folder may be missing too
+            return None
+        return self._run(f"cksum < {shlex.quote(f'./{name}')}")[-1]
+
+    def write(self, name: str, source: Path, replacing: str | None) -> str:
+        staged = f"{TRANSIT}/{uuid.uuid4().hex}"
+        with tempfile.TemporaryDirectory() as scratch:
+            Path(scratch, TRANSIT).mkdir()
+            Path(scratch, staged).symlink_to(source.absolute())
+            rsync_copy("to", self._host, self._folder, [staged], scratch, [*_MODES, "--copy-links"])
+        target, folders = shlex.quote(f"./{name}"), next(_batches(folders_above([name])))
+        is_expected = f'test "$(cksum 2>&- < {target})" = {shlex.quote(replacing or "")}'
+        replace = f"mkdir -p {folders} && mv -f {staged} {target} && sync {folders}"
+        answer = self._run(
+            f"sync {staged} && new=$(cksum < {staged}) && exec 9>>{TURN} && {{ flock 9 || :; }} && "
+            f'if {is_expected}; then {replace} && echo "$new"; else rm {staged} && echo no; fi'
+        )[-1]
+        if answer == "no":
+            raise Conflict(name)
+        return answer
 
     def sync(self, names: Sequence[str]) -> None:
         # rsync's own --fsync is newer than many clusters' rsync, and leaves the folders out.

@@ -1,7 +1,9 @@
-"""What a transfer needs from the place where a run lies: to list, get, put and delete files."""
+"""What is needed of the place where a run lies: to list, get, put and delete files."""
 
 from __future__ import annotations
 
+import os
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,8 +11,14 @@ from typing import NamedTuple, Protocol
 
 # All that a transfer leaves behind when it is interrupted has a name that starts like this.
 TRANSIT = ".transfer"
+TURN = ".turn"  # in a folder, its lock makes one step of comparing a file and replacing it
 
 Advance = Callable[[int], object]  # is told of further bytes that have moved
+Stretch = tuple[int, int]  # the start and the size of some bytes in a file
+
+
+class Conflict(Exception):
+    """A file is not the version that was to be replaced."""
 
 
 class Stat(NamedTuple):
@@ -32,6 +40,7 @@ class Store(Protocol):
 
     address: str
     keeps_times: bool = True  # otherwise a file's time is when it was put
+    reads_parts: bool = False  # otherwise `get_part` brings the whole file
 
     def files(self) -> dict[str, Stat]:
         """Every file at any depth; none if the folder is not there."""
@@ -44,6 +53,28 @@ class Store(Protocol):
 
     def put(self, names: Sequence[str], local: Path, advance: Advance) -> None:
         """The reverse of `get`. Each file appears whole or not at all."""
+
+    def get_part(
+        self, name: str, stretches: Sequence[Stretch], target: Path, advance: Advance
+    ) -> None:
+        """Copy at least these bytes to the same places in `target`, as far as the file has them."""
+        with tempfile.TemporaryDirectory(prefix=TRANSIT, dir=target.parent) as scratch:
+            self.get([name], Path(scratch), advance)
+            if (whole := Path(scratch, name)).exists():
+                os.replace(whole, target)
+
+    def version(self, name: str) -> str | None:
+        """A text that changes when the file does, or None if that is not there."""
+
+    def write(self, name: str, source: Path, replacing: str | None) -> str:
+        """Make `source` durable as `name`, and return its version.
+
+        Raises Conflict, and changes nothing, unless `name` has the version `replacing` just then.
+        """
+
+    def clear_unfinished(self, is_ours: Callable[[str], bool]) -> None:
+        """Delete what no listing shows of writes that were cut off, if `is_ours` has their name."""
+        return
 
     def sync(self, names: Sequence[str]) -> None:
         """Make files durable, with the folders that lead to them."""

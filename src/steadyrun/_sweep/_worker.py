@@ -92,6 +92,7 @@ class Worker:
         task = self.task
         variables = {
             "STEADYRUN_DIR": task.folder,
+            "STEADYRUN_SWEEP_POINT": self.folder.name,  # its place beneath the script's mirror
             SWEPT_VARIABLE: "\n".join(task.arguments),
             "STEADYRUN_NO_REQUEUE": "1",  # the job goes back only once all outcomes are noted
         }

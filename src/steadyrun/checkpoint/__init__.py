@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from steadyrun.checkpoint._export import export
     from steadyrun.checkpoint._find import find, find_last_version
     from steadyrun.checkpoint._load import load
+    from steadyrun.checkpoint._mirror._mirror import Mirror
     from steadyrun.checkpoint._peft import PeftAdapter, peft_adapter
     from steadyrun.checkpoint._reader import Into, Reader
     from steadyrun.checkpoint._recovery import committed, newest_readable

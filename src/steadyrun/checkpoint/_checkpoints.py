@@ -7,8 +7,9 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -31,6 +32,9 @@ from steadyrun.checkpoint._writer import commit, save_error
 from steadyrun.dist import Team
 from steadyrun.errors import DivergedError, LockedError, SaveError
 
+if TYPE_CHECKING:
+    from steadyrun.checkpoint._mirror._mirror import Mirror
+
 _RETRY_AFTER = (0.1, 0.5)  # seconds
 _FAILURES_IN_A_ROW = 3
 
@@ -46,7 +50,13 @@ class Save:
 
 class Checkpoints:
     def __init__(
-        self, run_dir: Path, folder: Folder | None, keep: int, team: Team, background: Team
+        self,
+        run_dir: Path,
+        folder: Folder | None,
+        keep: int,
+        team: Team,
+        background: Team,
+        mirror: Mirror | None = None,
     ) -> None:
         """Only the leader has a `folder`. `background` is used from the saving thread alone."""
         self._run_dir, self._folder, self._keep = run_dir, folder, keep
@@ -66,16 +76,34 @@ class Checkpoints:
         self.fatal: Exception | None = None
         self.unsaved: set[int] = set()  # steps whose save failed
         self.newest: Meta | None = None  # of the last one that was committed or adopted
+        self._mirror = mirror
+        # Its thread reads the series, and prunes what it has held back.
+        self._series = nullcontext() if mirror is None else mirror.lock
+        self._pruned_to = keep
+        if mirror is not None:
+            mirror.attach(folder, lambda: self._prune(self._pruned_to))
 
     def open(self, folders: list[Path], known: Manifest | None = None) -> Manifest | None:
         """The first of `folders` that is intact, on every rank. One manifest may be `known`."""
-        return _recovery.newest_intact(folders, self._team, known)
+        return _recovery.newest_intact(folders, lambda folder: self._verified(folder, known))
 
     def open_before(self, step: int) -> Manifest:
         """For a rollback, on every rank: the newest intact one that is older than `step`."""
         self.join()
-        folders = self._team.on_leader(lambda: rollback_candidates(self._run_dir, step - 1))
-        return rollback_target(folders, lambda folder: _recovery.verified(folder, self._team))
+
+        def candidates() -> list[Path]:
+            mirror, folder = self._mirror, self._folder
+            afar = mirror.steps_only_there(folder.record, before=step) if mirror and folder else []
+            return rollback_candidates(self._run_dir, step - 1, afar)
+
+        return rollback_target(self._team.on_leader(candidates), self._verified)
+
+    def _verified(self, folder: Path, known: Manifest | None = None) -> Manifest:
+        if self._mirror is not None:
+            return self._mirror.open(int(folder.name.removeprefix("step-")))
+        return _recovery.verified(
+            folder, self._team, known if known and known.folder == folder else None
+        )
 
     def pin(self, step: int) -> None:
         """Never prune this step's checkpoint."""
@@ -86,10 +114,13 @@ class Checkpoints:
         self.newest = meta
         if self._folder is not None:
             try:
-                self._standings = _recovery.tidy(self._run_dir, folders, meta)
+                with self._series:
+                    self._standings = _recovery.tidy(self._run_dir, folders, meta)
             except OSError as error:
                 raise self._folder.unwritable(error) from error
             self._prune(max(self._keep, meta.keep if meta else 1))
+            if self._mirror is not None:
+                self._mirror.begin(meta)
 
     def copy(self, snapshot: Snapshot) -> bool:
         """Give `snapshot` memory of its own, for a later `commit`, if the host has room.
@@ -131,6 +162,8 @@ class Checkpoints:
             self._refuse_if_taken_over()
             manifest = read_manifest(folder_for(self._run_dir, self.newest.step), shards=False)
             write_manifest(dataclasses.replace(manifest, meta=self.newest))
+            if self._mirror is not None:
+                self._mirror.changed()
 
     def go_back(self, to: Meta, skipped: Stretches, from_step: int) -> None:
         """On every rank: set aside all that came after `to`, and record what the run leaves out."""
@@ -140,12 +173,16 @@ class Checkpoints:
         def on_leader() -> None:
             self._refuse_if_taken_over()
             if self._folder is not None:
-                rewind(self._folder, to, skipped, from_step, "script")
+                with self._series:
+                    rewind(self._folder, to, skipped, from_step, "script")
+                    earlier = [standing for standing in self._standings if standing.step < to.step]
+                    self._standings = [*earlier, Standing.of(to)]
+                if self._mirror is not None:
+                    self._mirror.changed()
 
         self._team.on_leader(on_leader)
         self.newest, self.fatal, self._history = to, None, History()
         self.unsaved = {step for step in self.unsaved if step < to.step}
-        self._standings = [standing for standing in self._standings if standing.step <= to.step]
 
     @property
     def writer(self) -> threading.Thread | None:
@@ -154,6 +191,12 @@ class Checkpoints:
 
     def join(self, timeout: float | None = None) -> None:
         self._is_idle.wait(timeout)
+
+    def make_readable(self) -> None:
+        """On any one rank: wait until it can read every checkpoint that has been committed."""
+        self.join()
+        if self._mirror is not None and self._mirror.has_separate_folders and self.newest:
+            self._mirror.wait_for(self.newest.step)
 
     def wait(self, *, last: bool = False) -> None:
         """Let the save in progress end, and raise what must fail the run."""
@@ -190,11 +233,14 @@ class Checkpoints:
         else:
             self._failures, self.newest = [], meta
             if self._folder is not None:
-                self._standings = [s for s in self._standings if s.step != step]
-                self._standings.append(Standing.of(meta))
+                with self._series:
+                    self._standings = [s for s in self._standings if s.step != step]
+                    self._standings.append(Standing.of(meta))
                 best = as_plain(meta.best)
                 self._folder.update({"to_step": step}, step=step, checkpoint=step, best=best)
                 self._prune(self._keep)
+            if self._mirror is not None:
+                self._mirror.changed()
         finally:
             self._is_idle.set()
 
@@ -210,15 +256,21 @@ class Checkpoints:
 
         team = self._background if self._background.connected else Team()
         team.on_leader(on_leader)
+        if self._mirror is not None:
+            self._mirror.before_a_save(save.meta.step, team)
         # With one checkpoint kept, a link would tie the last to the best.
         history = self._history if self._keep > 1 else History()
         commit(target, save.snapshot, save.meta, team, history, onto=save.onto, check=save.check)
 
     def is_taken_over(self) -> bool:
         """Whether another writer has been seen in the folder. The next save then fails the run."""
+        if self._mirror is not None and self._mirror.lost:
+            return True
         return self._folder is not None and self._folder.lock.known_lost
 
     def _refuse_if_taken_over(self) -> None:
+        if self._mirror is not None and self._mirror.lost:
+            raise self._mirror.lost
         if self._folder is not None and self._folder.lock.lost:
             raise LockedError(
                 f"Another process has taken over {self._run_dir}: this file system's locks "
@@ -235,11 +287,14 @@ class Checkpoints:
         return error
 
     def _prune(self, keep: int) -> None:
-        for standing in surplus(self._standings, keep, self._pinned):
-            folder = folder_for(self._run_dir, standing.step)
-            try:
-                if folder.exists():
-                    remove_checkpoint(folder)
-                self._standings.remove(standing)
-            except OSError as error:
-                console.get_logger().warning("Could not delete %s: %s.", folder, error.strerror)
+        with self._series:
+            self._pruned_to = keep
+            in_transit = self._mirror.in_transit if self._mirror else ()
+            for standing in surplus(self._standings, keep, {*self._pinned, *in_transit}):
+                folder = folder_for(self._run_dir, standing.step)
+                try:
+                    if folder.exists():
+                        remove_checkpoint(folder)
+                    self._standings.remove(standing)
+                except OSError as error:
+                    console.get_logger().warning("Could not delete %s: %s.", folder, error.strerror)

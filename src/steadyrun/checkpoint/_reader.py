@@ -18,6 +18,7 @@ from steadyrun._format import (
     Place,
     Shared,
     check_size,
+    file_spans,
     interpreting,
     reading,
     verify_pieces,
@@ -201,6 +202,8 @@ class Builder(_Outliner):
         self._todo: list[Transfer] = []
 
     def fill(self) -> None:
+        if self._manifest.supply is not None:
+            self._manifest.supply(file_spans(self._manifest, (one.piece for one in self._todo)))
         if not self._verified:
             verify_pieces(self._manifest, (transfer.piece for transfer in self._todo))
         fill(self._manifest.folder, self._todo)
@@ -233,7 +236,8 @@ class Builder(_Outliner):
 
     def allocate(self, node: Json, like: torch.Tensor) -> torch.Tensor:
         entry = self._tensors[node["key"]]
-        for name in {piece.file for piece in entry.pieces}:  # before trusting the stated size
+        pieces = () if self._manifest.supply else entry.pieces
+        for name in {piece.file for piece in pieces}:  # before trusting the stated size
             with reading(self._manifest.folder, name):
                 check_size(self._manifest.folder / name, self._manifest.files[name].size)
         device = self._device if self._device is not None and "device" in node else "cpu"

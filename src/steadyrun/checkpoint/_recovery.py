@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -50,12 +51,11 @@ def newest_readable(folders: list[Path]) -> Manifest | None:
     return None
 
 
-def newest_intact(folders: list[Path], team: Team, first_look: Manifest | None) -> Manifest | None:
-    """The same checkpoint on every rank. Each verifies a share, and one's finding is everyone's."""
-    causes, known = [], {first_look.folder: first_look} if first_look else {}
+def newest_intact(folders: list[Path], verified: Callable[[Path], Manifest]) -> Manifest | None:
+    causes = []
     for folder in folders:
         try:
-            manifest = verified(folder, team, known.get(folder))
+            manifest = verified(folder)
         except DamagedCheckpointError as error:
             causes.append(str(error))
             continue
@@ -67,7 +67,7 @@ def newest_intact(folders: list[Path], team: Team, first_look: Manifest | None) 
 
 
 def verified(folder: Path, team: Team, known: Manifest | None = None) -> Manifest:
-    """Each rank reads only its share of the indexes."""
+    """On every rank. Each verifies a share, and one's finding is everyone's."""
     root, found = team.on_leader(lambda: known or _read(folder)), []
 
     def verify() -> None:

@@ -6,7 +6,7 @@ a kill at any point needs no repair. This module imports no torch.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Literal
 
@@ -32,10 +32,11 @@ from steadyrun.errors import CheckpointError, DamagedCheckpointError
 from steadyrun.metrics import Journal, parse
 
 
-def rollback_candidates(run_dir: Path, at_most: int) -> list[Path]:
+def rollback_candidates(run_dir: Path, at_most: int, mirrored: Iterable[int] = ()) -> list[Path]:
     """The checkpoints up to step `at_most`, newest first."""
     found = {step: one for step, one in checkpoint_folders(run_dir).items() if has_manifest(one)}
-    if old := [folder for step, folder in found.items() if step <= at_most]:
+    found |= {step: folder_for(run_dir, step) for step in mirrored}
+    if old := [found[step] for step in sorted(found, reverse=True) if step <= at_most]:
         return old
     has = f"only at {steps_text(found)}" if found else "nor any other"
     raise CheckpointError(

@@ -99,11 +99,33 @@ def use_source(
     at = _find.checked_choice(at)
     if name is not None and not isinstance(name, str):
         raise TypeError(f"name is text, such as 'ema', or None; not {name!r}")
+    layer = Manifest.as_scored if at == "best" else Manifest.as_final
+
+    def use_ours(manifest: Manifest) -> T:
+        return use(_ours(layer(manifest), name, keys))
+
+    if _is_address(source):
+        from steadyrun.checkpoint._mirror._reading import use_remote
+
+        return use_remote(str(source), at, use_ours)
     path = _resolve(Path(source).expanduser(), at)
     if not _find.is_series(path, at):
         return use(_open(path, name, keys))
-    layer = Manifest.as_scored if at == "best" else Manifest.as_final
-    return use_checkpoint(path, at, lambda manifest: use(_ours(layer(manifest), name, keys)))
+    try:
+        return use_checkpoint(path, at, use_ours)
+    except (DamagedCheckpointError, FileNotFoundError) as lack:
+        from steadyrun.checkpoint._mirror._reading import use_own_mirror
+
+        writer = saving.get(path.resolve())
+        return use_own_mirror(path, writer.before_reading(at) if writer else at, use_ours, lack)
+
+
+def _is_address(source: object) -> bool:
+    if not isinstance(source, str) or ":" not in source:  # so that a folder costs no import
+        return False
+    from steadyrun._store import is_remote
+
+    return is_remote(source)
 
 
 def _resolve(path: Path, at: str | int) -> Path:

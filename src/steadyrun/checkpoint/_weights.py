@@ -22,8 +22,10 @@ def load_weights(
 ) -> dict[str, Any]:
     """A model's weights on the CPU, under clean keys; also loaded into `model`, if given.
 
-    `source` is a run, one of its checkpoints, or another tool's file or folder. No code from it
-    runs, and its optimizer state is not read. `at` picks among checkpoints, as in
+    `source` is a run or its mirror's address, one of its checkpoints, or another tool's file or
+    folder. No code from it runs, and its optimizer state is not read.
+
+    `at` picks among checkpoints, as in
     `checkpoint.find`, and `name` among the models in one, such as `"ema"`. `prefix` takes only the
     keys under it, and removes it. `optimizer` gives the order of EMA tensors that have no names.
     The parts that a run's ranks held are joined; `name="model@2"` takes rank 2's alone.

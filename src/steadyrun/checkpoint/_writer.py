@@ -138,7 +138,11 @@ def _prepare(folder: Path) -> int:
         raise CheckpointError(
             f"{folder} holds a {MANIFEST} that steadyrun did not write. Save to another folder."
         )
-    found = (_OUR_FILE.fullmatch(path.name) for path in folder.iterdir())
+    names = [path.name for path in folder.iterdir()]
+    if MANIFEST in names:  # with a mirror, its files may all be in other ranks' folders
+        with suppress(CheckpointError):
+            names += read_manifest(folder, shards=False).files
+    found = map(_OUR_FILE.fullmatch, names)
     return 1 + max((int(match[1]) for match in found if match and match[1]), default=-1)
 
 

@@ -12,7 +12,9 @@ from steadyrun.errors import ChoiceError
 
 
 def export(
-    source: Annotated[Path, typer.Argument(help="A run, a checkpoint, or another tool's file.")],
+    source: Annotated[
+        str, typer.Argument(help="A run, its mirror, a checkpoint, or another tool's file.")
+    ],
     target: Annotated[
         Path, typer.Argument(help="A .safetensors file, or a folder in Hugging Face's layout.")
     ],
@@ -34,6 +36,7 @@ def export(
       steadyrun export runs/digits release --at best --name ema --dtype bfloat16
     """
     from steadyrun import checkpoint
+    from steadyrun._secrets import hide
 
     try:
         with wrong_call():
@@ -41,6 +44,6 @@ def export(
     except ChoiceError as error:
         fail(str(error).replace(" name=", " --name").replace(" dtype=", " --dtype "), WRONG_CALL)
     if as_json:
-        print_json({"source": source, "target": path})
+        print_json({"source": hide(source), "target": path})
     else:
         say(f"Wrote {path}")

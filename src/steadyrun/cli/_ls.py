@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from steadyrun import _report
-from steadyrun._report import Summary, format_number, format_span
+from steadyrun._report import Summary, format_number, format_span, placed
 from steadyrun.cli import _runs
 from steadyrun.cli._output import (
     STATUS_STYLES,
@@ -21,7 +21,7 @@ from steadyrun.cli._output import (
     text,
     wrong_call,
 )
-from steadyrun.cli._runs import Metrics, Root, Where
+from steadyrun.cli._runs import Metrics, Place, Where
 
 if TYPE_CHECKING:
     from rich.text import Text
@@ -33,7 +33,7 @@ _NAME, _SETTING = 40, 28  # the widths down to which a name may be folded, and a
 
 
 def ls(
-    root: Root = Path(),
+    root: Place = ".",
     where: Where = None,
     sort: Annotated[
         str | None,
@@ -57,7 +57,7 @@ def ls(
     _runs.one_format(as_json, as_csv)
     metrics = list(dict.fromkeys(metric or ()))
     with wrong_call():
-        runs = _report.select_runs([root], where or ())
+        runs = _report.select_runs([top := _report.readable(root)], where or ())
         if runs and sort:
             runs = _report.ordered_runs(runs, sort, reverse=reverse)
         elif reverse:
@@ -69,9 +69,11 @@ def ls(
     elif as_csv:
         _runs.print_csv(_csv_rows(runs, metrics, values))
     elif runs:
-        _print_table(runs, root, metrics, values)
+        _print_table(runs, top, metrics, values)
     else:
-        console().print(text(f"No run in {root.absolute()}{' passes the test' * bool(where)}."))
+        console().print(
+            text(f"No run in {placed(top.absolute())}{' passes the test' * bool(where)}.")
+        )
     _runs.warn_of_damage(runs)
 
 
@@ -81,7 +83,7 @@ def _csv_rows(runs: list[Summary], metrics: list[str], values: Values) -> list[l
     headings = [*fields, *settings.values()]
     return [[*headings, *_report.column_names(metrics, headings, "metrics").values()]] + [
         [
-            *(str(run.dir), run.status, run.step, run.total_steps, run.seed),
+            *(placed(run.dir), run.status, run.step, run.total_steps, run.seed),
             *(run.best and run.best.get(part) for part in ("key", "value", "step")),
             _runs.describe(run)["updated"],
             *map(run.config.get, settings),
@@ -95,7 +97,7 @@ def _print_table(runs: list[Summary], root: Path, metrics: list[str], values: Va
     keys, metric_keys = _report.column_headings(_report.differing_settings(runs), metrics)
     names = [run.dir.relative_to(root.expanduser()) for run in runs]
     columns = [
-        ("run", [text(name if name.name else root, "bold") for name in names]),
+        ("run", [text(name if name.name else placed(root), "bold") for name in names]),
         ("status", [_runs.status_text(run.status) for run in runs]),
         ("step", [text(format_number(run.step)) for run in runs]),
         ("progress", [_bar(run.progress, run.status) for run in runs]),

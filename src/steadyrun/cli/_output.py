@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, NoReturn
 
 import typer
 
-from steadyrun._report import printable
+from steadyrun._report import placed, printable
 from steadyrun.errors import SteadyrunError
 
 if TYPE_CHECKING:
@@ -105,4 +105,6 @@ def wrong_call() -> Iterator[None]:
 def _complain(label: Text, message: object) -> None:
     from steadyrun._secrets import hide
 
-    console(stderr=True).print(label, text(hide(str(message)), lines=True), sep="", soft_wrap=True)
+    console(stderr=True).print(
+        label, text(hide(placed(message)), lines=True), sep="", soft_wrap=True
+    )

@@ -12,12 +12,12 @@ from steadyrun import _report, paths
 from steadyrun._wording import counted
 from steadyrun.cli import _runs
 from steadyrun.cli._output import WRONG_CALL, fail, say, wrong_call
-from steadyrun.cli._runs import At, Over, Root, Where
+from steadyrun.cli._runs import At, Over, Place, Where
 from steadyrun.cli._summary import points_without_a_run
 
 
 def report(
-    root: Root = Path(),
+    root: Place = ".",
     out: Annotated[
         Path, typer.Option("--out", "-o", metavar="FILE", help="The .html file to write.")
     ] = Path("report.html"),
@@ -39,9 +39,10 @@ def report(
     if out.suffix.lower() not in (".html", ".htm"):
         fail(f"Cannot write {out}: its name must end in .html.", WRONG_CALL)
     with wrong_call():
-        runs = _report.require_runs([root], where or ())
-        notes = points_without_a_run(root)
-        page = _report.build_page(root, runs, metric, over or ["seed"], at, notes).encode()
+        top = _report.readable(root, history=True)
+        runs = _report.require_runs([top], where or ())
+        notes = points_without_a_run(top)
+        page = _report.build_page(top, runs, metric, over or ["seed"], at, notes).encode()
     paths.atomic_write(out.expanduser(), page)
     _runs.warn_of_damage(runs)
     say(f"Wrote {out} ({counted(len(runs), 'run')}, {filesize.decimal(len(page))})")

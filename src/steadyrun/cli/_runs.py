@@ -10,13 +10,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from steadyrun._report import Summary, as_csv, format_setting
+from steadyrun._report import Summary, as_csv, format_setting, placed
 from steadyrun.cli._output import STATUS_STYLES, WRONG_CALL, fail, text, warn
 
 if TYPE_CHECKING:
     from rich.text import Text
 
 Root = Annotated[Path, typer.Argument(help="A folder with runs at any depth.")]
+Place = Annotated[
+    str,
+    typer.Argument(help="A folder with runs at any depth, or an address such as s3://BUCKET/PATH."),
+]
 Where = Annotated[
     list[str] | None,
     typer.Option(
@@ -64,9 +68,13 @@ def print_csv(rows: Iterable[Iterable[Any]]) -> None:
 def describe(run: Summary) -> dict[str, Any]:
     """The JSON keys that `ls` and `show` have in common."""
     updated = run.updated and datetime.fromtimestamp(run.updated, timezone.utc)
-    names = ("dir", "status", "step", "total_steps", "checkpoint", "seed", "forked_from", "best")
-    return {name: getattr(run, name) for name in names} | {
-        "config": run.config,
-        "updated": updated.isoformat(timespec="seconds") if updated else None,
-        "problem": run.problem,
-    }
+    names = ("status", "step", "total_steps", "checkpoint", "seed", "forked_from", "best")
+    return (
+        {"dir": placed(run.dir)}
+        | {name: getattr(run, name) for name in names}
+        | {
+            "config": run.config,
+            "updated": updated.isoformat(timespec="seconds") if updated else None,
+            "problem": run.problem and placed(run.problem),
+        }
+    )

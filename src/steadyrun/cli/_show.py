@@ -6,7 +6,6 @@ import shlex
 import time
 from dataclasses import asdict
 from datetime import datetime
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -17,8 +16,9 @@ from rich.text import Text
 
 from steadyrun import _report
 from steadyrun._folder import clean_attempts
-from steadyrun._format import Failure, stretches_text
+from steadyrun._format import Failure, MirrorRecord, stretches_text
 from steadyrun._report import Checkpoint, Summary, format_number, format_setting, format_span
+from steadyrun._wording import counted
 from steadyrun.cli import _runs
 from steadyrun.cli._output import Json, console, print_json, table, text, warn, wrong_call
 from steadyrun.cli._runs import Metrics
@@ -28,7 +28,7 @@ _WIDTH = 110  # of the display at most
 
 
 def show(
-    run: Annotated[Path, typer.Argument(help="A run's folder.")],
+    run: Annotated[str, typer.Argument(help="A run's folder, or its mirror's address.")],
     metric: Metrics = None,
     as_json: Json = False,
 ) -> None:
@@ -41,14 +41,16 @@ def show(
       steadyrun show runs/digits --json
     """
     with wrong_call():
-        found = _report.summarize(run.expanduser())
+        found = _report.summarize(_report.readable(run, history=True, one_run=True).expanduser())
         _report.check_metrics([found], metric or ())
     checkpoints = _report.inspect_checkpoints(found.dir, rehash=False)
     last = found.last_values(metric)
     clean_attempts(found.attempts)  # last, when all that names a secret has been read
     damage = [each.problem for each in checkpoints] + [_report.record_problem(found.dir)]
     if as_json:
-        details = {"attempts": found.attempts, "checkpoints": list(map(asdict, checkpoints))}
+        listed = [asdict(each) | {"dir": _report.placed(each.dir)} for each in checkpoints]
+        details: dict[str, object] = {"attempts": found.attempts, "checkpoints": listed}
+        details["mirror"] = found.mirror and {**found.mirror, "behind": _behind(found)}
         details["rollbacks"] = found.rollbacks
         print_json(_runs.describe(found) | details | {"metrics": last, "error": found.error})
     else:
@@ -76,10 +78,41 @@ def _headline(run: Summary) -> Text:
         facts.append(f"best {best['key']} {format_number(best['value'])} at step {best['step']:,}")
     facts.append(f"updated {format_span(time.time() - (run.updated or 0))} ago")
     status = _runs.status_text(run.status)
-    headline = text("") + text(run.dir, "bold") + "  " + status + "\n" + text(" · ".join(facts))
+    headline = (
+        text("")
+        + text(_report.placed(run.dir), "bold")
+        + "  "
+        + status
+        + "\n"
+        + text(" · ".join(facts))
+    )
     if run.forked_from:
         headline.append("\n").append(text(f"forked from {run.forked_from}", "dim"))
+    if run.mirror:
+        headline.append("\n").append(_mirror(run, run.mirror))
     return headline
+
+
+def _behind(run: Summary) -> int:
+    """By how many steps the mirror's newest checkpoint is older than the folder's."""
+    return max((run.checkpoint or 0) - ((run.mirror and run.mirror["checkpoint"]) or 0), 0)
+
+
+def _mirror(run: Summary, mirror: MirrorRecord) -> Text:
+    step = mirror["checkpoint"]
+    stands = "no checkpoint yet" if step is None else f"step {step:,}"
+    if behind := _behind(run):
+        stands = f"{counted(behind, 'step')} behind, {'with' if step is None else 'at'} {stands}"
+    elif step is not None:
+        stands = (
+            f"up to date, at {stands}" if step == run.checkpoint else f"at an abandoned {stands}"
+        )
+    if uploaded := _moment(mirror["uploaded"]):
+        stands += f" · uploaded {format_span(time.time() - uploaded.timestamp())} ago"
+    line = text(f"mirror {mirror['address']}: {stands}", "yellow" if behind else "dim")
+    if mirror["error"]:
+        line.append("\n").append(text(f"The last upload failed. {mirror['error']}", "red"))
+    return line
 
 
 def _config(run: Summary) -> list[RenderableType]:

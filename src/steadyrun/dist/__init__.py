@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from steadyrun.dist._mean import mean
     from steadyrun.dist._ranks import has_peers
     from steadyrun.dist._split_models import ddp_groups, find_splits, layout_for_any_model
-    from steadyrun.dist._team import Team, attempt, unwrap
+    from steadyrun.dist._team import Failure, Team, attempt, unwrap
 else:
     __getattr__, __dir__ = lazy_names(__name__)
 

@@ -65,6 +65,10 @@ class Team:
         self._recent.clear()
         self._group = None  # left to the garbage collector, it would crash a later forked worker
 
+    def board(self, name: str) -> dist.Store | None:
+        """Keys and values that all ranks share, also once the process group is destroyed."""
+        return None if self._group is None else dist.PrefixStore(name, self._group.get_group_store())
+
     def exchange(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         if self._group is None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from steadyrun._folder import LOCK
 from steadyrun._format import AFTER, RECORD, AttemptRecord, Manifest, Record, digest
-from steadyrun._store import TRANSIT
+from steadyrun._store import TRANSIT, TURN
 from steadyrun._wording import abridged
 from steadyrun.errors import FolderError, LockedError
 from steadyrun.remote._view import View
@@ -59,7 +59,7 @@ def refuse(source: View, record: Record, dest: View, *, locked: bool) -> None:
 
 
 def _refuse_strangers(record: Record, dest: View) -> None:
-    names = sorted({name.partition("/")[0] for name in dest.files} - {LOCK, TRANSIT})
+    names = sorted({name.partition("/")[0] for name in dest.files} - {LOCK, TRANSIT, TURN})
     if claim_for(record) in names:
         return
     if any(name.startswith(f"{TRANSIT}-") for name in names):

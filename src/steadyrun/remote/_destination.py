@@ -24,6 +24,7 @@ from steadyrun._format import (
     as_plain,
     checkpoint_folders,
     digest,
+    without_upload,
 )
 from steadyrun._store import TRANSIT, FolderStore, Progress, folders_above, unwatched
 from steadyrun.errors import DamagedCheckpointError, FolderError, LockedError
@@ -156,7 +157,7 @@ class Destination:
 
     def _record_of_copy(self) -> Record:
         """The copy's run.json describes the copy, and not its source."""
-        record = self._record
+        record = without_upload(self._record)
         if record["status"] == "running":  # and no process is running in the copy
             if self._source.is_live:
                 record = as_ended(record, "stopped", reason="copied while running")
