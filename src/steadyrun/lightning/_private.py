@@ -234,14 +234,13 @@ class Internals:
         """A restored `sync_dist_group` is known only by its ranks, until `self.log` names it."""
         results = self._epoch_loop._results
 
-        @torch.compiler.disable
         def with_group(log: Callable[..., None], fx: str, name: str, *args: Any, **kw: Any) -> None:
             if (result := results.get(f"{fx}.{name}")) is not None:
                 result.meta.sync.group = kw.get("sync_dist_group")
             log(fx, name, *args, **kw)
 
         if "log" not in vars(results):
-            self._patches.wrap(results, "log", with_group)
+            self._patches.wrap(results, "log", torch.compiler.disable(with_group))
 
 
 def _ranks_of(group: Any) -> list[int] | None:
