@@ -16,6 +16,11 @@ __all__ = ["seed_worker", "set_seed"]
 _WORD = 0xFFFF_FFFF  # NumPy's global generator takes 32 bits, and torch's on the CPU uses no more
 _last_set: int | None = None
 
+# `reseed` runs twice a step, on cold caches, where each lookup and wrapper costs microseconds.
+_CPU, _PYTHONS = torch.device("cpu"), random.seed.__self__  # type: ignore[attr-defined]
+_seed_torch, _seed_numpy = torch.default_generator.manual_seed, np.random.seed
+_seed_python = super(random.Random, _PYTHONS).seed  # all that `random.seed` does with an int
+
 
 def set_seed(seed: int, deterministic: bool = False) -> None:
     """Seed Python, NumPy, torch and every accelerator with `seed`, from 0 to 2**64 - 1.
@@ -69,13 +74,16 @@ def derive(*parts: int | str) -> int:
 def reseed(seed: int, device: torch.device | None = None) -> None:
     """Seed the global generators, and those of `device`'s type, from the 128 bits of `derive`."""
     # All three are Mersenne Twisters, so with equal seeds they could draw equal numbers.
-    torch.default_generator.manual_seed(seed & _WORD)
-    np.random.seed(seed >> 32 & _WORD)
-    random.seed(seed >> 64 & _WORD)
-    if device is not None and device.type == "cuda":
+    _seed_torch(seed & _WORD)
+    _seed_numpy(seed >> 32 & _WORD)
+    _seed_python(seed >> 64 & _WORD)
+    _PYTHONS.gauss_next = None
+    if device is None or device == _CPU:
+        return
+    if device.type == "cuda":
         for index, generator in enumerate(_cuda_generators()):  # a model may span several GPUs
             generator.manual_seed((seed >> 96) + index)
-    elif device is not None and device.type != "cpu":
+    elif device.type != "cpu":
         with torch.accelerator.device_index(device.index):
             torch.get_device_module(device).manual_seed(seed >> 96)
 

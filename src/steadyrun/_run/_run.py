@@ -111,7 +111,7 @@ class Run:
         if self._cleanup is not None:
             raise UsageError("This Run is open already. Enter it once.")
         with ExitStack() as cleanup:
-            self._entered = Session(self._options, usual_observers(), cleanup)
+            self._entered = Session(self._options, usual_observers(self._options), cleanup)
             self._cleanup = cleanup.pop_all()
         return self
 

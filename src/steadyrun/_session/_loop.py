@@ -211,7 +211,7 @@ class Loop:
 
     def _read(self) -> Step | None:
         feed = self.feed
-        while feed is not None and feed.epoch == self.epoch and not self.is_at_limit:
+        while feed and (self._batches or (feed.epoch == self.epoch and not self.is_at_limit)):
             self._batches = self._batches or feed.batches()
             if (step := next(self._batches, None)) is not None:
                 feed.commit(step)

@@ -66,7 +66,8 @@ class Broadcast(Observer):
             if callable(default) and name not in vars(Broadcast):
                 keen = [one for one in observers if getattr(type(one), name) is not default]
                 calls = [getattr(one, name) for one in keen]
-                setattr(self, name, calls[0] if len(calls) == 1 else _in_turn(calls))
+                if calls:
+                    setattr(self, name, calls[0] if len(calls) == 1 else _in_turn(calls))
 
     def redirect(self, options: Options) -> Options:
         for observer in self._observers:

@@ -7,14 +7,16 @@ import pkgutil
 
 from steadyrun._session import OBSERVER_VARIABLE
 from steadyrun._session._observer import Observer
+from steadyrun._session._options import Options
 from steadyrun._session._progress import Progress
 from steadyrun._session._watchdog import Watchdog
 from steadyrun.metrics import Row, Sinks, Start
 
 
-def usual_observers() -> list[Observer]:
+def usual_observers(options: Options) -> list[Observer]:
     probe = os.environ.get(OBSERVER_VARIABLE)
-    return [Progress(), _Sinks(), Watchdog(), *([pkgutil.resolve_name(probe)()] if probe else [])]
+    observers = [Progress(), _Sinks(), *([Watchdog()] if options.watchdog is not None else [])]
+    return [*observers, *([pkgutil.resolve_name(probe)()] if probe else [])]
 
 
 class _Sinks(Observer):

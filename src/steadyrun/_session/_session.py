@@ -261,7 +261,7 @@ class Session:
             if self.history.is_exact:
                 self._micro.begin_step(loop, step)
             self.events.step_began()
-            if loop.plan.is_a_trainers or not self.rollbacks.skips(loop.step):  # it counts them
+            if not self.rollbacks.skips(loop.step) or loop.plan.is_a_trainers:  # it counts them
                 return step
             self.end_step(loop)  # as if the script's part of it began with `continue`
         return None
@@ -322,6 +322,7 @@ class Session:
         elif agreed.report:
             self.history.flush(wait=self.attempt.device.type != "cuda")  # or its queue runs dry
             self.scores.hint(self.history.keys)
+            self.registry.spare_the_steps()
         if self.scores.logged:
             self.scores.forget_step()
         if agreed.stop:

@@ -37,8 +37,18 @@ class AppliedGradients:
         self.start_over(are_kept=False)
 
     def watch(self) -> None:
-        with suppress(AttributeError):  # a wrapper that skips Optimizer.__init__ has no hooks
-            self._step_hooks.append(self.optimizer.register_step_post_hook(self._after_step))
+        if not self._step_hooks:
+            self.start_over(are_kept=self.are_kept)
+            with suppress(AttributeError):  # a wrapper that skips Optimizer.__init__ has no hooks
+                self._step_hooks.append(self.optimizer.register_step_post_hook(self._after_step))
+
+    def rest_if_cleared(self) -> None:
+        """Between steps. A script that clears them within the step need not pay for the hook.
+
+        Should it leave some after all, they are stored.
+        """
+        if self._step_hooks and self._step == self._current_step() and not self._present():
+            self.close()
 
     def start_over(self, *, are_kept: bool) -> None:
         _remove(self._backward_hooks)

@@ -56,9 +56,13 @@ class OptimizerAdapter(Adapter):
 
     def close(self) -> None:
         self.applied.close()
-        self.enter_loop()
+        self._forget_added_groups()
 
     def enter_loop(self) -> None:
+        self.applied.watch()
+        self._forget_added_groups()
+
+    def _forget_added_groups(self) -> None:
         if self._added:
             self._added.clear()
             del self.optimizer.add_param_group
@@ -85,7 +89,6 @@ class OptimizerAdapter(Adapter):
         parameters = [*self.parameters(), *self._known().values()]
         self._built_strides = {id(p): _strides(p) for p in parameters}
         self._built_groups = len(self.optimizer.param_groups)
-        self.applied.watch()
         self._attributes.note_as_built()
 
     def notes(self) -> StateDict:

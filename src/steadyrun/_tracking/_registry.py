@@ -171,6 +171,11 @@ class Registry:
                     self.add(f"{adapter.name}.{key}", part)
         _ranks.check_same_names(self._team, self._objects.values())
 
+    def spare_the_steps(self) -> None:
+        """Now and then, between two steps: drop the hooks that have shown what they can."""
+        for adapter in self._optimizers():
+            adapter.applied.rest_if_cleared()
+
     def end_phase(self) -> None:
         for built in self._as_built.values():
             built.end_phase()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -116,8 +116,13 @@ def _parse_any(line: bytes) -> Row | None:
     return row
 
 
-def lines(new_rows: Iterable[Row]) -> bytes:
-    return "".join([f"{_line(row)}\n" for row in new_rows]).encode()
+def lines(new_rows: Sequence[Row]) -> bytes:
+    """Each row begins with its step, which no key can imitate: its quotes would be escaped."""
+    try:
+        text = _encode(new_rows)[1:-1].replace('}, {"step": ', '}\n{"step": ')  # thrice as fast
+    except ValueError:
+        text = "\n".join(map(_line, new_rows))
+    return f"{text}\n".encode() if new_rows else b""
 
 
 def _line(row: Row) -> str:

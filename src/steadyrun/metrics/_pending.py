@@ -122,6 +122,6 @@ def averaged(by_rank: Sequence[Values], *, exact: bool = False) -> list[Row]:
 def mean(values: list[float], *, exact: bool) -> float:
     """An `exact` one is the same in any order, and with all values repeated."""
     # A rate that every rank logs alike must not pick up a rounding error.
-    if values.count(values[0]) == len(values):
+    if len(values) == 1 or values.count(values[0]) == len(values):
         return values[0]
     return float(statistics.mean(values)) if exact else sum(values) / len(values)
