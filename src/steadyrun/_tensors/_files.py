@@ -7,12 +7,14 @@ import os
 import struct
 from collections import deque
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from steadyrun._format import File, Piece, Span, digest, read_header, verify_file
+from steadyrun._tensors._direct import write_durably
 from steadyrun._tensors._dtypes import WRITTEN_AS
 from steadyrun._tensors._memory import raw_bytes
 from steadyrun._tensors._snapshot import Leaf
@@ -20,7 +22,7 @@ from steadyrun._threads import in_threads
 from steadyrun.errors import CheckpointError
 
 _FILE_BYTES = 64 * 2**20  # small enough that one file syncs while the next is written
-_SMALL_BYTES = 128 * 1024  # for less, a system call or a change of thread costs more than the work
+_SMALL_BYTES = 128 * 1024  # for less, a change of thread costs more than the work
 
 
 class Content(NamedTuple):
@@ -142,12 +144,7 @@ def _write_file(path: Path, leaves: list[Leaf], contents: dict[str, Content]) ->
     text += b" " * (-(len(text) + 8) % 64)
     header = struct.pack("<Q", len(text)) + text
 
-    with open(path, "xb", buffering=_SMALL_BYTES) as stream:
-        stream.write(header)
-        for leaf in leaves:
-            stream.write(raw_bytes(leaf.tensor))
-        stream.flush()
-        os.fsync(stream.fileno())
+    write_durably(path, chain([header], (raw_bytes(leaf.tensor) for leaf in leaves)))
 
     spans = {}
     for leaf, start in zip(leaves, starts, strict=True):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -32,6 +32,17 @@ _STATE_OF_OPTIONS = [
     (torch.optim.RMSprop, "centered", "grad_avg"),
     (torch.optim.RMSprop, "momentum", "momentum_buffer"),
 ]
+
+
+class _Indices(list[int]):
+    """A group's. torch searches them once for each tensor that it loads."""
+
+    def __init__(self, indices: Iterable[int]) -> None:
+        super().__init__(indices)
+        self._members = frozenset(self)
+
+    def __contains__(self, index: object) -> bool:
+        return index in self._members
 
 
 class OptimizerAdapter(Adapter):
@@ -216,7 +227,7 @@ class OptimizerAdapter(Adapter):
             return
         index = {id(parameter): i for i, parameter in enumerate(self._stored_order)}
         for group, live in zip(stored["param_groups"], self.optimizer.param_groups, strict=True):
-            group["params"] = [index[id(parameter)] for parameter in live["params"]]
+            group["params"] = _Indices(index[id(parameter)] for parameter in live["params"])
             if "param_names" in live:
                 group["param_names"] = live["param_names"]
         self._check_options(stored)
