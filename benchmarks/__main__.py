@@ -24,7 +24,7 @@ def row(result: Result) -> str:
         result.work,
         figure(result.samples, result.unit),
         f"{result.peer}, {figure(result.peer_samples, result.unit)}",
-        f"{result.ratio:.2f} ({min(result.ratios):.2f} to {max(result.ratios):.2f})",
+        "{:.2f} ({:.2f} to {:.2f})".format(result.ratio, *result.interval),
         "" if result.target is None else f"{result.target:.3g}, {verdict}",
     ]
     return f"| {' | '.join(cells)} |"
@@ -38,7 +38,7 @@ def main(names: list[str]) -> int:
         codes = [subprocess.call([sys.executable, "-m", "benchmarks", n]) for n in names or known]
         return int(any(codes))
     sr.console.set_level("warning")
-    print(f"\n{names[0]}\n\n| Work | Median | Against | Ratio (range) | Target |\n{'|---' * 5}|")
+    print(f"\n{names[0]}\n\n| Work | Median | Against | Ratio (interval) | Target |\n{'|---' * 5}|")
     missed = False
     for result in importlib.import_module(f"benchmarks.bench_{names[0]}").measure():
         print(row(result), flush=True)

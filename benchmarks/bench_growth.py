@@ -3,17 +3,19 @@
 import os
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.utils.data import DataLoader
 
 import steadyrun as sr
 from benchmarks import states
-from benchmarks.harness import Result, interleave, reset_peak, resident, scratch, seconds
+from benchmarks.harness import Result, clock, interleave, reset_peak, resident, scratch, seconds
 from tests.support import processes
 
 LINEAR = 12
@@ -62,6 +64,22 @@ def checkpoints(size: float, tensors: int) -> dict[str, float]:
         return found | {RAW: statistics.mean(raws)}
 
 
+def pause_for_many_tensors() -> Result:
+    objects = states.with_adamw(2e8, 20_000)
+
+    def async_save() -> float:
+        with scratch() as folder:
+            start = clock()
+            future = dcp.async_save(states.state_dicts(objects), checkpoint_id=folder)
+            pause = clock() - start
+            future.result()
+        return pause
+
+    with scratch() as folder, closing(states.saves(folder, objects)) as saves:
+        found = interleave({"ours": lambda: next(saves)[0], "dcp": async_save}, 6)
+    return Result("20,000 tensors: pause", found["ours"], "`dcp.async_save`", found["dcp"], 1)
+
+
 def raw_write(path: Path, size: float) -> float:
     chunk, start = os.urandom(10**7), time.perf_counter()
     with open(path, "wb") as stream:
@@ -108,6 +126,8 @@ def measure() -> Iterator[Result]:
     yield from grown(
         "20,000 tensors", partial(checkpoints, 2e7, 2000), partial(checkpoints, 2e8, 20_000)
     )
+    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+    yield pause_for_many_tensors()
     yield from grown("A million steps", partial(logged_steps, 10**5), partial(logged_steps, 10**6))
     yield from grown(
         "10 million samples", partial(many_samples, 10**6), partial(many_samples, 10**7)

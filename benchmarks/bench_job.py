@@ -1,13 +1,17 @@
 """The whole job: the distilgpt2 example, saving its 1 GB often, against never saving.
 
-Every tool runs the example's own step, so that only the saving differs. The time runs from the end
-of the warm-up to the end of the last step. Only steadyrun and DCP sync their files.
+Every tool runs the example's own step, so that only the saving differs. A round is one save and the
+steps up to the next, and lasts until that save is done. Only steadyrun and DCP sync their files.
 """
 
 import itertools
 import logging
+import os
+import shutil
+import time
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
 
@@ -15,11 +19,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import steadyrun as sr
-from benchmarks.harness import DEVICE, Result, against, clock, interleave, scratch
+from benchmarks.harness import DEVICE, Result, against, interleave, scratch, seconds
 from examples import finetune_gpt2 as example
 
 EVERY = 3 if DEVICE == "cpu" else 50  # steps, which is a few seconds on either
-WARM_UP, STEPS = EVERY + 1, 3 * EVERY + 1  # two timed saves, after one that is not
+Rounds = Iterator[None]
 
 
 class Job:
@@ -28,93 +32,100 @@ class Job:
         self.model, self.opt = example.build_model(self.cfg, DEVICE)
         batches = itertools.islice(example.build_loader(self.cfg), self.cfg.accumulate)
         self.batches = [batch.to(DEVICE) for batch in batches]
+        self.step()  # so that the optimizer has its state
 
     def state(self) -> dict:
         return {"model": self.model.state_dict(), "opt": self.opt.state_dict()}
 
-    def time(self, steps: Iterator[int]) -> float:
-        ends = []
-        for step in steps:
-            example.train_step(self.cfg, self.model, self.opt, self.batches, step)
-            if step in (WARM_UP, STEPS):
-                ends.append(clock())
-        return (ends[1] - ends[0]) / (STEPS - WARM_UP)
+    def step(self) -> None:
+        example.train_step(self.cfg, self.model, self.opt, self.batches, 1)
+
+    def saving_with(self, save: Callable[[str], object]) -> Rounds:
+        for number in itertools.count():
+            result = save(f"step-{number}")
+            for _ in range(EVERY):
+                self.step()
+            if hasattr(result, "result"):
+                result.result()
+            yield
 
 
-def saving_with(save: Callable[[int], object]) -> Iterator[int]:
-    for step in range(1, STEPS + 1):
-        yield step
-        if step % EVERY == 0:
-            save(step)
+def never(job: Job, folder: Path) -> Rounds:
+    return job.saving_with(str)
 
 
-def never(job: Job, folder: Path) -> float:
-    return job.time(saving_with(int))
-
-
-def ours(job: Job, folder: Path) -> float:
-    with sr.Run(folder, save_every=EVERY, keep=9) as run:
+def ours(job: Job, folder: Path) -> Rounds:
+    with sr.Run(folder, save_every=EVERY, keep=99) as run:
         run.track(model=job.model, opt=job.opt)
-        return job.time(run.steps(steps=STEPS))
+        for step in run.steps():
+            job.step()
+            if step % EVERY == 0 and step > EVERY:
+                while not (folder / f"checkpoints/step-{step - EVERY:08d}/manifest.json").exists():
+                    time.sleep(0.002)
+                yield
 
 
-def torch_save(job: Job, folder: Path) -> float:
-    return job.time(saving_with(lambda step: torch.save(job.state(), folder / f"{step}.pt")))
+def torch_save(job: Job, folder: Path) -> Rounds:
+    return job.saving_with(lambda name: torch.save(job.state(), folder / name))
 
 
-def async_save(job: Job, folder: Path) -> float:
-    futures = []
-
-    def save(step: int) -> None:
-        for future in futures:
-            future.result()
-        futures[:] = [dcp.async_save(job.state(), checkpoint_id=folder / str(step))]
-
-    taken = job.time(saving_with(save))
-    futures[0].result()
-    return taken
+def async_save(job: Job, folder: Path) -> Rounds:
+    return job.saving_with(lambda name: dcp.async_save(job.state(), checkpoint_id=folder / name))
 
 
-def fabric(job: Job, folder: Path) -> float:
+def fabric(job: Job, folder: Path) -> Rounds:
     from lightning.fabric import Fabric
 
     save, state = Fabric(accelerator=DEVICE, devices=1).save, {"model": job.model, "opt": job.opt}
-    return job.time(saving_with(lambda step: save(folder / f"{step}.ckpt", state)))
+    return job.saving_with(lambda name: save(folder / name, state))
 
 
-def accelerate(job: Job, folder: Path) -> float:
+def accelerate(job: Job, folder: Path) -> Rounds:
     from accelerate import Accelerator
 
     accelerator = Accelerator()
     accelerator.prepare(job.model, job.opt)
-    return job.time(saving_with(lambda step: accelerator.save_state(folder / str(step))))
+    return job.saving_with(lambda name: accelerator.save_state(folder / name))
 
 
-def ignite(job: Job, folder: Path) -> float:
+def ignite(job: Job, folder: Path) -> Rounds:
     from ignite.handlers import DiskSaver
 
     save = DiskSaver(folder)
-    return job.time(saving_with(lambda step: save(job.state(), f"{step}.pt")))
+    return job.saving_with(lambda name: save(job.state(), name))
+
+
+def one_round(rounds: Rounds, folder: Path) -> float:
+    taken = seconds(partial(next, rounds)) / EVERY
+    for saved in list(folder.rglob("step-*")):  # so that nobody pays for another's files
+        shutil.rmtree(saved) if saved.is_dir() else saved.unlink()
+    os.sync()
+    return taken
+
+
+def compare(job: Job, tools: dict[str, Callable], rounds: int) -> dict[str, list[float]]:
+    with ExitStack() as stack:
+        trials = {}
+        for name, tool in {"never saving": never, **tools}.items():
+            folder = stack.enter_context(scratch())
+            trials[name] = partial(
+                one_round, stack.enter_context(closing(tool(job, folder))), folder
+            )
+        return interleave(trials, rounds)
 
 
 def measure() -> Iterator[Result]:
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     warnings.filterwarnings("ignore", "The `srun` command is available")
     logging.getLogger("accelerate").setLevel(logging.ERROR)
-    job = Job()
-
-    def trial(tool: Callable[[Job, Path], float]) -> float:
-        with scratch() as folder:
-            return tool(job, folder)
-
-    tools = {
-        "never saving": never,
-        "steadyrun": ours,
-        "`dcp.async_save`": async_save,
+    job, peer = Job(), "`dcp.async_save`"
+    samples = compare(job, {"steadyrun": ours, peer: async_save}, 12)
+    yield from against(samples, "never saving", {})
+    yield Result("steadyrun", samples["steadyrun"], peer, samples[peer], 1)
+    others = {
         "`torch.save`": torch_save,
         "Lightning (`Fabric.save`)": fabric,
         "Accelerate": accelerate,
         "Ignite": ignite,
     }
-    samples = interleave({name: partial(trial, tool) for name, tool in tools.items()}, 3)
-    yield from against(samples, "never saving", {})
+    yield from against(compare(job, others, 2), "never saving", {})

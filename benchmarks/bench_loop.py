@@ -1,21 +1,28 @@
-"""The time of a small MLP's step, with a DataLoader and one logged value, against a bare loop."""
+"""The time of a small MLP's step, with a DataLoader and one logged value, against a bare loop.
+
+A shared machine's speed drifts by more than the differences. So in a round each loop has a thread
+of its own, and they take turns of a few hundredths of a second.
+"""
 
 import logging
-import time
+import os
+import random
+import threading
 import warnings
 from collections.abc import Callable, Iterator
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import steadyrun as sr
-from benchmarks.harness import DEVICE, Result, against, interleave, scratch
+from benchmarks.harness import DEVICE, Result, against, clock, scratch
 from steadyrun import seeding
 
-STEPS, WARM_UP, BATCH = 551, 50, 32  # the timed steps include one writing of the metrics
-ROUNDS = 20 if DEVICE == "cpu" else 3
+WARM_UP, SLICE, SLICES, BATCH = 50, 50, 10, 32  # in steps; the last is in samples
+STEPS = WARM_UP + SLICE * SLICES + 1
+ROUNDS = 30 if DEVICE == "cpu" else 3
 
 
 class Samples(Dataset):
@@ -38,10 +45,16 @@ class Job:
         self.model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10)).to(DEVICE)
         self.opt = torch.optim.AdamW(self.model.parameters())
         self.loader = DataLoader(dataset, BATCH, shuffle=True)
-        self.times: list[float] = []
+        self.seconds, self._steps, self._since = 0.0, 0, None
+        self.turn, self.done = threading.Semaphore(0), threading.Semaphore(0)
 
     def loss(self, batch: list[torch.Tensor]) -> torch.Tensor:
-        self.times.append(time.perf_counter())
+        if self._steps >= WARM_UP and (self._steps - WARM_UP) % SLICE == 0:
+            self.seconds += clock() - self._since if self._since else 0
+            self.done.release()
+            self.turn.acquire()
+            self._since = clock()
+        self._steps += 1
         return nn.functional.cross_entropy(self.model(batch[0].to(DEVICE)), batch[1].to(DEVICE))
 
     def step(self, batch: list[torch.Tensor], backward: Callable = torch.Tensor.backward):
@@ -124,35 +137,49 @@ def trainer(job: Job, folder) -> None:
     lightning.Trainer(accelerator=DEVICE, **options, **quiet).fit(Module(), job.loader)
 
 
-def step_time(loop: Callable, dataset: Dataset) -> float:
-    job = Job(dataset)
-    with scratch() as folder, warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        loop(job, folder)
-    return (job.times[-1] - job.times[WARM_UP]) / (len(job.times) - 1 - WARM_UP)
+def take_turns(loops: dict[str, Callable], dataset: Dataset) -> dict[str, float]:
+    """One round: the mean time of each loop's step."""
+    jobs = {name: Job(dataset) for name in loops}
+    with scratch() as folder, ThreadPoolExecutor(len(loops)) as threads:
+        running = []
+        for number, (name, job) in enumerate(jobs.items()):
+            running.append(threads.submit(loops[name], job, folder / str(number)))
+            while not job.done.acquire(timeout=1):
+                if running[-1].done():
+                    print(f"{name} has failed:", running[-1].exception(), flush=True)
+                    os._exit(1)  # the others would wait for their turn for ever
+        for _ in range(SLICES):
+            for job in random.sample(list(jobs.values()), len(jobs)):
+                job.turn.release()
+                job.done.acquire()
+        for job, thread in zip(jobs.values(), running, strict=True):
+            job.turn.release()
+            thread.result()
+    return {name: job.seconds / (SLICE * SLICES) for name, job in jobs.items()}
 
 
-def compare(loops: dict[str, Callable], dataset: Dataset, rounds: int) -> Iterator[Result]:
-    loops = {"bare loop": bare, **loops}
-    trials = {name: partial(step_time, loop, dataset) for name, loop in loops.items()}
-    targets = {name: 1.07 for name, loop in loops.items() if loop is ours}
-    return against(interleave(trials, rounds), "bare loop", targets)
+def compare(
+    loops: dict[str, Callable], dataset: Dataset, rounds: int, peer: tuple = ("bare loop", bare)
+) -> Iterator[Result]:
+    loops = dict([peer]) | loops
+    found = [take_turns(loops, dataset) for _ in range(rounds)]
+    targets = {name: {ours: 1.07, nested: 1.02}.get(loop) for name, loop in loops.items()}
+    return against({name: [one[name] for one in found] for name in loops}, peer[0], targets)
 
 
 def measure() -> Iterator[Result]:
     torch.set_num_threads(1)  # a step this small is no faster on more, only noisier
     data = torch.randn(STEPS * BATCH, 64), torch.randint(10, (STEPS * BATCH,))
-    # A shared machine's speed drifts within a round, so a few percent take many rounds to show.
+    warnings.simplefilter("ignore")
     closest = {
         "steadyrun": ours,
         "bare, but seeded and keeping the loss": seeded,
         "Ignite, no logging": ignite,
         "Fabric": fabric,
     }
-    yield from compare(closest, Samples(*data), 5 * ROUNDS)
-    shapes = {"steadyrun, inside run.epochs": nested, "a flat loop": ours}
-    trials = {name: partial(step_time, loop, Samples(*data)) for name, loop in shapes.items()}
-    yield from against(interleave(trials, 2 * ROUNDS), "a flat loop", dict.fromkeys(shapes, 1.02))
+    yield from compare(closest, Samples(*data), ROUNDS)
+    few, shape = max(ROUNDS // 3, 3), {"steadyrun, inside `run.epochs`": nested}
+    yield from compare(shape, Samples(*data), few, ("a flat loop", ours))
     others = {"Accelerate, no tracker": accelerate, "Lightning's Trainer": trainer}
-    yield from compare(others, Samples(*data), ROUNDS)
-    yield from compare({"steadyrun, on a TensorDataset": ours}, TensorDataset(*data), ROUNDS)
+    yield from compare(others, Samples(*data), few)
+    yield from compare({"steadyrun, on a TensorDataset": ours}, TensorDataset(*data), few)

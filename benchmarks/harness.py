@@ -1,5 +1,6 @@
 """What every benchmark shares: interleaved timing, and a result that knows its target."""
 
+import math
 import statistics
 import tempfile
 import time
@@ -34,6 +35,18 @@ class Result:
     @property
     def ratio(self) -> float:
         return statistics.median(self.ratios)
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Holds the true median with 95% confidence, whatever the noise's shape.
+
+        Under nine rounds it is their whole range, and under six it is less sure.
+        """
+        ratios = sorted(self.ratios)
+        count, left_out = len(ratios), 0
+        while sum(math.comb(count, k) for k in range(left_out + 2)) / 2**count <= 0.025:
+            left_out += 1
+        return ratios[left_out], ratios[-1 - left_out]
 
     @property
     def missed(self) -> bool:
