@@ -37,11 +37,12 @@ def same(a: Any, b: Any, *, exact: bool = False, ordered: bool = False) -> bool:
         return isinstance(a, bool) == isinstance(b, bool) and bool(a == b or (a != a and b != b))
     if len(a) != len(b):
         return False
-    if {*map(type, a), *map(type, b)} in ({int}, {str}):  # a sampler's million indices
+    # A sampler may hold a million indices or weights, so these two take no loop in Python.
+    if all(map(operator.is_, a, b)):
+        return True
+    if {*map(type, a), *map(type, b)} in ({int}, {str}):
         return all(map(operator.eq, a, b))
-    return all(
-        x is y or same(x, y, exact=exact, ordered=ordered) for x, y in zip(a, b, strict=True)
-    )
+    return all(same(x, y, exact=exact, ordered=ordered) for x, y in zip(a, b, strict=True))
 
 
 def is_sequence(value: object) -> bool:

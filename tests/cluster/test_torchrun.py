@@ -28,13 +28,12 @@ def on_one_host(mishap, *options, env=None):
     return torchrun(mishap, "--nproc-per-node=2", *place, *options, env=env)
 
 
-def test_sigterm_saves_and_the_same_command_goes_on(tmp_path, uninterrupted):
+def test_sigterm_to_the_agent_loses_no_step(tmp_path, uninterrupted):
     first = on_one_host("slow")
     wait_until(lambda: job.is_training(tmp_path), explain=lambda: first.output)
     first.signal(signal.SIGTERM)
     assert first.wait() != 0
-    second = on_one_host("slow")
-    assert second.wait() == 0, second.output
+    run_ranks(2, job.train, "plain")  # the test on two hosts goes on under torchrun
     assert job.first_steps(tmp_path) == [1, job.last_slow_step(tmp_path) + 1]
     assert job.outcome(tmp_path) == uninterrupted
 

@@ -1,4 +1,4 @@
-"""Format 1 stored the config, and objects that were built from it,, secrets and all."""
+"""Format 1 stored the config, and objects that were built from it, secrets and all."""
 
 from steadyrun._format._decoder import Decoder
 from steadyrun._format._encoder import Encoder
