@@ -30,6 +30,7 @@ from steadyrun._format import (
     read_record,
     rollbacks_set_aside,
 )
+from steadyrun._nested import Tree
 from steadyrun._secrets import hide, hide_settings
 from steadyrun._wording import abridged
 from steadyrun.errors import ConfigError, FolderError
@@ -112,9 +113,9 @@ class Folder:
             "is writable and has room."
         )
 
-    def stored_config(self) -> dict[str, Any] | None:
+    def stored_config(self) -> Tree | None:
         try:
-            stored: dict[str, Any] = config.to_plain(config.load(self.path / CONFIG, resolve=False))
+            stored: Tree = config.to_plain(config.load(self.path / CONFIG, resolve=False))
             return hide_settings(stored)
         except ConfigError:
             return None  # it is only a copy, and is about to be written again
@@ -147,7 +148,7 @@ class Folder:
         if self._damage:
             console.get_logger().warning("%s It is rebuilt from the checkpoints.", self._damage)
 
-    def write_config(self, settings: dict[str, Any]) -> None:
+    def write_config(self, settings: Tree) -> None:
         try:
             config.save(settings, self.path / CONFIG)
         except OSError as error:

@@ -23,10 +23,11 @@ from steadyrun._format import (
     is_run,
     read_record,
 )
+from steadyrun._nested import Tree
 from steadyrun._report._remote import history_of
 from steadyrun._secrets import hide_settings
 from steadyrun.errors import ConfigError, FolderError
-from steadyrun.metrics import is_unreadable, last_row, last_values, rows
+from steadyrun.metrics import Row, is_unreadable, last_row, last_values, rows
 
 DAMAGED = "damaged"  # in a listing, the status of a run whose run.json cannot be used
 SEED = "run.seed"  # the name of the Run's own seed, among the settings
@@ -74,7 +75,7 @@ class Summary:
         except OSError:
             return {}  # `problem` has said so
 
-    def history(self) -> Iterator[dict[str, Any]]:
+    def history(self) -> Iterator[Row]:
         """The rows of its metrics. Damage ends them, and becomes the run's `problem`."""
         try:
             yield from rows(self.dir / METRICS)
@@ -158,7 +159,7 @@ def _modified(path: Path) -> float:
         return 0.0
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _read_config(path: Path) -> Tree:
     # Not `config.load`: a listing must not follow `_base_` to other files.
     stored = hide_settings(config.read_file(path)) if path.exists() else {}
     return {key: _plain(value) for key, value in config.leaves(stored)}

@@ -14,6 +14,7 @@ from steadyrun import console, dist
 from steadyrun._changes import Change, changes_between, refuse_unless_allowed, unexplained
 from steadyrun._folder import Folder, process_age
 from steadyrun._format import Manifest, Meta, Seeding, folder_for
+from steadyrun._nested import Tree
 from steadyrun._session import _fork, _options, _provenance, _seeds, _slurm
 from steadyrun._session._options import Options
 from steadyrun._session._slurm import requeue_job
@@ -128,9 +129,7 @@ class Attempt:
         left = min((limit for limit in limits if limit is not None), default=None)
         return Found(checkpoints, newest.meta if newest else None, seeding, left)
 
-    def _accept(
-        self, config: dict[str, Any], stored: Seeding, source: Path
-    ) -> tuple[Seeding, list[Change]]:
+    def _accept(self, config: Tree, stored: Seeding, source: Path) -> tuple[Seeding, list[Change]]:
         """The seeding to go on with, and what has changed; or a refusal."""
         allowed = self.options.allow_change
         changes = list(changes_between(config, self.options.config))

@@ -12,6 +12,7 @@ from typing import Any
 
 from steadyrun import config, paths, timing
 from steadyrun._format import is_run
+from steadyrun._nested import Tree
 from steadyrun._numbers import whole_number
 from steadyrun._secrets import hide, hide_in_tracebacks, hide_settings
 from steadyrun.errors import UsageError
@@ -54,7 +55,7 @@ class Cadence:
 @dataclass(frozen=True)
 class Options:
     dir: Path
-    config: dict[str, Any]
+    config: Tree
     seed: int | None
     cadence: Cadence
     keep: int
@@ -92,7 +93,7 @@ def count(name: str, value: Any, minimum: int) -> int | None:
     return None if value is None else whole_number(name, value, minimum)
 
 
-def plain_config(settings: Any) -> dict[str, Any]:
+def plain_config(settings: Any) -> Tree:
     """A copy without secrets. What the script does to its config later is no change."""
     plain = {} if settings is None else config.to_plain(settings)
     if not isinstance(plain, dict):

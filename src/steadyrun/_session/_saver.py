@@ -11,6 +11,7 @@ import msgspec
 
 from steadyrun import console
 from steadyrun._format import AFTER, Meta, Seeding
+from steadyrun._nested import StateDict
 from steadyrun._session._health import Health
 from steadyrun._session._history import History
 from steadyrun._session._options import Options
@@ -50,20 +51,20 @@ class Saver:
         self._health = Health(registry)
         self.step = 0  # of the last save that was begun, or of the checkpoint that was resumed
 
-    def try_out(self, ours: dict[str, Any]) -> None:
+    def try_out(self, ours: StateDict) -> None:
         """State that cannot be stored fails here, before the first step."""
         with self._registry.snapshot(ours) as snapshot:
             self._health.note_start(snapshot)
 
     @contextmanager
-    def capture(self, step: int, ours: dict[str, Any], prefix: str = "") -> Iterator[Capture]:
+    def capture(self, step: int, ours: StateDict, prefix: str = "") -> Iterator[Capture]:
         """It shares memory with the state, so commit it inside the block."""
         scored = self._scores.scored_weights()
         with self._registry.snapshot(ours, prefix) as snapshot:
             check = self._health.check_for(snapshot, step, self._advice, prefix)
             yield Capture(snapshot, self._registry.kinds(), check, scored)
 
-    def hold(self, step: int, ours: dict[str, Any]) -> Capture:
+    def hold(self, step: int, ours: StateDict) -> Capture:
         """A capture that can be committed later. This talks to no other rank."""
         with self.capture(step, ours) as capture:
             if not self._checkpoints.copy(capture.snapshot):

@@ -18,6 +18,7 @@ from steadyrun._store._store import Advance, Conflict, Stat, Store, Stretch
 from steadyrun._threads import in_threads
 from steadyrun.errors import FolderError, MissingExtraError
 
+Answer = dict[str, Any]  # the fields of a reply from the service, or from fsspec
 T = TypeVar("T")
 
 PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
@@ -62,8 +63,8 @@ class BucketStore(Store):
             if info["type"] == "file" and not key.endswith("/")
         }
 
-    def _listing(self) -> dict[str, dict[str, Any]]:
-        found: dict[str, dict[str, Any]] = self._try(lambda: self._fs.find(self._root, detail=True))
+    def _listing(self) -> dict[str, Answer]:
+        found: dict[str, Answer] = self._try(lambda: self._fs.find(self._root, detail=True))
         if not found:  # a missing bucket must not pass for an empty one
             self._try(lambda: self._fs.ls(self._root.partition("/")[0]))
         return found
@@ -72,10 +73,10 @@ class BucketStore(Store):
         found = zip(names, in_threads(self._info, names), strict=True)
         return {name: _stat(info) for name, info in found if info}
 
-    def _info(self, name: str) -> dict[str, Any]:
-        def ask() -> dict[str, Any]:
+    def _info(self, name: str) -> Answer:
+        def ask() -> Answer:
             with suppress(FileNotFoundError):
-                info: dict[str, Any] = self._fs.info(self._key(name))
+                info: Answer = self._fs.info(self._key(name))
                 return info if info["type"] == "file" else {}
             return {}
 
@@ -185,6 +186,6 @@ class BucketStore(Store):
         return not isinstance(error, FileNotFoundError | PermissionError | ValueError | TypeError)
 
 
-def _stat(info: dict[str, Any]) -> Stat:
+def _stat(info: Answer) -> Stat:
     times = (info[key] for key in _TIME if isinstance(info.get(key), datetime))
     return Stat(int(info["size"]), next((int(each.timestamp()) for each in times), 0))

@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from steadyrun._secrets import hide
-from steadyrun._store._bucket import BucketStore
+from steadyrun._store._bucket import Answer, BucketStore
 from steadyrun._store._store import Conflict
 from steadyrun._threads import in_threads
 from steadyrun.errors import FolderError
@@ -46,12 +46,12 @@ class S3Store(BucketStore):
         self._prefix = path and f"{path}/"
         self._has_conditions = True
 
-    def _call(self, method: str, name: str | None = None, **fields: Any) -> dict[str, Any]:
+    def _call(self, method: str, name: str | None = None, **fields: Any) -> Answer:
         key = {} if name is None else {"Key": self._prefix + name}
-        answer: dict[str, Any] = self._fs.call_s3(method, Bucket=self._bucket, **key, **fields)
+        answer: Answer = self._fs.call_s3(method, Bucket=self._bucket, **key, **fields)
         return answer
 
-    def _listing(self) -> dict[str, dict[str, Any]]:
+    def _listing(self) -> dict[str, Answer]:
         found = {
             f"{self._bucket}/{each['Key']}": {"type": "file", "size": each["Size"], **each}
             for each in self._pages("list_objects_v2", "Contents", "ContinuationToken")
@@ -61,7 +61,7 @@ class S3Store(BucketStore):
             self._try(lambda: self._fs.find(self._root, detail=True)) if self._prefix else {}
         )
 
-    def _pages(self, method: str, items: str, *markers: str) -> Iterator[dict[str, Any]]:
+    def _pages(self, method: str, items: str, *markers: str) -> Iterator[Answer]:
         """S3 lists at most 1,000 things at a time."""
         after: dict[str, str] = {}
         while True:
@@ -71,8 +71,8 @@ class S3Store(BucketStore):
             if not page.get("IsTruncated") or after in ({}, before):
                 return
 
-    def _info(self, name: str) -> dict[str, Any]:
-        def ask() -> dict[str, Any]:
+    def _info(self, name: str) -> Answer:
+        def ask() -> Answer:
             with suppress(FileNotFoundError):
                 head = self._call("head_object", name)
                 return {"size": head["ContentLength"], **head}
@@ -111,7 +111,7 @@ class S3Store(BucketStore):
         return self._upload(name, source)
 
     def _upload(self, name: str, source: Path, **condition: str) -> str:
-        def call(method: str, **fields: Any) -> dict[str, Any]:
+        def call(method: str, **fields: Any) -> Answer:
             return self._try(lambda: self._call(method, name, **fields))
 
         if (size := source.stat().st_size) <= _WHOLE:
@@ -119,7 +119,7 @@ class S3Store(BucketStore):
         part = max(_PART, math.ceil(size / _MOST_PARTS))
         upload = {"UploadId": call("create_multipart_upload")["UploadId"]}
 
-        def send(index: int) -> dict[str, Any]:
+        def send(index: int) -> Answer:
             with open(source, "rb") as stream:
                 stream.seek(index * part)
                 body = _checked(stream.read(part))

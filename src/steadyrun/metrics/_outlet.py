@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from steadyrun._format import Record
+from steadyrun._nested import Tree
 from steadyrun.metrics._history import Row
 
 
@@ -14,7 +15,7 @@ class Start(NamedTuple):
 
     dir: Path
     record: Record
-    config: dict[str, Any]  # without secrets
+    config: Tree  # without secrets
     step: int
     newest: Row | None  # as the checkpoint has it
 

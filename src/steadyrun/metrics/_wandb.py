@@ -10,7 +10,7 @@ import os
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from steadyrun import seeding
 from steadyrun._format import METRICS
@@ -30,7 +30,7 @@ class Wandb:
     def __init__(self) -> None:
         self._run: wandb.Run | None = None
         self._is_ours = False
-        self._summary: dict[str, Any] = {}  # the last value that W&B got for each key
+        self._summary: Row = {}  # the last value that W&B got for each key
         self._known: dict[int, Row] = {}  # what it has of the steps that may come again
         self._branch: Row = {}
         self._charted = {"step"}

@@ -8,13 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from steadyrun.metrics._history import Row
+
 # A file is a LevelDB log: blocks that hold pieces of records, each with this header.
 _BLOCK = 2**15
 _HEADER = struct.Struct("<IHB")  # checksum, length, kind
 _WHOLE, _LAST = 1, 4
 
 
-def last_values(folder: Path, run_id: str) -> dict[str, Any]:
+def last_values(folder: Path, run_id: str) -> Row:
     """Each key's last value in the newest attempt that logged a step."""
     files = folder.glob(f"offline-run-*/run-{run_id}.wandb")
     for path in sorted(files, key=lambda path: path.stat().st_mtime_ns, reverse=True):
@@ -24,7 +26,7 @@ def last_values(folder: Path, run_id: str) -> dict[str, Any]:
     return {}
 
 
-def rows(path: Path) -> Iterator[dict[str, Any]]:
+def rows(path: Path) -> Iterator[Row]:
     for record in records(path):
         if items := record.history.item:
             yield {

@@ -6,7 +6,6 @@ import math
 import time
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -14,6 +13,7 @@ from steadyrun._check._orders import Digests, Orders
 from steadyrun._check._probe import _joined, _variables
 from steadyrun._check._probe._digests import by_key
 from steadyrun._check._probe._rehearsal import Rehearsal, is_breaking
+from steadyrun._nested import StateDict
 from steadyrun._session import Loop, Options
 
 _FEWEST_STEPS = 4  # however slow they are: two kills need that many
@@ -117,7 +117,7 @@ class Probe(Rehearsal[Orders]):
         if epoch_end and self._first_epoch_end is None:
             self._first_epoch_end = session.step
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> StateDict:
         registry = self.session.registry
         objects = registry.objects()
         # A stream's state runs ahead of the loop, and its batches speak for it.
