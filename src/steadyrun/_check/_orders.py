@@ -50,7 +50,7 @@ class Orders:
         """The disk that holds the real run has room for its checkpoints. Others may not."""
         return next(parent for parent in real.parents if parent.is_dir()) / self.scratch
 
-    def tell(self, event: str, **facts: Any) -> None:
+    def tell(self, event: str, **facts: object) -> None:
         path = Path(self.mailbox, f"{socket.gethostname()}-{os.getpid()}.jsonl")
         with open(path, "a", encoding="utf-8") as stream:
             stream.write(json.dumps({"event": event, **facts}) + "\n")

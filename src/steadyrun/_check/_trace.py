@@ -96,5 +96,5 @@ class Trace:
         return bool(self.steps.get(step, {}).get(0, {}).get("epoch_end"))
 
 
-def _shared_keys(fields: dict[str, Any]) -> dict[str, Any]:
+def _shared_keys(fields: dict[str, object]) -> dict[str, object]:
     return {sys.intern(key): value for key, value in fields.items()}  # each step repeats them

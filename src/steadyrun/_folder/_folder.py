@@ -159,7 +159,7 @@ class Folder:
         if self._log is not None:
             self._log.handle(logging.makeLogRecord({"msg": text, "levelname": "INFO"}))
 
-    def update(self, attempt: dict[str, Any] | None = None, **fields: Any) -> None:
+    def update(self, attempt: dict[str, Any] | None = None, **fields: object) -> None:
         """Change run.json, from any thread. A checkpoint matters more, so this never raises."""
         with self._writing:
             self.record.update(cast(Record, fields))
@@ -171,7 +171,7 @@ class Folder:
             except OSError as error:
                 console.get_logger().warning("%s", self.unwritable(error))
 
-    def rewrite(self, **fields: Any) -> None:
+    def rewrite(self, **fields: object) -> None:
         """Change run.json, or raise OSError and leave it as it was."""
         with self._writing:
             record = cast(Record, {**self.record, **fields, "format": FORMAT})
@@ -179,7 +179,7 @@ class Folder:
             paths.write_json(record, self.path / RECORD)
             self.record = record
 
-    def end(self, status: str | None, attempt: dict[str, Any], **fields: Any) -> None:
+    def end(self, status: str | None, attempt: dict[str, Any], **fields: object) -> None:
         """Close the attempt. Without a `status`, the run stays as this attempt found it."""
         if "error" in attempt:
             attempt["error"] = first_error(self.path) or attempt["error"]

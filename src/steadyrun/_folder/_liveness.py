@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from steadyrun._folder import _process
 from steadyrun._folder._lock import SILENCE
@@ -26,7 +26,7 @@ def after_death(record: Record, folder: Path) -> Record:
     return as_ended(record, "killed")
 
 
-def as_ended(record: Record, status: Status, **facts: Any) -> Record:
+def as_ended(record: Record, status: Status, **facts: object) -> Record:
     """A copy in which the run and its last attempt have this status."""
     attempts = record["attempts"]
     last = [cast(AttemptRecord, {**each, "status": status, **facts}) for each in attempts[-1:]]

@@ -10,7 +10,6 @@ import time
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from steadyrun import console
 from steadyrun._folder._file_lock import locks_are_local, locks_outlive_hosts, set_lock
@@ -168,7 +167,7 @@ class Lock:
             os.close(old)
         return True
 
-    def _is_at_work(self, owner: dict[str, Any], locks_reach: bool) -> bool:
+    def _is_at_work(self, owner: dict[str, object], locks_reach: bool) -> bool:
         # Another path means a copy of a live run's folder, or a host that mounts it elsewhere.
         is_ours = owner.get("folder") == self._key
         if (alive := is_alive(owner)) is not None:
@@ -190,7 +189,7 @@ class Lock:
         with open(self._path, "rb") as stream:
             return os.fstat(stream.fileno()).st_mtime
 
-    def _read_owner(self) -> dict[str, Any]:
+    def _read_owner(self) -> dict[str, object]:
         with suppress(ValueError, TypeError):
             return dict(json.loads(self._path.read_bytes()))
         return {}
@@ -201,7 +200,7 @@ class Lock:
                 if not self._released.is_set() and not self.lost:
                     os.utime(self._path)
 
-    def _refusal(self, owner: dict[str, Any]) -> LockedError:
+    def _refusal(self, owner: dict[str, object]) -> LockedError:
         who = f"process {owner.get('pid')} on {owner.get('host')}" if owner else "another process"
         return LockedError(
             f"{self._folder} is locked: it is in use by {who}, which is still running. "

@@ -22,7 +22,9 @@ def whole_reductions() -> AbstractContextManager[None]:
     return _torch_private.dtensor_handlers(handlers | {_torch_private.foreach_norm_op(): _each})
 
 
-def _gathered(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _gathered(
+    op: Callable[..., Any], args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
     from torch.distributed.tensor import DTensor, Replicate
 
     meshes = [one.device_mesh for one in args if isinstance(one, DTensor)]
@@ -34,8 +36,8 @@ def _gathered(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, A
         return DTensor.from_local(result, meshes[0], meshes[0].ndim * [Replicate()])
 
 
-def _each(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-    def on_one(tensor: torch.Tensor) -> Any:
+def _each(op: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, object]) -> list[object]:
+    def on_one(tensor: torch.Tensor) -> object:
         return op([tensor], *args[1:], **kwargs)[0]
 
     return [_gathered(on_one, (tensor,), {}) for tensor in args[0]]

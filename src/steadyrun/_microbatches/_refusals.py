@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -103,7 +102,11 @@ def _refuse_optimizer(name: str, optimizer: Optimizer) -> None:
 
 
 def _stepped(
-    optimizer: Optimizer, group: dict[str, Any], dtype: torch.dtype, device: torch.device, rows: int
+    optimizer: Optimizer,
+    group: dict[str, object],
+    dtype: torch.dtype,
+    device: torch.device,
+    rows: int,
 ) -> torch.Tensor:
     """A few steps on a matrix in shards of `rows`. Kernels treat the end of a tensor apart."""
     generator = torch.Generator().manual_seed(0)
@@ -171,7 +174,7 @@ class Watch:
                 "Compute that term in the module's forward, or after that loop",
             )
 
-    def _counted(self, gather: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _counted(self, gather: Callable[..., None], *args: object, **kwargs: object) -> None:
         before = _collectives()
         gather(*args, **kwargs)
         self._gathers += _collectives() - before

@@ -21,7 +21,7 @@ def compare(a: Summary, b: Summary) -> dict[str, Differences]:
     }
 
 
-def _code(run: Summary) -> dict[str, Any]:
+def _code(run: Summary) -> dict[str, object]:
     """What the last attempt that trained ran on. A rerun of a finished run does not count."""
     attempt: Mapping[str, Any] = last_trained(run.attempts) or (run.attempts or [{}])[-1]
     git = {f"git.{key}": value for key, value in (attempt.get("git") or {}).items()}
@@ -35,7 +35,7 @@ def _results(run: Summary) -> dict[str, Any]:
     return {"status": run.status, "step": run.step} | best | last
 
 
-def _differences(a: dict[str, Any], b: dict[str, Any]) -> Differences:
+def _differences(a: dict[str, object], b: dict[str, object]) -> Differences:
     return {
         key: {side: values[key] for side, values in (("a", a), ("b", b)) if key in values}
         for key in a | b

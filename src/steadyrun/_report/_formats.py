@@ -7,7 +7,6 @@ import io
 import json
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from steadyrun.config import read_word
 
@@ -18,14 +17,14 @@ COLORS = (
 )
 
 
-def format_setting(value: Any) -> str:
+def format_setting(value: object) -> str:
     """A config value in full. Text gets quotes only if it would pass for something else."""
     if isinstance(value, str) and read_word(value) == value == value.strip():
         return value
     return json.dumps(value, ensure_ascii=False)
 
 
-def label(settings: Mapping[str, Any]) -> str:
+def label(settings: Mapping[str, object]) -> str:
     return "  ".join(f"{key}={format_setting(value)}" for key, value in settings.items())
 
 
@@ -60,7 +59,7 @@ def printable(line: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in line)
 
 
-def as_csv(rows: Iterable[Iterable[Any]]) -> str:
+def as_csv(rows: Iterable[Iterable[object]]) -> str:
     """All text is quoted, and gets an apostrophe if a spreadsheet would take it for a formula."""
     stream = io.StringIO()
     writer = csv.writer(stream, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
@@ -68,7 +67,7 @@ def as_csv(rows: Iterable[Iterable[Any]]) -> str:
     return stream.getvalue()
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     if isinstance(value, list | dict):
         return format_setting(value)
     if isinstance(value, str) and (value[:1].isspace() or value.startswith(tuple("=+-@"))):

@@ -104,7 +104,7 @@ def partition(
 ) -> list[tuple[dict[str, Any], list[Summary]]]:
     """Each setting, in order, with the runs that have it."""
     keys = group_axes(runs, over)
-    parts: dict[tuple[_select.Alike, ...], tuple[dict[str, Any], list[Summary]]] = {}
+    parts: dict[tuple[_select.Alike, ...], tuple[dict[str, object], list[Summary]]] = {}
     for run in runs:
         own = run.settings if run.has_config else {}
         place = tuple(_select.Alike(own.get(key, UNSET)) for key in keys)

@@ -113,7 +113,7 @@ def names(runs: Sequence[Summary]) -> list[str]:
     return [str(folder.relative_to(shared)) for folder in folders]
 
 
-def field_values(run: Summary) -> dict[str, Any]:
+def field_values(run: Summary) -> dict[str, object]:
     return {name: value_of(run) for name, value_of in _FIELDS.items()}
 
 
@@ -189,7 +189,7 @@ def _value(word: str) -> Any:
         return _NOT_FINITE.get(word, read_word(word))
 
 
-def _equals(value: Any, word: str, wanted: Any) -> bool:
+def _equals(value: object, word: str, wanted: object) -> bool:
     if isinstance(value, str) and (value == word or fnmatchcase(value, word)):
         return True
     return same(value, wanted)

@@ -165,7 +165,7 @@ def _read_config(path: Path) -> Tree:
     return {key: _plain(value) for key, value in config.leaves(stored)}
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     """What JSON can hold, so that one odd config does not end a whole listing."""
     if isinstance(value, dict):
         return {str(key): _plain(item) for key, item in value.items()}

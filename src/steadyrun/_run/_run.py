@@ -163,7 +163,7 @@ class Run:
         step = self._session().current
         return step is not None and step.epoch_end
 
-    def track(self, /, **objects: Any) -> None:
+    def track(self, /, **objects: object) -> None:
         """Name what a checkpoint holds. Objects are restored in this order.
 
         Each has `state_dict` and `load_state_dict`; or is a tensor, array, generator, dict or list,
@@ -242,7 +242,7 @@ class Run:
 
     def _steps(
         self,
-        loader: Any,
+        loader: object,
         epochs: int | None,
         steps: int | None,
         accumulate: int | None,
@@ -294,7 +294,7 @@ class Run:
             session.loop.meets = True
         return due
 
-    def log(self, mapping: Mapping[str, Any] | None = None, **values: Any) -> None:
+    def log(self, mapping: Mapping[str, Any] | None = None, **values: object) -> None:
         """Record numbers or 0-dim tensors for this step, without waiting for the device.
 
         A key logged twice in a step, or on several ranks, is averaged. Outside the loop it updates

@@ -141,7 +141,7 @@ class Attempt:
         refuse_unless_allowed(changes + unexplained(reseeded, changes, allowed), allowed, source)
         return seeding, changes + reseeded
 
-    def record(self, changes: list[Change], attempt: Any = None, **fields: Any) -> None:
+    def record(self, changes: list[Change], attempt: Any = None, **fields: object) -> None:
         """On the leader, say what has changed, and put that and `fields` into run.json."""
         if self.folder is not None:
             for change in changes:

@@ -33,7 +33,7 @@ class Microbatches:
         self.step: MicroStep | None = None
         self._trained = Trained()
         self._checked: Loop | None = None
-        self._logged_outside: dict[str, Any] = {}
+        self._logged_outside: dict[str, object] = {}
         self._warned: set[str] = set()
         self._threads: int | None = None  # a new phase takes those of the one before
         self._undo = ExitStack()
@@ -76,7 +76,7 @@ class Microbatches:
         modules = [*self._registry.modules(), *(wrapper.ddp for wrapper in loop.wrappers)]
         return Trained(modules, tensors, objects, self._capture)
 
-    def _capture(self, name: str) -> Any:
+    def _capture(self, name: str) -> object:
         with self._registry.captured([name]) as states:
             return states[name]
 
@@ -95,7 +95,7 @@ class Microbatches:
             is_first=self.step is None,
         )
 
-    def counts(self, values: Mapping[str, Any]) -> bool:
+    def counts(self, values: Mapping[str, object]) -> bool:
         """Whether what the script logs now is to be recorded."""
         if self.step is not None and not self.step.is_inside and self._team.size > 1:
             self._logged_outside |= values
@@ -139,10 +139,10 @@ class Microbatches:
         self._undo.close()
 
 
-def _values(obj: Any) -> Any:
+def _values(obj: object) -> Any:
     return obj.values() if type(obj) is dict else [obj]
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     value = whole(value) if torch.is_tensor(value) else value
     return repr(value.item() if hasattr(value, "item") else value)

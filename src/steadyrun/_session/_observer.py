@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from steadyrun._session._options import Options
@@ -80,7 +80,7 @@ class Broadcast(Observer):
 
 
 def _in_turn(calls: list[Callable[..., None]]) -> Callable[..., None]:
-    def call_each(*arguments: Any) -> None:
+    def call_each(*arguments: object) -> None:
         for call in calls:
             call(*arguments)
 

@@ -34,7 +34,7 @@ class Cadence:
     schedule: FrequencyScheduler | None = None
 
     @classmethod
-    def parse(cls, save_every: Any) -> Cadence:
+    def parse(cls, save_every: object) -> Cadence:
         if isinstance(save_every, FrequencyScheduler):
             return cls(schedule=save_every)
         if isinstance(save_every, numbers.Real) and save_every % 1 == 0:
@@ -87,13 +87,13 @@ def duration(name: str, value: Any) -> float:
     return seconds
 
 
-def count(name: str, value: Any, minimum: int) -> int | None:
+def count(name: str, value: object, minimum: int) -> int | None:
     if isinstance(value, float) and value.is_integer():
         value = int(value)  # 1e5 in a config
     return None if value is None else whole_number(name, value, minimum)
 
 
-def plain_config(settings: Any) -> Tree:
+def plain_config(settings: object) -> Tree:
     """A copy without secrets. What the script does to its config later is no change."""
     plain = {} if settings is None else config.to_plain(settings)
     if not isinstance(plain, dict):
@@ -132,7 +132,7 @@ def run_folder(given: Path) -> Path:
     return Path(paths.absolute(replacement))
 
 
-def mirror_address(mirror: Any) -> str | None:
+def mirror_address(mirror: object) -> str | None:
     """With a folder's path made absolute, since the script may change its directory."""
     if mirror is None or mirror == "":
         return None

@@ -79,7 +79,7 @@ def refuse_a_shared_generator(old: Data, new: Data, is_tracked: Any) -> None:
         )
 
 
-def _all_loaders() -> list[Any]:
+def _all_loaders() -> list[object]:
     return instances_of(*_LOADERS)
 
 
@@ -88,7 +88,7 @@ def _outermost(loader: object) -> object | None:
     return next((p for p in Parts(loader).readers() if issubclass(type(p), _LOADERS)), None)
 
 
-def _generators(loader: object) -> dict[int, Any]:
+def _generators(loader: object) -> dict[int, object]:
     """Those that decide the order. A dataset's are seeded for each batch."""
     parts = Parts(loader)
     data = parts.generators(*(one.dataset for one in parts.loaders()))

@@ -132,7 +132,7 @@ class Progress(Observer):
             sys.stdout, sys.stderr = self._streams
 
 
-def _live_display() -> Any:
+def _live_display() -> object:
     from rich.console import Console
     from rich.live import Live
 

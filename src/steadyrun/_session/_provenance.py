@@ -23,7 +23,7 @@ from steadyrun._format import FIRST_ERROR, AttemptRecord, last_trained
 from steadyrun._secrets import hide, hide_command
 
 
-def new_attempt(device: torch.device, world_size: int) -> dict[str, Any]:
+def new_attempt(device: torch.device, world_size: int) -> dict[str, object]:
     return {
         "status": "running",
         "started": timestamp(),

@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from steadyrun import console, dist
 from steadyrun._data import Step
@@ -140,7 +140,7 @@ class Session:
         asked = self.wishes.finish and self.team.size == 1 and not self.history.is_exact
         return asked or agreed or self.loop.is_over or self._held is not None
 
-    def track(self, objects: Mapping[str, Any]) -> None:
+    def track(self, objects: Mapping[str, object]) -> None:
         if self._restored is not None or self.is_in_loop:
             raise UsageError(
                 f"run.track({', '.join(objects)}) came after run.steps(), run.epochs() or "
@@ -162,7 +162,7 @@ class Session:
             self._restored = meta.step, start + stride * meta.epoch  # a schedule may read them
         resume.objects(index)
 
-    def log(self, values: Mapping[str, Any]) -> None:
+    def log(self, values: Mapping[str, object]) -> None:
         loop, pending = self.loop, self.history.pending
         if loop is not None and loop.is_abandoned:
             return
@@ -337,7 +337,7 @@ class Session:
             self._timetable.note_save()
         self.events.saved()
 
-    def _position(self, loop: Loop) -> dict[str, Any]:
+    def _position(self, loop: Loop) -> dict[str, object]:
         return {
             "step": loop.step,
             "epoch": loop.epochs_done,

@@ -13,7 +13,7 @@ from steadyrun import seeding
 
 
 @contextmanager
-def steadied(stage: Any, *, own_numbers: bool) -> Iterator[None]:
+def steadied(stage: object, *, own_numbers: bool) -> Iterator[None]:
     changes = {"_prepare_forward_infra": _without_a_trace}
     if own_numbers:
         changes["forward_one_chunk"] = _with_own_numbers
@@ -26,7 +26,9 @@ def steadied(stage: Any, *, own_numbers: bool) -> Iterator[None]:
             vars(stage).pop(name, None)
 
 
-def _without_a_trace(stage: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _without_a_trace(
+    stage: Any, method: Callable[..., object], *args: object, **kwargs: object
+) -> object:
     """A stage finds its shapes by a trial pass, which comes in another step after a resume."""
     buffers = [(buffer, buffer.detach().clone()) for buffer in stage.submod.buffers()]
     with seeding.preserved(torch.device(stage.device)):
@@ -36,7 +38,9 @@ def _without_a_trace(stage: Any, method: Callable[..., Any], *args: Any, **kwarg
     return result
 
 
-def _with_own_numbers(stage: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _with_own_numbers(
+    stage: Any, method: Callable[..., object], *args: object, **kwargs: object
+) -> object:
     """The ranks of a pipeline are seeded alike, but their layers must not drop the same units."""
     device, drawn = torch.device(stage.device), int(torch.randint(2**62, (), device="cpu"))
     with seeding.preserved(device):

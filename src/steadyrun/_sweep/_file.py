@@ -64,7 +64,7 @@ def _read(path: Path) -> Tree:
     return tree
 
 
-def _read_word(word: str) -> Any:
+def _read_word(word: str) -> object:
     value = read_word(word)
     if word.lower() in AMBIGUOUS and isinstance(value, bool):
         return Spelt(word, word)
@@ -124,7 +124,7 @@ def _cases(body: object) -> _Axis:
     return _Axis("cases", [list(_flat(case)) for case in body])
 
 
-def _values(values: object, place: str) -> list[Any]:
+def _values(values: object, place: str) -> list[object]:
     if values in (None, [], {}):
         raise _Mistake(f"{place} is empty. List its values, or write [null] to pass null.")
     return values if isinstance(values, list) else [values]

@@ -86,13 +86,13 @@ class Point(NamedTuple):
         return _name(sorted(leaf for each in self.settings for leaf in each.open_leaves))
 
 
-def _hidden(key: str, value: object) -> Any:
+def _hidden(key: str, value: object) -> object:
     if isinstance(value, str | list | dict) or is_secret(key, value):
         return hide_data(hide_settings({key: value}).popitem()[1])
     return value
 
 
-def _settled(value: object) -> Any:
+def _settled(value: object) -> object:
     return convert(value, Spelt, lambda spelt: spelt.value)
 
 
@@ -132,7 +132,7 @@ def _leaf(key: str, value: object) -> Leaf:
     return Leaf(key, label, hashlib.sha256((json.dumps(key) + exact).encode()).digest(), is_exact)
 
 
-def _canonical(value: Any) -> Any:
+def _canonical(value: Any) -> object:
     """The same for `1`, `1.0` and `1e0`, and for a mapping in any order."""
     if isinstance(value, list):
         return [_canonical(item) for item in value]

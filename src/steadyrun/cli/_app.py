@@ -8,7 +8,7 @@ import gc
 import importlib
 import sys
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -70,7 +70,7 @@ def _steadyrun(
 
 def _without_traceback(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
-    def guarded(**arguments: Any) -> None:
+    def guarded(**arguments: object) -> None:
         try:
             command(**arguments)
             sys.stdout.flush()

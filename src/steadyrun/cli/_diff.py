@@ -44,7 +44,7 @@ def diff(
     _runs.warn_of_damage(runs)
 
 
-def _settings(sides: dict[str, Any]) -> list[Text]:
+def _settings(sides: dict[str, object]) -> list[Text]:
     return [_runs.setting_text(sides, side) for side in "ab"]
 
 

@@ -60,7 +60,7 @@ def one_format(as_json: bool, as_csv: bool) -> None:
         fail("Choose --json or --csv, not both.", WRONG_CALL)
 
 
-def print_csv(rows: Iterable[Iterable[Any]]) -> None:
+def print_csv(rows: Iterable[Iterable[object]]) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     print(as_csv(rows).encode(encoding, "backslashreplace").decode(encoding), end="")
 

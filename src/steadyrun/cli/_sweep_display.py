@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -179,7 +178,7 @@ def _short(path: Path) -> str:
     return str(path).removeprefix(os.getcwd() + os.sep)
 
 
-def _rows(sweep: Sweep) -> list[dict[str, Any]]:
+def _rows(sweep: Sweep) -> list[dict[str, object]]:
     return [
         {
             "dir": entry.folder,

@@ -27,7 +27,7 @@ class Batches:
                 path = f"batch[{index}]" if are_zipped else "batch"
                 self._add(batch[index] if are_zipped else batch, origin, place, path)
 
-    def _add(self, batch: Any, origin: Drawn, place: dict[str, int], path: str) -> None:
+    def _add(self, batch: object, origin: Drawn, place: dict[str, int], path: str) -> None:
         parts = dict(tensors_in(batch, path, objects=True))
         indices = positions = whole = None
         if origin.reread is None:
@@ -45,10 +45,10 @@ class Batches:
                 self._flaws.append((flaw, origin, names))
 
     @property
-    def flaws(self) -> list[dict[str, Any]]:
+    def flaws(self) -> list[dict[str, object]]:
         return [flaw for flaw, _, _ in self._flaws]
 
-    def flaws_by_sample(self) -> list[dict[str, Any]]:
+    def flaws_by_sample(self) -> list[dict[str, object]]:
         """This may read the dataset again, so no step may follow."""
         known: dict[object, list[int] | None] = {}
         found = []
@@ -65,7 +65,7 @@ class Batches:
         return found
 
 
-def save(payload: Any, team: Team, file: str) -> list[str]:
+def save(payload: object, team: Team, file: str) -> list[str]:
     """On all ranks. Several make a list of theirs. It returns warnings, and lets the step go on."""
     stream, warnings = io.BytesIO(), []
     try:
@@ -83,7 +83,7 @@ def _is_many(origin: Drawn) -> bool:
     return origin.loader.batch_sampler is not None or not isinstance(origin.indices, tuple)
 
 
-def _plain(index: Any) -> Any:
+def _plain(index: object) -> Any:
     if hasattr(index, "tolist"):
         return index.tolist()
     if isinstance(index, (list, tuple, range)):
@@ -120,7 +120,7 @@ def _rows(tensor: torch.Tensor, flaw: str) -> list[int]:
 def _before_collating(origin: Drawn, flaw: str) -> list[int] | None:
     """A `collate_fn` may sort, pack or transpose, so a row of its batch says nothing."""
 
-    def spoilt(each: Iterable[Any], view: Callable[[Any], Any]) -> list[int]:
+    def spoilt(each: Iterable[object], view: Callable[[Any], Any]) -> list[int]:
         harmless = (None,) if flaw == MINUS_INFINITY else (None, MINUS_INFINITY)
         return [i for i, one in enumerate(each) if flaw_in(view(one), objects=True) not in harmless]
 

@@ -6,7 +6,7 @@ import math
 import time
 import traceback
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
@@ -161,7 +161,7 @@ class Inspector(Rehearsal[ReplayOrders]):
         layers, batches, backward = self._layers, self._batches, self._backward
         if backward is None:
             return
-        found: dict[str, Any] = {f"gradients{suffix}": backward.norms()}
+        found: dict[str, object] = {f"gradients{suffix}": backward.norms()}
         if layers is not None:
             layers.close()
             found[f"outputs{suffix}"] = layers.outputs
@@ -178,12 +178,12 @@ class Inspector(Rehearsal[ReplayOrders]):
         backward.begin_step({}, None)
         self._tell("finding", **found)
 
-    def _stop(self, why: str, **facts: Any) -> NoReturn:
+    def _stop(self, why: str, **facts: object) -> NoReturn:
         if self._is_at_target and self._orders.debugged_rank is None:
             self._tell_findings()
         self._halt(why, **facts)
 
-    def _halt(self, why: str, **facts: Any) -> NoReturn:
+    def _halt(self, why: str, **facts: object) -> NoReturn:
         """A rank that halts alone leaves the others waiting for it, so they never do."""
         debugged, rank = self._orders.debugged_rank, self.session.team.rank
         is_alone = why in ("raised", "break") if debugged is None else debugged == rank

@@ -27,7 +27,7 @@ class Layers:
                     self._names.setdefault(module, f"{root}.{clean(name)}".rstrip("."))
         self._running: list[tuple[nn.Module, str | None]] = []  # each with its input's flaw
         self._order = count()
-        self._outputs: dict[tuple[nn.Module, str], dict[str, Any]] = {}
+        self._outputs: dict[tuple[nn.Module, str], dict[str, object]] = {}
         self.backward: dict[str, Any] | None = None
         self._hooks = [
             register_module_forward_pre_hook(self._enter),
@@ -42,11 +42,11 @@ class Layers:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def _enter(self, module: nn.Module, arguments: Any) -> None:
+    def _enter(self, module: nn.Module, arguments: object) -> None:
         self.watch(arguments)
         self._running.append((module, flaw_in(arguments)))
 
-    def _leave(self, module: nn.Module, _: Any, *keywords_and_output: Any) -> None:
+    def _leave(self, module: nn.Module, _: object, *keywords_and_output: object) -> None:
         if not self._running or self._running[-1][0] is not module:
             return  # it was running before the hooks were there
         *keywords, output = keywords_and_output  # torch leaves out the former after an exception
@@ -58,11 +58,11 @@ class Layers:
             facts["came_in"] = bool(came_in or flaw_in(keywords))
             self._outputs[module, value] = self._named(module) | facts
 
-    def watch(self, value: Any) -> None:
+    def watch(self, value: object) -> None:
         """The operations that have led to `value`, as far as no module has claimed them."""
         self._claim(value, self._running[-1][0] if self._running else None)
 
-    def _claim(self, value: Any, module: nn.Module | None) -> None:
+    def _claim(self, value: object, module: nn.Module | None) -> None:
         nodes = [tensor.grad_fn for _, tensor in tensors_in(value)]
         while nodes:
             node: Any = nodes.pop()
@@ -73,7 +73,7 @@ class Layers:
                 nodes += [earlier for earlier, _ in node.next_functions]
 
     def _differentiated(
-        self, module: nn.Module | None, operation: str, results: Any, received: Any
+        self, module: nn.Module | None, operation: str, results: object, received: object
     ) -> None:
         first = self.backward
         is_open = first is None or (first["name"] is None and module is not None)
@@ -86,6 +86,6 @@ class Layers:
                 "operation": first["operation"] if first else operation,
             }
 
-    def _named(self, module: nn.Module | None) -> dict[str, Any]:
+    def _named(self, module: nn.Module | None) -> dict[str, object]:
         kind = None if module is None else type(module).__name__
         return {"name": kind if module is None else self._names.get(module, kind), "type": kind}

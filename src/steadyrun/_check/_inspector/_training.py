@@ -45,7 +45,7 @@ class Backward:
                 self._depth -= 1
             after()
 
-        def watched_scale(scaler: Any, outputs: Any) -> Any:
+        def watched_scale(scaler: Any, outputs: Any) -> object:
             note_scale(scaler)
             return scale(scaler, outputs)
 
@@ -66,7 +66,7 @@ class Backward:
         if scaler.is_enabled():
             self.scale = scaler.get_scale()
 
-    def _before(self, tensors: Any) -> None:
+    def _before(self, tensors: object) -> None:
         if self._watch is not None:
             self._watch(tensors)
         if not self._depth and isinstance(tensors, torch.Tensor):

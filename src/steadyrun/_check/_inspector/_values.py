@@ -6,7 +6,6 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,10 +18,10 @@ WORST_FIRST = (NAN, INFINITY, MINUS_INFINITY)
 
 
 def tensors_in(
-    value: Any, path: str = "", *, objects: bool = False, depth: int = _DEEPEST
+    value: object, path: str = "", *, objects: bool = False, depth: int = _DEEPEST
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Each with its place, as in `['x'][0]`. With `objects`, also within any class's instances."""
-    parts: list[tuple[str, Any]] = []
+    parts: list[tuple[str, object]] = []
     if isinstance(value, torch.Tensor):
         yield path, value
     elif isinstance(value, (float, np.ndarray, np.inexact)):
@@ -66,6 +65,6 @@ def flaw_between(lowest: float, highest: float) -> str | None:
     return INFINITY if highest == math.inf else MINUS_INFINITY if lowest == -math.inf else None
 
 
-def flaw_in(value: Any, *, objects: bool = False) -> str | None:
+def flaw_in(value: object, *, objects: bool = False) -> str | None:
     found = {flaw_of(tensor) for _, tensor in tensors_in(value, objects=objects)}
     return next((flaw for flaw in WORST_FIRST if flaw in found), None)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from steadyrun._check._orders import Digests
 from steadyrun._tensors import fingerprint
@@ -13,12 +12,12 @@ _NAMED_DEPTH = 3  # as in opt['state'][0]['exp_avg']
 _NAMED_ITEMS, _NAMED_KEYS = 32, 5000  # a longer list or dict gets one hash for all
 
 
-def by_key(value: Any, *, glance: bool = False) -> Digests:
+def by_key(value: object, *, glance: bool = False) -> Digests:
     """A digest for each part of `value`, under a key such as `['state'][0]`."""
     return dict(_parts(value, "", _NAMED_DEPTH, glance))
 
 
-def _parts(value: Any, key: str, depth: int, glance: bool) -> Iterator[tuple[str, str]]:
+def _parts(value: object, key: str, depth: int, glance: bool) -> Iterator[tuple[str, str]]:
     if depth and isinstance(value, Mapping) and 0 < len(value) <= _NAMED_KEYS:
         for name, item in value.items():
             label = repr(name) if isinstance(name, (str, int)) else fingerprint(name)

@@ -41,7 +41,7 @@ def tracked(states: Mapping[str, object], team: Team) -> dict[str, Digests]:
     return {name: others[name] | digests for name, digests in mine.items()}
 
 
-def _gathered(value: Any) -> Any:
+def _gathered(value: Any) -> object:
     if isinstance(value, dict):
         return {key: _gathered(item) for key, item in value.items()}
     return list(map(_gathered, value)) if type(value) in (list, tuple) else whole(value)

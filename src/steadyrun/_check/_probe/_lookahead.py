@@ -36,7 +36,7 @@ class Lookahead:
     def call_at_the_end(self, action: Callable[[], object]) -> None:
         """Follow the script line by line, and act before the first from which no loop follows."""
 
-        def on_event(frame: FrameType, event: str, _: object) -> Any:
+        def on_event(frame: FrameType, event: str, _: object) -> object:
             outer = self._frames()[1:]
             here = event == "line" and self._may_loop(frame, is_running=False)
             later = any(self._may_loop(caller, is_running=True) for caller in outer)

@@ -54,11 +54,11 @@ class Rehearsal(Observer, Generic[AnyOrders]):
             if error is None:
                 self._halt("break" if self._loop.is_open else "finished")
 
-    def _tell(self, event: str, **facts: Any) -> None:
+    def _tell(self, event: str, **facts: object) -> None:
         self._die_if_abandoned()
         self._orders.tell(event, rank=self.session.team.rank, step=self.session.step, **facts)
 
-    def _halt(self, why: str, **facts: Any) -> NoReturn:
+    def _halt(self, why: str, **facts: object) -> NoReturn:
         """Never return to the script: what follows its loop may upload or overwrite a model.
 
         The kill comes from outside, so that no launcher or shell is left to react to it.

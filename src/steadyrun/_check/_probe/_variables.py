@@ -94,7 +94,7 @@ def rebound(names: dict[str, str], tracked: dict[str, Any]) -> dict[str, str]:
     return {name: names[name] for name, _ in variables if name not in faithful}
 
 
-def _roots() -> tuple[list[tuple[str, Any]], list[tuple[str, Any]]]:
+def _roots() -> tuple[list[tuple[str, object]], list[tuple[str, object]]]:
     """The variables of the user's running code, and the globals of their other modules."""
     running, own, elsewhere = set(), [], []
     for frame in callers(inspect.currentframe()):
@@ -107,7 +107,7 @@ def _roots() -> tuple[list[tuple[str, Any]], list[tuple[str, Any]]]:
     return own, elsewhere
 
 
-def _public(names: Any, prefix: str = "") -> list[tuple[str, Any]]:
+def _public(names: Any, prefix: str = "") -> list[tuple[str, object]]:
     # IPython keeps its history under names like these.
     hidden = ("__", "_i", "_oh", "_dh") if not prefix else "__"
     return [
@@ -128,7 +128,7 @@ def is_users(module: str | None) -> bool:
     return not (installed or ours or path.is_relative_to(sysconfig.get_path("stdlib")))
 
 
-def _held_by(tracked: list[Any]) -> set[int]:
+def _held_by(tracked: list[object]) -> set[int]:
     held = set(map(id, tracked))
     for obj in tracked:
         if isinstance(obj, torch.nn.Module):
@@ -176,7 +176,7 @@ def _has_only(held: set[int], value: Any) -> bool:
     return all(id(item) in held for item in (value.values() if type(value) is dict else value))
 
 
-def _members(name: str, value: Any) -> list[tuple[str, Any]]:
+def _members(name: str, value: Any) -> list[tuple[str, object]]:
     kind = type(value)
     if issubclass(kind, (dict, list, tuple)):
         items = dict.items(value) if issubclass(kind, dict) else enumerate(value)

@@ -112,12 +112,12 @@ def _changed(past: Past, replay: AttemptRecord, origin: int, step: int) -> list[
     return [f"The replay differs from the attempt that trained this step in: {listed}."]
 
 
-def _settings(attempts: list[AttemptRecord]) -> dict[str, Any]:
+def _settings(attempts: list[AttemptRecord]) -> dict[str, object]:
     changes = (item for attempt in attempts for item in attempt.get("changes", {}).items())
     return {name: change.get("to") for name, change in changes if name != "run.world_size"}
 
 
-def _machine(attempt: AttemptRecord) -> dict[str, Any]:
+def _machine(attempt: AttemptRecord) -> dict[str, object]:
     return {
         "the process count": attempt.get("world_size"),
         "the device": attempt.get("device"),

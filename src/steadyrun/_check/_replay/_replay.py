@@ -141,7 +141,7 @@ class Replay:
         self._origin = self._past.copy(step or sys.maxsize, self._home / _COPY)
 
     def _orders(self, step: int | None) -> dict[str, Any]:
-        orders: dict[str, Any] = {"run": str(self._request.run.resolve())}
+        orders: dict[str, object] = {"run": str(self._request.run.resolve())}
         if step is not None:
             orders |= {"target": step, "before": self._past.before(step), "halt_at": step}
         return orders
