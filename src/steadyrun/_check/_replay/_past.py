@@ -21,7 +21,7 @@ from steadyrun.checkpoint import open_checkpoint
 from steadyrun.errors import CheckpointError, SteadyrunError
 from steadyrun.metrics import Row, rows
 
-UNWRITTEN_STEPS = 1000  # the most whose rows a kill can lose
+_UNWRITTEN_STEPS = 1000  # the most whose rows a kill can lose
 _FEW_STEPS = 1000
 _REFUSED_TO_SAVE = "Training has diverged"  # a DivergedError may also be about rollbacks
 
@@ -54,7 +54,8 @@ class Past:
     def furthest(self) -> int:
         """The last step that the run may have begun."""
         if self.may_lack_rows:
-            return self.reached + UNWRITTEN_STEPS
+            total = self.record["total_steps"] or math.inf
+            return int(max(self.reached, min(self.reached + _UNWRITTEN_STEPS, total)))
         if self.was_cut_short and not self.has_diverged:
             return self._neighbour(self.reached, 1)
         return self.reached
