@@ -104,8 +104,15 @@ def train(run, batches, net, model, opt, scaler):
     if "heal" in WORDS and IS_REPLAY and run.step == BAD - 1:
         run.rollback(steps=1)
     if "killed" in WORDS and not IS_REPLAY and run.step == BAD + 2:
-        sr.checkpoint.load(run.dir)  # waits for the save in the background
+        sr.load_weights(run.dir, Net())  # waits for the save in the background
         os.kill(os.getpid(), 9)
+    if "waits" in WORDS and run.step == BAD + 2:
+        sr.load_weights(run.dir, Net())
+        Path("waiting").touch()
+        while Path("waiting").exists():
+            time.sleep(0.05)
+    if "short" in WORDS and run.step == 7:
+        run.finish()
     return loss.isfinite()
 
 
@@ -113,7 +120,10 @@ def main(folder):
     sink = lambda row: Path("sink").touch()  # noqa: E731
     config = {"lr": 0.02 if "faster" in WORDS else 0.01}
     allowed = ["lr"] if "allowed" in WORDS else []
-    with sr.Run(folder, config, save_every=5, log_to=[sink], allow_change=allowed) as run:
+    options = {"allow_change": allowed, "fork_from": "parent" if "fork" in WORDS else None}
+    with sr.Run(
+        folder, config, save_every=5, log_to=[sink] * ("waits" not in WORDS), **options
+    ) as run:
         net = model = Net()
         if "fsdp" in WORDS:
             for part in (net.first, net):

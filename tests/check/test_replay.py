@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from tests.support import processes
 
 SCRIPT = str(Path(__file__).with_name("diverging.py"))
 BAD = 14
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 def train(*words, folder="run", script=SCRIPT):
@@ -99,9 +101,11 @@ def test_it_finds_the_step_the_sample_and_the_layer(poisoned, replay):
     assert indices(after) == seen(15)
 
 
-@pytest.mark.parametrize("words", ["root mask", "root silent", "root killed", "root compile"])
+@pytest.mark.parametrize("words", ["root mask", "root silent", "root killed", slow("root compile")])
 def test_a_gradient_is_traced_to_the_module_that_spoils_it(words, replay):
     train(*words.split())
+    status = json.loads(Path("run/run.json").read_text())["status"]
+    assert status == ("running" if "killed" in words else "failed")
     report = replay(*words.split())
     assert (report["step"], report["bad_inputs"]) == (BAD, [])
     module = report["module"]
@@ -167,7 +171,7 @@ def test_other_settings_are_not_blamed_on_the_hardware(replay):
 
 
 @pytest.mark.parametrize(
-    "words", ["collate workers", "phases", "nested", "raise", "break", "zipped"]
+    "words", [slow("collate workers"), "phases", "nested", "raise", slow("break"), "zipped"]
 )
 def test_every_shape_of_loop_gives_its_samples(words, poisoned, replay):
     words = words.split()
@@ -193,6 +197,7 @@ def test_a_stream_has_positions(poisoned, replay):
     assert report["bad_inputs"][0]["samples"] == [index]
 
 
+@pytest.mark.slow
 def test_the_script_may_ask_for_another_folder_but_not_for_another_run(replay):
     train("root", "folds")
     earlier = files("earlier")
@@ -203,6 +208,7 @@ def test_the_script_may_ask_for_another_folder_but_not_for_another_run(replay):
     assert "holds another run" in replay(folder="other", status=1)
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_passed_over(replay):
     train("root")
     next(Path("run/checkpoints/step-00000010").glob("*.safetensors")).write_bytes(b"")
@@ -241,6 +247,27 @@ def test_a_wrong_call_names_its_repair(words, said, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["replay", *words])
     assert said in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_live_run_is_replayed_and_goes_on(replay):
+    Path("log").touch()
+    live = processes.start(run_script, [SCRIPT, "live", "waits"], "log")
+    processes.wait_until(lambda: Path("waiting").exists() or live.exit_code is not None)
+    report = replay(run="live", folder="live", options=["--step", BAD])
+    assert (indices(report), report["history"]["matches"]) == (seen(BAD), True)
+    Path("waiting").unlink()
+    assert live.wait() == 0
+    assert [row["step"] for row in sr.read_metrics("live")] == list(range(1, 19))
+
+
+@pytest.mark.slow
+def test_a_fork_without_an_early_checkpoint_begins_at_its_parents(replay):
+    train("short", folder="parent")
+    train("fork")
+    report = replay("fork", options=["--step", 9])
+    assert (report["from_step"], report["history"]["matches"]) == (7, True)
+    assert "is its parent's" in replay("fork", options=["--step", 7], status=2)
 
 
 @pytest.mark.slow

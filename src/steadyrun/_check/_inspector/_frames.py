@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from steadyrun._check._probe._lookahead import users_frames
 
+_CALLERS = ("lightning", "pytorch_lightning")  # their `training_step` only calls the user's
 _INTO_A_HANDLER = 2  # instructions; its first makes the exception the one that is being handled
 
 
@@ -31,7 +32,7 @@ def debug_the_next_line(*, in_trainer: bool, leave: Callable[[], NoReturn]) -> N
 
     def on_call(frame: FrameType, *_: Any) -> Any:
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        is_the_step = frame.f_code.co_name == "training_step" and "lightning" not in package
+        is_the_step = frame.f_code.co_name == "training_step" and package not in _CALLERS
         return on_line if in_trainer and is_the_step else None
 
     for frame in () if in_trainer else users_frames():
