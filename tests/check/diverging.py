@@ -103,7 +103,7 @@ def train(run, batches, net, model, opt, scaler):
     run.log({"pace": time.perf_counter() - began} if "clock" in WORDS else {})
     if "heal" in WORDS and IS_REPLAY and run.step == BAD - 1:
         run.rollback(steps=1)
-    if "killed" in WORDS and not IS_REPLAY and run.step == BAD + 2:
+    if "killed" in WORDS and not IS_REPLAY and run.step == BAD:
         sr.load_weights(run.dir, Net())  # waits for the save in the background
         os.kill(os.getpid(), 9)
     if "waits" in WORDS and run.step == BAD + 2:

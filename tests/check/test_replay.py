@@ -190,9 +190,11 @@ def test_every_shape_of_loop_gives_its_samples(words, poisoned, replay):
     assert (report["module"]["name"], report["history"]["matches"]) == ("model.first", True)
 
 
-def test_a_stream_has_positions(poisoned, replay):
+def test_a_stream_has_positions_and_no_mirror_is_written(poisoned, replay, monkeypatch):
     index = poisoned("stream")
+    monkeypatch.setenv("STEADYRUN_MIRROR", "mirror")
     report = replay("stream")
+    assert not Path("mirror").exists()
     assert [one["positions"] for one in report["samples"]] == seen(BAD)
     assert report["bad_inputs"][0]["samples"] == [index]
 
