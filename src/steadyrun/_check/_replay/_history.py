@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from steadyrun._check._compare import is_ignored
 from steadyrun._check._replay._past import Past
 from steadyrun._check._trace import Trace
 from steadyrun._format import AttemptRecord
+from steadyrun._nested import same
 from steadyrun.metrics import Row
 
 _HARDWARE = (
@@ -55,7 +54,7 @@ def compare(
         for key, value in row.items()
         if key != "step" and key in past.rows.get(step, ()) and not is_ignored(key, ignore)
     ]
-    differences = [pair for pair in pairs if not _is_same(pair.recorded, pair.replayed)]
+    differences = [pair for pair in pairs if not same(pair.recorded, pair.replayed)]
     measured, repeats = _measured(trace, again()) if differences else (set(), True)
     steps = [pair.step for pair in pairs if pair.key not in measured]
     first = next((one for one in differences if one.key not in measured), None)
@@ -77,10 +76,6 @@ def _rows(trace: Trace) -> dict[int, Row]:
     return rows
 
 
-def _is_same(one: Any, other: Any) -> bool:
-    return bool(one == other or (math.isnan(one) and math.isnan(other)))
-
-
 def _measured(one: Trace, other: Trace) -> tuple[set[str], bool]:
     """The keys that vary while training does not, as a time does; and whether training repeats."""
     keys: set[str] = set()
@@ -88,7 +83,7 @@ def _measured(one: Trace, other: Trace) -> tuple[set[str], bool]:
     for step, row in _rows(one).items():
         if step not in theirs or _bits(one, step) != _bits(other, step):
             return keys, False
-        keys |= {k for k, value in row.items() if not _is_same(value, theirs[step].get(k, value))}
+        keys |= {k for k, value in row.items() if not same(value, theirs[step].get(k, value))}
     return keys, True
 
 
