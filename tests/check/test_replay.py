@@ -75,6 +75,15 @@ def indices(report, rank=0):
     return [one["indices"] for one in report["samples"] if one["rank"] == rank]
 
 
+def test_neither_it_nor_check_touches_a_mirror(replay, forked, monkeypatch):
+    monkeypatch.setenv("STEADYRUN_MIRROR", "mirror")
+    train()
+    before = files("mirror")
+    assert replay(options=["--step", 7])["from_step"] == 0
+    assert forked(options=["--steps", 4])["verdict"] == "exact"
+    assert files("mirror") == before and Path("mirror/run.json") in before
+
+
 def test_it_finds_the_step_the_sample_and_the_layer(poisoned, replay):
     index = poisoned("mask", "heal")
     report = replay("mask", "heal", options=["--save-batch", "out/bad.pt"])

@@ -1,7 +1,9 @@
 """A run with a mirror, on one process: what arrives there, and what a fresh machine makes of it."""
 
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
@@ -78,6 +80,7 @@ def test_a_fresh_machine_goes_on_from_a_stop_and_the_mirror_is_read_in_place(
     assert (here["mirror"]["checkpoint"], here["mirror"]["behind"]) == (16, 0)
     [row] = moved("ls", far.rpartition("/")[0], "--where", f"dir={far}", "--metric", "test")
     assert (row["dir"], row["step"], row["metrics"]) == (far, 16, {"test": 0.5})
+    assert [(row["dir"], row["test"]) for row in sr.read_runs(far)] == [(far, 0.5)]
     assert steadyrun("report", far, "--out", tmp_path / "page.html").status == 0
     assert moved("export", far, tmp_path / "best.safetensors", "--at", "best")
     best = sr.load_weights(b, at="best")
@@ -263,6 +266,9 @@ def test_of_two_machines_the_later_goes_on(far, tmp_path, uninterrupted):
         if run.step == 5:
             wait_until(lambda: {3, 4} <= {c["step"] for c in moved("show", far)["checkpoints"]})
             wait_until(lambda: record(a)["mirror"]["checkpoint"] == 4)
+            with pytest.raises(LockedError, match="still training"):
+                with sr.Run(tmp_path / "evaluation", mirror=far) as evaluation:
+                    evaluation.log(test=1)
             assert train(b, mirror=far) == uninterrupted
 
     with pytest.raises(LockedError, match="is in use by process"):
@@ -302,11 +308,24 @@ def test_a_rollback_in_the_loop_reaches_a_checkpoint_that_only_the_mirror_has(ru
     assert sr.read_metrics(mirrored) == sr.read_metrics(run)
 
 
-def test_the_variable_and_a_sweep_name_the_mirror(tmp_path, mirror, copy, monkeypatch):
+def test_a_signal_during_the_last_upload_still_stops_the_script(copy, mirror, monkeypatch):
+    write = FolderStore.write
+
+    def signalling(store, *arguments):
+        if record(copy)["status"] == "finished":
+            os.kill(os.getpid(), signal.SIGUSR1)
+        return write(store, *arguments)
+
+    monkeypatch.setattr(FolderStore, "write", signalling)
+    with pytest.raises(sr.Stopped), sr.Run(copy, mirror=mirror) as live:
+        list(live.steps(steps=2))
+    assert record(mirror)["status"] == "finished"
+
+
+def test_the_variable_replaces_the_argument(tmp_path, mirror, copy, monkeypatch):
     monkeypatch.setenv("STEADYRUN_MIRROR", str(mirror))
-    monkeypatch.setenv("STEADYRUN_SWEEP_POINT", "lr=1")
     train(tmp_path / "a", steps=4, mirror=tmp_path / "unused")
-    assert sound_steps(mirror / "lr=1") == [3, 4] and not (tmp_path / "unused").exists()
+    assert sound_steps(mirror) == [3, 4] and not (tmp_path / "unused").exists()
     with pytest.raises(UsageError, match="two runs cannot share"):
         train(copy)
 

@@ -250,6 +250,17 @@ def test_a_sweep_imports_no_torch():
 
 
 @pytest.mark.slow
+def test_each_point_has_a_mirror_of_its_own(desk):
+    desk.write("grid: {train: true, seed: [0, 1]}")
+    desk.env["STEADYRUN_MIRROR"] = "mirror"
+    desk.run()
+    here, there = sr.read_runs(desk.root), sr.read_runs(desk.folder / "mirror")
+    for run in here + there:
+        run["dir"] = os.path.basename(run["dir"])
+    assert here == there and [run["status"] for run in there] == ["finished"] * 2
+
+
+@pytest.mark.slow
 def test_real_runs_end_with_the_same_bits(desk):
     desk.write("grid: {train: true, seed: [0, 1, 2, 3]}")
     desk.plan({0: "raise", 1: "kill", 2: "raise later", 3: "wait"})

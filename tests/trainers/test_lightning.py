@@ -287,3 +287,19 @@ def test_an_unknown_lightning_is_refused(monkeypatch):
     del (trainer := trainer_for()).fit_loop._data_fetcher
     with pytest.raises(UsageError, match=r"has no `fit_loop\._data_fetcher`"):
         sr.lightning.fit(sr.Run("other"), trainer, Plain())
+
+
+def test_a_fresh_machine_goes_on_from_the_mirror(tmp_path):
+    class Preempt(pl.Callback):
+        def on_train_batch_end(self, *_):
+            if (run.dir.name, run.step) == ("lost", 3):
+                signal.raise_signal(signal.SIGTERM)
+
+    job, mirror = fitting(extras=lambda: [Preempt()], max_epochs=2), tmp_path / "mirror"
+    with pytest.raises(sr.Stopped), sr.Run(tmp_path / "lost", mirror=mirror) as run:
+        job(run)
+    for name, place in (("fresh", mirror), ("whole", None)):
+        with sr.Run(tmp_path / name, mirror=place) as run:
+            assert run.resumed == (name == "fresh")
+            job(run)
+    assert outcome(tmp_path / "fresh") == outcome(mirror) == outcome(tmp_path / "whole")

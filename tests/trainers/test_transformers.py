@@ -208,3 +208,14 @@ def test_another_resume_loop_or_version_is_refused(monkeypatch):
     monkeypatch.setattr(_private.transformers, "__version__", "6.0.0")
     with pytest.raises(UsageError, match="not been tested with transformers 6"):
         sr.transformers.train(sr.Run("run"), trainer)
+
+
+def test_a_fresh_machine_goes_on_from_the_mirror_and_loads_the_best(tmp_path):
+    def start(name, stop_at=None, **options):
+        crash = Crash("on_step_end", stop_at, lambda: signal.raise_signal(signal.SIGTERM))
+        with sr.Run(tmp_path / name, best="min:eval_loss", **options) as run:
+            return training(lambda: [crash], num_train_epochs=3, **BEST)(run)
+
+    with pytest.raises(sr.Stopped):
+        start("lost", stop_at=5, mirror=tmp_path / "mirror")
+    assert start("fresh", mirror=tmp_path / "mirror") == start("whole")

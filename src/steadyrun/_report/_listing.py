@@ -13,6 +13,7 @@ from steadyrun._format import (
     RECORD,
     is_run,
 )
+from steadyrun._report._remote import placed, readable
 from steadyrun._report._summary import DAMAGED, SEED, Summary, summarize
 from steadyrun.errors import FolderError
 
@@ -35,13 +36,13 @@ def read_runs(root: str | os.PathLike[str]) -> list[dict[str, Any]]:
     >>> row["status"], row["step"], row["optim.lr"], row["acc"], row["loss"], row["metrics.loss"]
     ('finished', 4, 0.1, 0.5, 'mse', 0.25)
     """
-    runs = summarize_all(root)
+    runs = summarize_all(readable(root) if isinstance(root, str) else root)
     values = [run.last_values() for run in runs]
     settings = column_names([key for run in runs for key in run.config], FIELDS, "config")
     taken = {*FIELDS, *settings.values()}
     metrics = column_names([key for last in values for key in last], taken, "metrics")
     return [
-        dict(zip(FIELDS, (str(r.dir), r.status, r.step, r.total_steps, r.seed), strict=True))
+        dict(zip(FIELDS, (placed(r.dir), r.status, r.step, r.total_steps, r.seed), strict=True))
         | {settings[key]: value for key, value in r.config.items()}
         | {metrics[key]: value for key, value in last.items()}
         for r, last in zip(runs, values, strict=True)

@@ -21,6 +21,7 @@ from steadyrun._report._curves import Curve
 from steadyrun._report._formats import format_setting, label
 from steadyrun._report._groups import Measure
 from steadyrun._report._legend import distinct_colors, short_names
+from steadyrun._report._remote import placed
 from steadyrun._report._summary import DAMAGED, SEED, Summary
 from steadyrun._secrets import hide_data, hide_known
 
@@ -74,7 +75,7 @@ def _story(run: Summary) -> Json:
         "checkpoint": run.checkpoint,
         "best": run.best and {"key": run.best["key"], "step": run.best["step"]},
         "forkedFrom": run.forked_from,
-        "problem": hide_data(run.problem),
+        "problem": hide_data(run.problem and placed(run.problem)),
         "error": run.error,
         "attempts": [_attempt(attempt) for attempt in hide_known(run.attempts)],
         "resumes": _curves.resumes(run),

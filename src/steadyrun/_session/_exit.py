@@ -7,6 +7,7 @@ from contextlib import suppress
 from steadyrun import console
 from steadyrun._session._session import Session
 from steadyrun._session._signals import INTERRUPT
+from steadyrun._session._slurm import requeue_job
 from steadyrun.errors import ChangeError, LockedError, SteadyrunError, Stopped
 
 _LAST_WORDS = 10.0  # seconds that a failing rank gives a save, which may be waiting for a peer
@@ -45,6 +46,10 @@ def leave(session: Session, error: BaseException | None) -> None:
         status = "finished" if loop is not None or attempt.found.meta is None else None
         reason = signal or ("break" if loop and loop.ended_by == "break" else None)
         attempt.end(status, session.step, reason, requeue=signal not in (None, INTERRUPT))
+        if signal is None and attempt.mirror:  # one may have come during the last upload
+            signal = session.signals.received
+            if signal is not None and session.team.is_leader:
+                requeue_job(signal)
         if signal is not None:
             raise KeyboardInterrupt if signal == INTERRUPT else Stopped(signal)
 

@@ -12,13 +12,13 @@ from steadyrun._report import Group, Measure, decimals
 from steadyrun._wording import abridged, counted
 from steadyrun.cli import _runs
 from steadyrun.cli._output import Csv, Json, console, print_json, table, text, warn, wrong_call
-from steadyrun.cli._runs import At, Over, Root, Where
+from steadyrun.cli._runs import At, Over, Place, Where
 
 _FIGURES = ("mean", "std", "count", "left_out")
 
 
 def summary(
-    root: Root = Path(),
+    root: Place = ".",
     metric: Annotated[
         str | None,
         typer.Option(
@@ -47,7 +47,7 @@ def summary(
     _runs.one_format(as_json, as_csv)
     over = over or ["seed"]
     with wrong_call():
-        runs = _report.require_runs([root], where or ())
+        runs = _report.require_runs([top := _report.readable(root, history=True)], where or ())
         by = _report.measure_runs(runs, metric, at)
         keys, groups = _report.group_axes(runs, over), _report.group_runs(runs, over, by)
     if as_json:
@@ -57,7 +57,7 @@ def summary(
     else:
         _print_table(groups, keys, by, over)
     _runs.warn_of_damage(runs)
-    for note in points_without_a_run(root):
+    for note in points_without_a_run(top):
         warn(note)
 
 
@@ -82,7 +82,8 @@ def _describe(group: Group, by: Measure) -> dict[str, Any]:
         "std": group.std,
         "count": len(group.values),
         "runs": [
-            {"dir": p.run.dir, "value": p.value, "left_out": p.left_out} for p in group.points
+            {"dir": _report.placed(p.run.dir), "value": p.value, "left_out": p.left_out}
+            for p in group.points
         ],
     }
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from steadyrun import paths
+from steadyrun._folder import LOCK, is_live
 from steadyrun._format import (
     MANIFEST,
     METRICS,
@@ -52,13 +53,16 @@ class Copy:
         self.local = scratch  # has the small files, laid out as they are there
         self.version = store.version(RECORD)  # first, so that a later change cannot go unseen
         store.get([RECORD] * (self.version is not None), scratch, unwatched)
-        self.names = list(store.files())
+        files = store.files()
+        self.names = list(files)
         self.record: Record | None = None
         try:
             with suppress(FileNotFoundError, DamagedRecordError):
                 self.record = read_record(scratch)
         except FolderError as error:
             raise FolderError(self.placed(error)) from None
+        beat = files[LOCK].modified if LOCK in files else 0
+        self.was_live = self.record is not None and is_live(self.record, lambda: store.now() - beat)
         self.held: dict[int, Listed] = {}
         self.damage: dict[int, str] = {}
         steps = committed_steps(self.record, self.names)

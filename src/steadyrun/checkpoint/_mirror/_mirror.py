@@ -277,9 +277,14 @@ class Mirror:
             unwrap([self._crew.share(lambda: attempt(upload))])
 
     def _end(self, has_news: bool) -> None:
-        """A script that has only read the run leaves the mirror to whoever writes to it."""
+        """A script that has not trained leaves the mirror to whoever does."""
         uploader = self._uploader
         if uploader is not None and (self._background or has_news or uploader.is_behind()):
+            if self._background is None and self._copy.was_live:
+                raise LockedError(
+                    f"The mirror {self._copy.address} is in use by a run that is still training, "
+                    f"so what this script has added stays in {self._run_dir}."
+                )
             uploader.has_ended = True
             self._writer().wake()
 

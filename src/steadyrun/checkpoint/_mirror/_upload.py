@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from steadyrun import console, paths
 from steadyrun._format import (
+    CHECKPOINTS,
     CONFIG,
     LOG,
     MANIFEST,
@@ -102,9 +103,7 @@ class Uploader:
         self._commit_round(plan, arrived, _pruned(kept, plan.local), files)
         if is_littered or self.has_ended:
             with suppress(FolderError):  # it takes a permission of its own
-                self._store.clear_unfinished(
-                    lambda name: "/" not in name or step_of(name) is not None
-                )
+                self._store.clear_unfinished(_is_ours)
         self._is_littered = False
         return self._has_more(plan, arrived)
 
@@ -266,6 +265,11 @@ class Uploader:
             self._store.delete(sorted(batch))
         for name in names:
             files.pop(name, None)
+
+
+def _is_ours(name: str) -> bool:
+    """Other runs may have their mirrors beneath this one."""
+    return "/" not in name or name.startswith(f"{CHECKPOINTS}/")
 
 
 def _most_urgent(missing: list[int], local: dict[int, Listed]) -> list[int]:
