@@ -19,22 +19,24 @@ _names = itertools.count()
 
 
 def loop(folder: Path, mirror: str | None) -> tuple[float, float]:
-    """The median pause for a save of 25 MB, and the mean of the steps between, 2 s of them."""
+    """The median pause for a save of 25 MB, and the mean of the 100 steps between two."""
     pauses, steps, every = [], [], 100
-    with sr.Run(folder, save_every=every, mirror=mirror) as run:
+    with sr.Run(folder, mirror=mirror) as run:
         model = torch.nn.Sequential(*(torch.nn.Linear(720, 720) for _ in range(4))).to(run.device)
         opt, x = torch.optim.Adam(model.parameters()), torch.randn(256, 720, device=run.device)
         run.track(model=model, opt=opt)
         ended = clock()
-        for step in run.steps(steps=3 * every):
+        for step in run.steps(steps=2 * every + 2):
             began = clock()
             (loss := model(x).square().mean()).backward()
             opt.step()
             opt.zero_grad()
             run.log(loss=loss)
+            if step % every == 1:
+                run.request_save()
             before, ended = ended, clock()
-            if step > every:  # from the first save on
-                is_after_a_save = step % every == 1
+            if step > 2:  # the first save also allocates its buffer
+                is_after_a_save = step % every == 2
                 pauses += [began - before] * is_after_a_save
                 steps.append(ended - (began if is_after_a_save else before))
     shutil.rmtree(folder)
@@ -50,7 +52,7 @@ def in_the_loop(root: Path) -> Iterator[Result]:
         pauses[name].append(pause)
         return step
 
-    steps = interleave({name: lambda name=name: trial(name) for name in pauses}, rounds=5)
+    steps = interleave({name: lambda name=name: trial(name) for name in pauses}, rounds=4)
     yield Result("Pause with a mirror", pauses["with"][1:], "without", pauses["without"][1:], 1.05)
     yield Result("Step with a mirror", steps["with"], "without", steps["without"], 1.05)
 
@@ -69,7 +71,7 @@ def transfers(root: Path) -> Iterator[Result]:
             pass
 
     def upload(place: str) -> float:
-        if names := list(fs.find(place)):
+        if names := list(fs.find(f"{place}/checkpoints")):
             fs.rm(names)
         os.sync()
         if place == ours:

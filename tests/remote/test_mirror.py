@@ -206,6 +206,16 @@ def test_damage_falls_back_and_is_mended(mirrored, copy, uninterrupted, caplog, 
     assert train(copy, mirror=mirrored) == uninterrupted
 
 
+def test_a_checkpoint_that_is_damaged_here_does_not_go_up(run, mirror):
+    flip_a_bit(tensor_files(run, 8)[0])
+    with (
+        pytest.raises(SaveError, match=r"stands at step 6.*is damaged"),
+        sr.Run(run, mirror=mirror),
+    ):
+        pass
+    assert sound_steps(mirror) == [3, 6]
+
+
 def test_a_mirror_with_nothing_intact_is_no_fresh_start(mirrored, copy):
     for step in (3, 6, 8):
         flip_a_bit(tensor_files(mirrored, step)[0])

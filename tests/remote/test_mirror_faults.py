@@ -132,6 +132,18 @@ def test_cuts_delays_and_refusals_cost_only_time(s3, proxy, tmp_path, uninterrup
 
 
 @pytest.mark.slow
+def test_a_download_goes_on_where_it_was_cut_and_ends_with_the_object(s3, proxy, tmp_path):
+    store, data, faults = open_store(s3), random.Random(0).randbytes(2**22), ["half"] * 3
+    (target := tmp_path / "file").write_bytes(data)
+    store.write("file", target, None)
+    target.write_bytes(b"")
+    proxy.fault = lambda request: faults.pop() if faults else None
+    store.get_part("file", [(0, len(data))], target, (counts := []).append)
+    store.get_part("file", [(len(data) + 1, 5)], target, counts.append)
+    assert target.read_bytes() == data and sum(counts) == len(data) and not faults
+
+
+@pytest.mark.slow
 def test_a_bit_that_flips_on_the_way_up_is_sent_again(s3, proxy, tmp_path):
     faults = ["flip"]
     proxy.fault = lambda r: faults.pop() if faults and r.path.endswith(".safetensors") else None

@@ -72,11 +72,16 @@ def test_two_ranks_with_their_own_folders_go_on_as_three(s3, tmp_path, sharded):
     assert {k: v.tolist() for k, v in sr.load_weights(s3).items()} == expected[1]
 
 
-def test_what_one_rank_could_not_upload_fails_all_and_goes_up_next_time(tmp_path):
+@pytest.mark.parametrize("is_replaced", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_what_one_rank_could_not_upload_fails_all_and_goes_up_next_time(tmp_path, is_replaced):
     folders, mirror = [tmp_path / "a0", tmp_path / "a1"], tmp_path / "mirror"
     exits, output = codes(start_ranks(2, job, folders, mirror, stop_at=5, fails="05/gen0-rank1"))
     assert exits == [1, 1] and output.count("SaveError: The last upload failed") == 2, output
     assert 5 not in sound_steps(mirror)
+    if is_replaced:  # so step 5 is lost, and the same one is saved again
+        shutil.rmtree(folders[1])
+        exits, output = codes(start_ranks(2, job, folders, mirror, stop_at=5))
+        assert exits == [75, 75] and "did not reach the mirror" in output, output
     assert run_ranks(2, job, folders, mirror) == [job([tmp_path / "whole"])] * 2
     assert record(folders[0])["attempts"][-1]["from_step"] == 5
     assert sound_steps(mirror) == [3, 8, 10]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import errno
 import importlib
 import itertools
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from steadyrun import paths
 from steadyrun._secrets import hide
@@ -22,8 +24,8 @@ Answer = dict[str, Any]  # the fields of a reply from the service, or from fsspe
 T = TypeVar("T")
 
 PACKAGES = {"s3": "s3fs", "gs": "gcsfs", "gcs": "gcsfs", "az": "adlfs", "abfs": "adlfs"}
-_RETRY_FOR = 10.0  # seconds, for one request
-_PIECE = 16 * 2**20  # of a download, so that a cut connection loses no more
+_RETRY_FOR = 10.0  # seconds from a request's first failure
+_PIECE = 32 * 2**20  # of a download, several of which come at once
 # As each service calls them.
 _VERSION, _TIME = ("ETag", "generation", "etag"), ("LastModified", "mtime", "last_modified")
 
@@ -101,16 +103,24 @@ class BucketStore(Store):
     def get_part(
         self, name: str, stretches: Sequence[Stretch], target: Path, advance: Advance
     ) -> None:
-        def read(start: int, end: int) -> bytes:
-            with suppress(FileNotFoundError):
-                return self._read(name, start, end)
-            return b""
+        def go_on(stream: BinaryIO, end: int) -> bool:
+            """Whether more is to come. A connection that is cut loses nothing that it brought."""
+            start = stream.tell()
+            try:
+                self._read(name, start, end, lambda data: advance(stream.write(data)))
+            except FileNotFoundError:
+                pass
+            except Exception:
+                if stream.tell() == start:
+                    raise
+                return stream.tell() < end
+            return False
 
         def get_piece(piece: tuple[int, int]) -> None:
-            data = self._try(lambda: read(*piece))
             with open(target, "r+b") as stream:
                 stream.seek(piece[0])
-                advance(stream.write(data))
+                while self._try(lambda: go_on(stream, piece[1])):
+                    pass
 
         pieces = [
             (at, min(at + _PIECE, start + size))
@@ -119,9 +129,8 @@ class BucketStore(Store):
         ]
         in_threads(get_piece, pieces)
 
-    def _read(self, name: str, start: int, end: int) -> bytes:
-        data: bytes = self._fs.cat_file(self._key(name), start=start, end=end)
-        return data
+    def _read(self, name: str, start: int, end: int, take: Callable[[bytes], object]) -> None:
+        take(self._fs.cat_file(self._key(name), start=start, end=end))
 
     def put(self, names: Sequence[str], local: Path, advance: Advance) -> None:
         def put_one(name: str) -> None:
@@ -162,16 +171,17 @@ class BucketStore(Store):
 
     def _try(self, request: Callable[[], T]) -> T:
         """Repeat `request` while it fails in a way that may pass."""
-        start = time.monotonic()
+        deadline = math.inf
         for failures in itertools.count():
             try:
                 return request()
             except Exception as error:  # each service's library has errors of its own
                 if self._is_conflict(error):
                     raise Conflict(str(error)) from error
-                if isinstance(error, OSError) and error.filename:
-                    raise  # about a file on this machine
-                if time.monotonic() - start > _RETRY_FOR or not self._may_pass(error):
+                if _is_about_this_machine(error):
+                    raise
+                deadline = min(deadline, time.monotonic() + _RETRY_FOR)
+                if time.monotonic() > deadline or not self._may_pass(error):
                     cause = str(error).rstrip(".") or type(error).__name__
                     raise FolderError(
                         f"Cannot use {self.address}: {cause}. {self._advice}"
@@ -184,6 +194,12 @@ class BucketStore(Store):
 
     def _may_pass(self, error: Exception) -> bool:
         return not isinstance(error, FileNotFoundError | PermissionError | ValueError | TypeError)
+
+
+def _is_about_this_machine(error: Exception) -> bool:
+    if not isinstance(error, OSError):
+        return False
+    return os.path.isabs(str(error.filename)) or error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def _stat(info: Answer) -> Stat:

@@ -86,13 +86,24 @@ class S3Store(BucketStore):
         self._fs.get_file(self._key(name), str(path), max_concurrency=1)
         return modified
 
-    def _read(self, name: str, start: int, end: int) -> bytes:
+    def _read(self, name: str, start: int, end: int, take: Callable[[bytes], object]) -> None:
+        from fsspec.asyn import sync  # type: ignore[import-untyped]
+
+        async def pour(body: Any) -> None:
+            """As it comes, while it is in the processor's cache."""
+            try:
+                while chunk := await body.read(2**20):
+                    take(chunk)
+            finally:
+                body.close()
+
         try:
-            return super()._read(name, start, end)
+            answer = self._call("get_object", name, Range=f"bytes={start}-{end - 1}")
         except OSError as error:
-            if _answer(error)[0] == 416:  # the object ends before `start`
-                return b""
-            raise
+            if _answer(error)[0] != 416:  # which says that the object ends before `start`
+                raise
+        else:
+            sync(self._fs.loop, pour, answer["Body"])
 
     def write(self, name: str, source: Path, replacing: str | None) -> str:
         if self._has_conditions:

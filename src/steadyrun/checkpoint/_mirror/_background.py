@@ -100,7 +100,7 @@ class Background:
         if self._reminded is not None:
             console.info("The mirror %s can be written again.", self._copy.address)
         self._reminded, self._uploaded = None, timestamp()
-        self._note(None)
+        self._note(self._uploader.damage_to_newest())
         with self._changed:
             self._done, self._failing_since = done, None
             self._changed.notify_all()
@@ -126,7 +126,7 @@ class Background:
             else:
                 self._changed.wait_for(lambda: self._is_closed or self._is_awaited, pause)
 
-    def _note(self, error: Exception | None) -> None:
+    def _note(self, error: Exception | str | None) -> None:
         """Say where the mirror stands: to the other ranks, and in run.json for `show`."""
         state: MirrorRecord = {
             "address": self._copy.address,

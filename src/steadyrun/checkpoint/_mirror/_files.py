@@ -138,13 +138,14 @@ class Shelf:
         self._known: dict[tuple[int, int, int], Listed] = {}
 
     def read(self) -> dict[int, Listed]:
-        known, self._known = self._known, {}
+        found = {}
         for step, folder in checkpoint_folders(self._run_dir).items():
             with suppress(FileNotFoundError, NotADirectoryError, DamagedCheckpointError):
                 status = (folder / MANIFEST).stat()
                 key = step, status.st_ino, status.st_mtime_ns
-                self._known[key] = known.get(key) or Listed.read(self._run_dir, step)
-        return {key[0]: listed for key, listed in self._known.items()}
+                found[key] = self._known.get(key) or Listed.read(self._run_dir, step)
+        self._known = found
+        return {key[0]: listed for key, listed in found.items()}
 
 
 def begins_with(history: Path, mark: Mark) -> bool:

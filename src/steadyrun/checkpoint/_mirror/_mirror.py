@@ -210,6 +210,8 @@ class Mirror:
 
     def before_a_save(self, step: int, team: Team) -> None:
         self._downloader.forget()
+        if self._uploader is not None:
+            self._uploader.damage.pop(step, None)
         self._folders.follow_the_leader(team, step)
 
     def changed(self) -> None:

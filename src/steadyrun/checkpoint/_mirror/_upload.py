@@ -65,7 +65,7 @@ class Uploader:
             self.pen.inherits = (copy.local / RECORD).read_bytes()
         self._sent: dict[str, tuple[int, str]] = {}  # files whose manifest has not followed yet
         self._texts: dict[str, str] = {}  # the hash of each as it was last written
-        self._unsendable: dict[str, str] = {}  # by the hash of a manifest, what is damaged
+        self.damage: dict[int, str] = {}  # of checkpoints here, which cannot be sent
         self._is_littered = True
         self.lock = lock
         self.in_transit: set[int] = set()
@@ -112,7 +112,7 @@ class Uploader:
 
     def damage_to_newest(self) -> str | None:
         local = self._shelf.read()
-        return self._unsendable.get(local[max(local)].digest) if local else None
+        return self.damage.get(max(local)) if local else None
 
     def _forget_what_is_lost(self, files: dict[str, Stat]) -> None:
         """So that what somebody has deleted from the mirror goes there again."""
@@ -131,9 +131,8 @@ class Uploader:
         held = self._copy.held
         with self.lock:
             record = read_record(self._run_dir)
-            local = {
-                s: x for s, x in self._shelf.read().items() if x.digest not in self._unsendable
-            }
+            local = {s: x for s, x in self._shelf.read().items() if s not in self.damage}
+            self.outrun.intersection_update(held)
             floor = abandoned_after(record, self._copy.record)
             stale = {step for step in held if step > floor or step in self.outrun}
             missing = [
@@ -189,17 +188,17 @@ class Uploader:
         report = self._crew.send(items, self._keepers)
         self._sent |= {(n := name_of(item.step, item.name)): coming[n] for item in report.sent}
         self.arrivals += len(report.sent)
-        if report.failure is not None:
-            raise report.failure.error
         damage = {item.step: why for item, why in report.damage.items()}
         with self.lock:
             if abandoned_after(read_record(self._run_dir), plan.record) < max(plan.todo, default=0):
                 self._sent = {}
                 return {}  # the files may have been those of the new branch
             now = self._shelf.read() if damage else {}
+        if report.failure is not None:
+            raise report.failure.error
         for step, why in damage.items():
             if step in now and now[step].digest == plan.todo[step].digest:  # or it was saved anew
-                self._unsendable[now[step].digest] = why
+                self.damage[step] = why
                 console.get_logger().warning("%s It does not go to the mirror.", why)
         return {step: one for step, one in plan.todo.items() if step not in damage}
 
