@@ -72,8 +72,8 @@ class Arrival:
         if own != other:
             return other > own
         # Values that are logged after the loop change a checkpoint, and not its step.
-        known = {_identity(attempt) for attempt in self._record["attempts"]}
-        if any(_identity(attempt) not in known for attempt in theirs["attempts"][-1:]):
+        here, there = ([*map(_identity, record["attempts"])] for record in (self._record, theirs))
+        if here[: len(there)] != there:
             return True
         newest = self._local.get(own[1])
         return newest is not None and not begins_with(self._dir / METRICS, newest.meta.metrics)
