@@ -8,25 +8,31 @@ watch: [README.md, CHANGELOG.md, CONTRIBUTING.md, examples, src]
 
 nav:
   - Home: README.md
-  - Training:
+  - Start:
+      - docs/tutorial.md
       - docs/run.md
-      - docs/state.md
-      - docs/data.md
-      - docs/config.md
-      - docs/check.md
-      - docs/divergence.md
-      - docs/recipes.md
       - docs/lightning.md
       - docs/transformers.md
+      - docs/recipes.md
+  - Train:
+      - docs/state.md
+      - docs/data.md
+      - docs/metrics.md
+      - docs/config.md
+      - docs/changes.md
+  - Trust it:
+      - docs/check.md
+      - docs/divergence.md
       - docs/promises.md
-  - At scale:
+  - Scale up:
       - docs/clusters.md
+      - docs/process-count.md
       - docs/mirror.md
       - docs/sweeps.md
-      - docs/moving-runs.md
-  - Results:
+  - Use the results:
       - docs/command.md
       - docs/weights.md
+      - docs/moving-runs.md
   - Look up:
       - docs/from-utils.md
       - docs/format.md

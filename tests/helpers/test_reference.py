@@ -1,4 +1,4 @@
-"""Every public name has an example, and "Coming from utils.py" names only what exists."""
+"""Every public name has an example, and "Replace your utils.py" names only what exists."""
 
 import ast
 import functools
