@@ -67,6 +67,8 @@ theme:
       scheme: slate
       toggle: { icon: material/weather-sunny, name: Switch to light }
 
+extra_css: [docs/site.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences

@@ -16,6 +16,7 @@ from tests.support import processes
 
 def type_in(command, capsys):
     """It must succeed, or else print what the page shows."""
+    assert not re.search(r"://|\b(pull|push) .*:", command.line), "Mark it with `# needs ...`."
     status, output = _run(command, capsys)
     if command.shown is None:
         assert status == 0, f"{command.line}\n{output}"
@@ -56,11 +57,11 @@ def _script(argv, is_killed):
 
     steps = itertools.count(1)
 
-    def reader(*_):
+    def kill_half_way(*_):
         if next(steps) == 190:
             os.kill(os.getpid(), signal.SIGKILL)
 
     if is_killed:
-        register_optimizer_step_post_hook(reader)
+        register_optimizer_step_post_hook(kill_half_way)
     sys.argv = argv
     runpy.run_path(argv[0], run_name="__main__")
