@@ -16,7 +16,7 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")  # trainers may find it too
 
 # An S3 client that a test has not pointed at a server must find none, and no real credentials.
-os.environ |= s3.variables_for(1)
+os.environ |= {name: text for name, text in s3.variables_for(1).items() if name.startswith("AWS_")}
 
 # A suite that runs inside a job must not take itself for one of its ranks, or requeue it.
 for name in list(os.environ):

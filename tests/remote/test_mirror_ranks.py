@@ -16,7 +16,9 @@ from tests.remote.runs import record, sound_steps
 from tests.support.processes import run_ranks, start_ranks
 
 
-def job(folders, mirror=None, *, sharded=False, stop_at=None, rollback=False, fails=None):
+def job(
+    folders, mirror=None, *, sharded=False, stop_at=None, rollback=False, fails=None, crash_at=None
+):
     """The best weights as read in the block, and the last as read after it."""
     rank = int(os.environ.get("RANK", 0))
     if fails:
@@ -35,6 +37,8 @@ def job(folders, mirror=None, *, sharded=False, stop_at=None, rollback=False, fa
             run.log(score=abs(run.step - 3) + 10 * (run.step < 3))
             if rollback and run.step == 9:
                 run.rollback(steps=3)
+            if (rank, run.step) == (1, crash_at):
+                raise KeyError("the cause")
             if run.step == stop_at:
                 os.kill(os.getpid(), signal.SIGTERM)
         best = sr.load_weights(run.dir, at="best")
@@ -85,3 +89,12 @@ def test_what_one_rank_could_not_upload_fails_all_and_goes_up_next_time(tmp_path
     assert run_ranks(2, job, folders, mirror) == [job([tmp_path / "whole"])] * 2
     assert record(folders[0])["attempts"][-1]["from_step"] == 5
     assert sound_steps(mirror) == [3, 8, 10]
+
+
+@pytest.mark.slow
+def test_a_rank_that_fails_leaves_its_files_and_its_error_in_the_mirror(tmp_path):
+    folders, mirror = [tmp_path / "a0", tmp_path / "a1"], tmp_path / "mirror"
+    exits, output = codes(start_ranks(2, job, folders, mirror, crash_at=5))
+    assert exits == [1, 1] and output.count("The first to fail") == 1, output
+    error = record(mirror)["attempts"][-1]["error"]
+    assert (error["rank"], error["type"], record(mirror)["checkpoint"]) == (1, "KeyError", 4)

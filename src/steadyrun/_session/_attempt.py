@@ -191,7 +191,12 @@ class Attempt:
         if error is None or not (isinstance(error, Exception) or is_bad_exit):
             return {"status": "stopped", "reason": error and type(error).__name__}
         report = _provenance.describe_error(error, self.team.rank)
-        if self.team.size > 1 and _provenance.claim_first_error(self.dir, report):
+        first = self.mirror.first_error(report) if self.mirror and self.team.size > 1 else report
+        if (
+            self.team.size > 1
+            and _provenance.claim_first_error(self.dir, first)
+            and first == report
+        ):
             console.get_logger().error("The first to fail, with %r", error)
         return {"status": "failed", "reason": None, "error": report}
 

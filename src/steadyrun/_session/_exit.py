@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
 
 from steadyrun import console
@@ -103,7 +104,7 @@ def _leave_alone(session: Session, error: BaseException | None) -> None:
         session.attempt.folder.end(status, outcome)
     if (mirror := session.attempt.mirror) and not isinstance(error, KeyboardInterrupt):
         try:
-            mirror.last_words(None if alone else _LAST_WORDS)
+            mirror.last_words(session.checkpoints.newest, math.inf if alone else _LAST_WORDS)
         except SteadyrunError as failure:
             if error is None or (isinstance(error, SystemExit) and not error.code):
                 raise

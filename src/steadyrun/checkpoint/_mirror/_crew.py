@@ -41,8 +41,6 @@ class Crew:
         self._pause = 0.05 + team.size / 2000  # seconds between looks at the board
         self._is_at_board = threading.Lock()
         self.closed = threading.Event()
-        self.is_idle = threading.Event()  # a follower's
-        self.is_idle.set()
         if not team.is_leader:
             threading.Thread(target=self._follow, name="steadyrun-mirror", daemon=True).start()
 
@@ -84,11 +82,7 @@ class Crew:
         with suppress(FolderError):
             while True:
                 items = self.wait_for(f"order-{self._rank}")
-                self.is_idle.clear()
-                try:
-                    self.post(f"report-{self._rank}", self._upload(items))
-                finally:
-                    self.is_idle.set()
+                self.post(f"report-{self._rank}", self._upload(items))
 
     def _upload(self, items: Sequence[Item]) -> Report:
         report, pen = Report(), Pen(self._store, self.token)
@@ -128,6 +122,12 @@ class Crew:
     def post(self, key: str, value: object) -> None:
         if self._size > 1:
             self._ask("set", key, pickle.dumps(value))
+
+    def first(self, key: str, value: T) -> T:
+        """The value of whichever rank has offered one first."""
+        offer = pickle.dumps(value).hex()  # here the board takes only text
+        first: T = pickle.loads(bytes.fromhex(self._ask("compare_set", key, "", offer).decode()))
+        return first
 
     def peek(self, key: str) -> Any:
         return pickle.loads(self._ask("get", key)) if self._ask("check", [key]) else None

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from steadyrun import paths
 from steadyrun._format import (
+    FIRST_ERROR,
     MANIFEST,
     RECORD,
     MirrorRecord,
@@ -73,6 +74,7 @@ class Folders:
         def write() -> None:
             for folder in checkpoint_folders(self._dir).values():
                 (folder / MANIFEST).unlink(missing_ok=True)
+            (self._dir / FIRST_ERROR).unlink(missing_ok=True)
             mirror = MirrorRecord(address=address, checkpoint=None, uploaded=None, error=None)
             paths.write_json(dict(own or {}, mirror=mirror), self._dir / RECORD)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 import threading
 import time
@@ -234,8 +235,11 @@ class Mirror:
         """On any one rank: until the mirror has this checkpoint, or cannot be written."""
         if self._team.is_leader:
             return self._wait()
+        self._watch(step, math.inf)
+
+    def _watch(self, step: int, deadline: float) -> None:
         while (state := self._crew.peek("state")) and not state["error"]:
-            if state["checkpoint"] == step:
+            if state["checkpoint"] == step or time.monotonic() > deadline:
                 break
             time.sleep(0.05)
 
@@ -290,17 +294,23 @@ class Mirror:
             uploader.has_ended = True
             self._writer().wake()
 
-    def last_words(self, seconds: float | None) -> None:
-        """On a rank that ends alone: upload what there is, within `seconds` if any are given."""
-        deadline = time.monotonic() + (float("inf") if seconds is None else seconds)
+    def last_words(self, newest: Meta | None, seconds: float) -> None:
+        """On a rank that ends alone: upload what there is, within `seconds`."""
+        deadline = time.monotonic() + seconds
         if self._background is not None:
             self._end(has_news=True)
             while not self._background.has_caught_up(0.1):
                 if time.monotonic() > deadline:
                     raise self._background.failure("The other ranks did not send their files")
-        elif not self._team.is_leader:
+        elif newest is not None and not self._team.is_leader:
             with suppress(SteadyrunError):
-                self._crew.is_idle.wait(seconds)
+                self._watch(newest.step, deadline)
+
+    def first_error(self, own: dict[str, object]) -> dict[str, object]:
+        """On a rank that has failed. The others may not see its folder, and fail because it has."""
+        with suppress(SteadyrunError):
+            return self._crew.first("error", own)
+        return own
 
     def close(self) -> None:
         if self._background is not None:
