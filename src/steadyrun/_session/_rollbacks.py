@@ -5,6 +5,8 @@ from __future__ import annotations
 from steadyrun import console
 from steadyrun._format import Manifest, Rollback, Stretches, joined, skipped_by, steps_in
 from steadyrun._session._attempt import Attempt
+from steadyrun._session._history import History
+from steadyrun._session._loop import Loop
 from steadyrun.checkpoint import Checkpoints
 from steadyrun.errors import DivergedError
 
@@ -14,7 +16,8 @@ _MOST_IN_A_ROW = 4  # that get the run no further; a few bad batches may well co
 class Rollbacks:
     target: Manifest  # of the last one
 
-    def __init__(self, attempt: Attempt, checkpoints: Checkpoints) -> None:
+    def __init__(self, attempt: Attempt, checkpoints: Checkpoints, history: History) -> None:
+        self._history = history
         self._attempt, self._team, self._checkpoints = attempt, attempt.team, checkpoints
         self._skipped = self._team.on_leader(lambda: skipped_by(self._recorded()))
         self._asked: Stretches = []
@@ -28,7 +31,7 @@ class Rollbacks:
     def ask(self, step: int, count: int) -> None:
         self._asked.append([max(step - count + 1, 1), step])
 
-    def commit(self, from_step: int) -> None:
+    def commit(self, loop: Loop) -> None:
         """On all ranks, once they have agreed: roll the folder back, or refuse.
 
         The others hear of one rank's request a step late. What they ask for in that step is
@@ -36,9 +39,12 @@ class Rollbacks:
         """
         asked = [stretch for each in self._team.exchange(self._asked) for stretch in each]
         stretch, self._asked = min(asked, key=lambda one: one[::-1]), []
+        self._history.flush()  # so that these rows are set aside too
         self._team.on_leader(lambda: self._require_progress(stretch))
         target = self.target = self._checkpoints.open_before(stretch[0])
-        self._checkpoints.go_back(target.run, [stretch], from_step)
+        self._checkpoints.go_back(target.run, [stretch], loop.step)
+        loop.step, loop.current = target.run.step, None
+        self._history.open(target.run)
         self._skipped = joined([*self._skipped, stretch])
         step, without = target.run.step, steps_in([stretch])
         console.info("Rolled back to step %d, to go on without %s.", step, without)

@@ -15,7 +15,7 @@ from typing import NoReturn
 
 from steadyrun import console, dist
 from steadyrun._data import Step
-from steadyrun._session._agreement import Agreement, Wishes
+from steadyrun._session._agreement import Wishes
 from steadyrun._session._attempt import Attempt
 from steadyrun._session._entry import Entry
 from steadyrun._session._history import History, uncounted
@@ -30,11 +30,11 @@ from steadyrun._session._saver import Capture, Saver
 from steadyrun._session._scores import Scores
 from steadyrun._session._seeds import Seeds
 from steadyrun._session._signals import INTERRUPT, Signals
-from steadyrun._session._timetable import Timetable
+from steadyrun._session._step_end import StepEnd
 from steadyrun._tracking import Registry
 from steadyrun.checkpoint import Checkpoints, saving
 from steadyrun.errors import ChangeError, SteadyrunError, Stopped, UsageError
-from steadyrun.metrics import Pending, mean
+from steadyrun.metrics import Pending
 
 
 class Session:
@@ -82,18 +82,27 @@ class Session:
             self._micro,
             self._replaying,
         )
-        self.rollbacks = Rollbacks(attempt, self.checkpoints)
+        self._end = StepEnd(
+            attempt,
+            self.checkpoints,
+            self.registry,
+            self.history,
+            self.scores,
+            self.saver,
+            self._entry,
+            self._parallel,
+            self._micro,
+            self.signals,
+            events,
+        )
+        self.rollbacks = Rollbacks(attempt, self.checkpoints, self.history)
         saving[home := options.dir.resolve()] = self
         cleanup.callback(saving.pop, home, None)
 
-        self.wishes = Wishes()
         self.loop: Loop | None = None  # the one that was entered last
         self.failure: BaseException | None = None  # ends the run, even if the script catches it
         self.stopped_by: str | None = None
-        self.has_trained = False
         self._restored: tuple[int, int] | None = None  # the step and epoch of an early restore
-        self._agreement = Agreement(team)
-        self._timetable: Timetable | None = None  # on the leader
         self._held: Capture | Exception | None = None  # as the loop was left, perhaps for good
         self._held_wishes = Wishes()
         self._means: Pending | dict[str, float] | None = None  # at the end of this epoch's pass
@@ -120,6 +129,15 @@ class Session:
         return self._entry.resume
 
     @property
+    def wishes(self) -> Wishes:
+        """What this rank asks for at the end of the step."""
+        return self._end.wishes
+
+    @property
+    def has_trained(self) -> bool:
+        return self._end.has_trained
+
+    @property
     def current(self) -> Step | None:
         return None if self.loop is None or self._held else self.loop.current
 
@@ -136,7 +154,7 @@ class Session:
         """The same on every rank: one cannot know yet whether the others call finish() too."""
         if self.loop is None:
             return False
-        agreed = self.current is not None and self._agreement.must_finish()
+        agreed = self.current is not None and self._end.must_finish()
         asked = self.wishes.finish and self.team.size == 1 and not self.history.is_exact
         return asked or agreed or self.loop.is_over or self._held is not None
 
@@ -217,11 +235,10 @@ class Session:
         self.conclude()
         loop = self._entry.new_loop(plan, before)
         if before is not None:
-            self.wishes = Wishes()  # the last phase's checkpoint has met any request
-        self.loop, self._restored, self._agreement = loop, None, Agreement(self.team)
+            self._end.wishes = Wishes()  # the last phase's checkpoint has met any request
+        self.loop, self._restored = loop, None
         try:
-            meta = self._entry.enter(loop, is_finished=self.wishes.finish)
-            self._agreement.finishing = meta is not None and meta.finishing
+            self._end.go_on_from(self._entry.enter(loop, is_finished=self.wishes.finish))
         except BaseException as error:
             self.fail(error)
             raise
@@ -242,9 +259,7 @@ class Session:
             for reason in filter(None, self.team.exchange(self.signals.received)):
                 self._stop(reason)
             self._seeds.count_from(loop.step + 1)
-            if self.team.is_leader:
-                cadence, deadline = self.options.cadence, self.attempt.deadline
-                self._timetable = Timetable(cadence, deadline, self.events.report_every)
+            self._end.start_the_clock()
         self.events.iterating()
 
     # Steps.
@@ -271,80 +286,20 @@ class Session:
         if step is None or (loop.is_nested and step.epoch_end):
             return
         self.events.step_ending()
-        agreed = self._agree(loop, meets=step.epoch_end and self.scores.best is not None)
-        if agreed.rollback:
-            self._roll_back(loop)
-        elif loop.is_nested and agreed.finish:  # but the code after the pass belongs to this step
+        agreed = self._end.agree(loop, meets=step.epoch_end and self.scores.best is not None)
+        if loop.is_nested and agreed.finish and not agreed.rollback:
+            # The code after the pass belongs to this step, so it stays open.
             self.wishes.save, self.wishes.keep, self.wishes.finish = agreed.save, agreed.keep, True
             step.epoch_end = True
         else:
             self._act(loop, agreed)
 
-    def _agree(self, loop: Loop, *, meets: bool, left: bool = False) -> Wishes:
-        wishes, checkpoints, scores = self.wishes, self.checkpoints, self.scores
-        if self.history.is_exact:
-            self._micro.end_step()
-            if self.team.connected:  # as on one process, whichever rank's micro-batch asks
-                meets, wishes.finish = True, any(self.team.exchange(wishes.finish))
-        for wrapper in loop.wrappers:
-            wrapper.after_step()
-        at_limit = loop.is_at_limit
-        wishes.save |= at_limit or self.options.cadence.is_due_at(loop.step)
-        wishes.stop, wishes.left = self.signals.received, left
-        wishes.failed = checkpoints.fatal is not None
-        if scores.best is not None:
-            wishes.failed |= scores.best.step in checkpoints.unsaved
-            wishes.best_total, wishes.best_count = sum(scores.logged), len(scores.logged)
-        wait = bool(meets or left or loop.meets or wishes.stop or wishes.save or wishes.best_count)
-        loop.meets = False
-        if self._timetable is not None:
-            wishes.save |= checkpoints.is_taken_over()
-            self._timetable.add_to(wishes, loop.step, at_limit=at_limit)
-        agreed = self._agreement.decide(wishes.take(), wait=wait)
-        if agreed.best_count and self.history.is_exact and self.team.connected:
-            logged = [value for each in self.team.exchange(scores.logged) for value in each]
-            agreed.best_total, agreed.best_count = mean(logged, exact=True), 1
-        return agreed
-
     def _act(self, loop: Loop, agreed: Wishes) -> None:
-        """Close the step: report, save and stop, as all ranks have agreed."""
-        if not self.has_trained or agreed.save or agreed.finish or agreed.stop:
-            self._parallel.refuse_a_wrong_past(loop)
-        loop.current, self.has_trained = None, True
-        if agreed.failed:
-            self.saver.make_way()
-        if agreed.best_count:
-            agreed.save |= self.scores.offer(agreed.best_total, agreed.best_count, loop.step)
-        if agreed.finish or (agreed.save and loop.is_at_limit):
-            loop.ended_by = "limit" if loop.is_at_limit else "finish"
-        if agreed.save or agreed.finish or agreed.stop:
-            self._save(loop, kept=agreed.keep)
-        elif agreed.report:
-            self.history.flush(wait=self.attempt.device.type != "cuda")  # or its queue runs dry
-            self.scores.hint(self.history.keys)
-            self.registry.spare_the_steps()
-        if self.scores.logged:
-            self.scores.forget_step()
+        if agreed.rollback:
+            return self._roll_back(loop)
+        self._end.close(loop, agreed)
         if agreed.stop:
             self._stop(agreed.stop)
-
-    def _save(self, loop: Loop, *, kept: bool = False) -> None:
-        self.saver.make_way()
-        self.scores.hint(self.history.keys)
-        with self.saver.capture(loop.step, self._entry.own_state(loop)) as capture:
-            self.saver.commit(capture, self._position(loop), kept=kept)
-        if self._timetable is not None:
-            self._timetable.note_save()
-        self.events.saved()
-
-    def _position(self, loop: Loop) -> dict[str, object]:
-        return {
-            "step": loop.step,
-            "epoch": loop.epochs_done,
-            "epoch_steps": loop.epoch_steps,
-            "phases": [*self._entry.finished, loop.as_phase()],
-            "finishing": self._agreement.finishing,
-        }
 
     def _stop(self, reason: str) -> NoReturn:
         self._pause()
@@ -377,7 +332,7 @@ class Session:
         if loop.epoch_steps:  # the script has done all this before, when the epoch began
             self.history.pending.values.clear()
             self.scores.forget_step()
-            self.wishes = Wishes()
+            self._end.wishes = Wishes()
         try:
             self._entry.enter_pass(loop, data, cap)
             self._seeds.count_from(loop.step + 1)
@@ -416,14 +371,7 @@ class Session:
             loop.in_epoch = False
         loop.end_epoch()
         self._means = None
-        agreed = self._agree(loop, meets=True, left=True)
-        # All ranks are here, so one rank's finish() need not wait for another step.
-        agreed.finish |= self._agreement.finishing
-        self._agreement.finishing = False
-        if agreed.rollback:
-            self._roll_back(loop)
-        else:
-            self._act(loop, agreed)
+        self._act(loop, self._end.agree_on_leaving(loop))
 
     def _take_own_step(self, loop: Loop) -> None:
         if not loop.epoch_steps:
@@ -449,7 +397,7 @@ class Session:
         """In place of closing the step."""
         epochs_done, data, cap = loop.epochs_done, loop.data, loop.cap
         is_in_pass = loop.in_epoch
-        self._record_rollback(loop)
+        self.rollbacks.commit(loop)
         self._go_back(loop)
         if is_in_pass and data is not None and not loop.plan.is_a_trainers:
             loop.in_epoch = True
@@ -459,22 +407,15 @@ class Session:
                 loop.is_abandoned = loop.has_pass = True
             loop.pass_has_begun = True
 
-    def _record_rollback(self, loop: Loop) -> None:
-        self.history.flush()  # so that these rows are set aside too
-        self.rollbacks.commit(loop.step)
-        meta = self.rollbacks.target.run
-        loop.step, loop.current = meta.step, None
-        self.history.open(meta)
-
     def _go_back(self, loop: Loop) -> None:
         self._micro.pause()
-        self.wishes, self._agreement, self._means = Wishes(), Agreement(self.team), None
+        self._end.wishes, self._means = Wishes(), None
         self.scores.forget_step()
         try:
             self._entry.go_back(loop, self.rollbacks.target)
         except ChangeError as error:
             self._start_again(str(error))
-        self._agreement.finishing = self.rollbacks.target.run.finishing
+        self._end.go_on_from(self.rollbacks.target.run)
         self._seeds.count_from(loop.step + 1)
 
     def _start_again(self, why: str) -> NoReturn:
@@ -491,7 +432,7 @@ class Session:
         if not self._entry.begin_resume().is_past(loop.number):
             self._entry.settle(loop)
             if self.saver.step != loop.step:
-                self._save(loop)
+                self._end.save(loop)
             self.checkpoints.wait(last=True)
         self._seeds.after_loop(loop.step)  # the same numbers, however the run got here
         self.registry.end_phase()
@@ -547,25 +488,12 @@ class Session:
         self._entry.settle(loop)
         if early := self.history.pending.values.pop(loop.step + 1, None):
             self.history.pending.values.setdefault(loop.step, {}).update(early)
-        later, self.wishes = self.wishes, self._held_wishes
-        agreed, self.wishes = self._agree(loop, meets=True, left=True), later
+        later, self._end.wishes = self.wishes, self._held_wishes
+        agreed, self._end.wishes = self._end.agree_on_leaving(loop), later
         if agreed.rollback:
-            self._record_rollback(loop)
+            self.rollbacks.commit(loop)
             self._start_again("The script has left its loop.")
-        self._agreement.finishing, loop.in_epoch, loop.current = False, False, None
-        loop.ended_by = "limit" if loop.is_at_limit else "break"
-        self.saver.make_way()
-        best, position = self.scores.best, self._position(loop)
-        if self.saver.step == loop.step and best and best.step == loop.step:
-            self.checkpoints.amend(phases=position["phases"])  # its weights earned the score
-        elif loop.step > loop.first_step:
-            self.scores.offer(agreed.best_total, agreed.best_count, loop.step)
-            newest = self.checkpoints.newest
-            was_kept = newest is not None and newest.step == loop.step and newest.kept
-            self.saver.commit(held, position, kept=agreed.keep or was_kept)
-            self.checkpoints.wait(last=True)
-            self.has_trained = True
-        self.scores.forget_step()
+        self._end.close_after_break(loop, held, agreed)
         loop.close()
         self.events.loop_left()
 
@@ -573,7 +501,7 @@ class Session:
         if (newest := self.checkpoints.newest) is not None:
             self.saver.add_state_after_the_loop(newest, keep=keep)
         elif self.loop is not None:  # it took no step
-            self._save(self.loop, kept=keep)
+            self._end.save(self.loop, kept=keep)
             self.checkpoints.wait(last=True)
 
     def fail(self, error: BaseException) -> None:
