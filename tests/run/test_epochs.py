@@ -12,8 +12,9 @@ from torch.utils.data import DataLoader
 
 import steadyrun as sr
 from steadyrun.errors import ChangeError, UsageError
+from tests.run import spoilt
 from tests.run.shapes import LOADERS, Fate, Phase, cut_off, killed, script
-from tests.run.training import Crash, column, record, saved_steps
+from tests.run.training import At, Crash, column, record, saved_steps
 from tests.support import processes
 from tests.support.bits import outcome
 
@@ -243,3 +244,22 @@ def test_each_epoch_may_wrap_or_resize_the_same_loader(tmp_path, prepare):
         with pytest.raises(Crash):
             job(tmp_path / "cut", Fate(place))
     assert job(tmp_path / "cut", Fate()) == job(tmp_path / "whole", Fate())
+
+
+@pytest.mark.parametrize("loader", ["own generator", "own sampler"])
+def test_a_loader_with_a_twin_keeps_its_state_through_many_resumes(tmp_path, loader):
+    def job(folder, hook=lambda run: None):
+        with sr.Run(folder, save_every=3) as run:
+            data, _twin = spoilt.LOADERS[loader](), spoilt.LOADERS[loader]()
+            for nested in (True, False, True):
+                for _ in run.epochs(3) if nested else [0]:
+                    for x in run.steps(data, epochs=None if nested else 2):
+                        hook(run)
+                        run.log(data=x[0, 0])
+
+    job(tmp_path / "whole")
+    for step in range(4, 24, 3):
+        with pytest.raises(Crash):
+            job(tmp_path / "cut", At(step))
+    job(tmp_path / "cut")
+    assert column(tmp_path / "cut", "data") == column(tmp_path / "whole", "data")

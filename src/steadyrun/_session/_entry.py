@@ -69,6 +69,7 @@ class Entry:
         )
         loop = Loop(plan, number, before.step if before else 0, seed, script_seed)
         self._micro.close()
+        resume.leave_phase()
         loop.layout = self._parallel.enter_loop(plan, number, resume)
         self._scores.needs_all = self._registry.has_parts
         if plan.data is not None:
@@ -163,9 +164,8 @@ class Entry:
                 _positions.refuse_a_shared_generator(old, data, holds)
             feed = None if data.loader is None else new_feed()
         loop.read(data, feed, cap)
-        if resume.stored(loop.number) is None:
-            resume.catch_up(data, loop.settings, new_feed)
-        elif loop.is_nested:
+        resume.catch_up(data, loop.settings, new_feed)
+        if loop.is_nested and resume.stored(loop.number) is not None:
             resume.enter_pass(loop, data, new_feed)
 
     def settle(self, loop: Loop) -> None:

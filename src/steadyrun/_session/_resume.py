@@ -124,11 +124,13 @@ class Resume:
     def _folder_after(self, index: int) -> Path:
         return folder_for(self._options.dir, self.phases[index + 1].first_step)
 
+    def leave_phase(self) -> None:
+        if self.position is not None:  # its loop had no epoch left to name its loader in
+            self._unclaimed, self.position = [*self._unclaimed, self.position], None
+
     def enter(self, loop: Loop) -> Meta | None:
         """Put a loop that is being entered where it was. A nested one's pass is yet to come."""
         index = loop.number
-        if self.position is not None:
-            self._unclaimed, self.position = [*self._unclaimed, self.position], None
         if (stored := self.stored(index)) is None:
             self._registry.begin_phase()
             loop.loaders = loaders_built() if loop.is_nested else []
@@ -182,18 +184,13 @@ class Resume:
             if not self._team.on_leader(lambda: position.was_resized(data)):
                 self._check_settings(loop, stored)
             self._go_to(state, loop)
-        else:
+        elif not _lend(position, data, loop.settings, new_feed, heir=loop.feed):
             self._unclaimed.append(position)
-            self.catch_up(data, loop.settings, new_feed)
 
     def catch_up(self, data: Data, settings: dict[str, Any], new_feed: Callable[[], Feed]) -> None:
         """If a finished nested loop read this loader, give it the state that it was left in."""
-        for position in list(self._unclaimed):
-            fits = settings == position.settings and position.may_be_of(data)
-            if fits and position.state is not None:
-                with closing(new_feed()) as feed:
-                    if feed.lend(position.state):
-                        self._unclaimed.remove(position)
+        unclaimed = self._unclaimed
+        self._unclaimed = [one for one in unclaimed if not _lend(one, data, settings, new_feed)]
 
     def _check_plan(self, loop: Loop, stored: Phase) -> None:
         index, plan, place = loop.number, loop.plan, self._options.dir
@@ -292,6 +289,22 @@ class Resume:
                 f"ended after {max(entered, 1)}, so the objects do not hold its newest state. "
                 "Enter the same loops as before. To read its weights, use sr.load_weights."
             )
+
+
+def _lend(
+    position: Position,
+    data: Data,
+    settings: dict[str, Any],
+    new_feed: Callable[[], Feed],
+    heir: Feed | None = None,
+) -> bool:
+    """Leave the loader as `position` has it, if it is that one's. An `heir` learns its past too."""
+    if settings != position.settings or not position.may_be_of(data) or position.state is None:
+        return False
+    with closing(new_feed()) as feed:
+        if (fits := feed.lend(position.state)) and heir is not None:
+            heir.follow(feed)
+        return fits
 
 
 def _shape(numbering: tuple[int, int] | None) -> str:

@@ -35,7 +35,8 @@ def way_out(run_dir: Path, healthy: int | None, step: int) -> str:
         )
     return (
         f"The last healthy checkpoint is that of step {healthy}, and a rerun goes on from it.\n"
-        f"{replay}To go on without the batches under suspicion:\n{rollback}Or {_CHANGE}"
+        f"{replay}To go on without the batches that the history points at (replay knows best):\n"
+        f"{rollback}Or {_CHANGE}"
     )
 
 
