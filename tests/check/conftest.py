@@ -15,6 +15,8 @@ from steadyrun import cli
 from steadyrun._check import _family
 from tests.support import processes
 
+collect_ignore = ["diverging.py"]  # a script, which runs as it is imported
+
 CHECK = [sys.executable, "-m", "steadyrun", "check"]
 TRAIN = [sys.executable, str(Path(__file__).with_name("train.py"))]
 

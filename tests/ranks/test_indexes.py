@@ -35,8 +35,8 @@ def count_up(folder, steps, after=0, **options):
 
 def on_two_ranks(root):
     sr.dist.init()
-    rank, read, read_index = sr.dist.get_rank(), [], _contents._read_index
-    _contents._read_index = lambda *args: read.append(args[1]) or read_index(*args)
+    rank, read, read_index = sr.dist.get_rank(), [], _contents.read_index
+    _contents.read_index = lambda *args: read.append(args[1]) or read_index(*args)
     count_up(root / "run", 2)
     assert (count_up(root / "run", 3), read) == (2, [f"gen0-rank{rank}.shards.json"])
     if rank == 0:

@@ -77,6 +77,7 @@ def _main(folder, variables):
     gc.freeze()  # or each collection would copy all the pages shared with the server
     os.environ.clear()
     os.environ.update(variables)
+    tempfile.tempdir = None  # the server has that of whichever test started it
     output = os.open(folder / "output", os.O_WRONLY | os.O_APPEND)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(output, stream.fileno())

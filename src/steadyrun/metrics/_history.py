@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -116,8 +116,9 @@ def _parse_any(line: bytes) -> Row | None:
     return row
 
 
-def lines(new_rows: Sequence[Row]) -> bytes:
+def lines(new_rows: Iterable[Row]) -> bytes:
     """Each row begins with its step, which no key can imitate: its quotes would be escaped."""
+    new_rows = list(new_rows)
     try:
         text = _encode(new_rows)[1:-1].replace('}, {"step": ', '}\n{"step": ')  # thrice as fast
     except ValueError:
