@@ -57,9 +57,14 @@ def in_the_loop(root: Path) -> Iterator[Result]:
     yield Result("Step with a mirror", steps["with"], "without", steps["without"], 1.05)
 
 
+def connect() -> s3fs.S3FileSystem:
+    """Anew for each transfer, as a `Run` does."""
+    return s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
+
+
 def transfers(root: Path) -> Iterator[Result]:
     """Ours is a whole `Run`, opened and closed, which only catches up with the other side."""
-    fs, source, target = s3fs.S3FileSystem(use_listings_cache=False), root / "run", root / "copy"
+    fs, source, target = connect(), root / "run", root / "copy"
     ours, theirs = f"s3://{BUCKET}/ours", f"s3://{BUCKET}/theirs"
     with sr.Run(source) as run:
         run.track(state=[torch.randn(2_500_000) for _ in range(MEGABYTES // 10)])
@@ -76,14 +81,14 @@ def transfers(root: Path) -> Iterator[Result]:
         os.sync()
         if place == ours:
             return seconds(lambda: catch_up(source, ours))
-        return seconds(lambda: fs.put(f"{source}/", theirs, recursive=True))
+        return seconds(lambda: connect().put(f"{source}/", theirs, recursive=True))
 
     def download(place: str) -> float:
         shutil.rmtree(target, ignore_errors=True)
         os.sync()
         if place == ours:
             return seconds(lambda: catch_up(target, ours))
-        return seconds(lambda: fs.get(f"{theirs}/", str(target), recursive=True))
+        return seconds(lambda: connect().get(f"{theirs}/", str(target), recursive=True))
 
     for work, peer, move in (("Upload", "s3fs put", upload), ("Download", "s3fs get", download)):
         name = f"{work} of {MEGABYTES / 1000:g} GB, verified"

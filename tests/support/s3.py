@@ -8,11 +8,13 @@ import socket
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from typing import NamedTuple
 
 from tests.support.processes import wait_until
 from tests.support.require import program
 
+INSTALLED = Path(__file__).parents[2] / ".seaweedfs" / "bin" / "weed"  # by .ci/run
 BUCKET = "runs"
 KEY, SECRET = "dummy-key", "dummy-secret-0123456789"
 
@@ -76,7 +78,8 @@ def private_s3(folder):
         "s3.config": folder / "users.json",
         "s3.port.iceberg": 0,
     }
-    command = [program("weed"), "server", *(f"-{name}={value}" for name, value in options.items())]
+    weed = INSTALLED if INSTALLED.exists() else program("weed")
+    command = [weed, "server", *(f"-{name}={value}" for name, value in options.items())]
     log, port = folder / "weed.log", ports["s3.port"]
     with (
         open(log, "wb") as output,

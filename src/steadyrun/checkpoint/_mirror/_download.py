@@ -68,12 +68,10 @@ class Downloader:
         return replace(root, supply=supply)
 
     def _fetch(self, items: list[Item], progress: _Progress) -> None:
+        """Without waiting for the disk: what a power cut takes is downloaded again."""
         for has_index in (False, True):  # the indexes say how to verify the rest
             batch = [item for item in items if (item.listed_in is not None) == has_index]
             in_threads(lambda item: self._download(item, progress.advance), batch)
-        # The run need not wait for the disk: what a power cut takes is downloaded again.
-        files = [self._run_dir / name_of(item.step, item.name) for item in items]
-        threading.Thread(target=_sync, args=(files,), daemon=True).start()
 
     def _download(self, item: Item, advance: Advance) -> None:
         try:
@@ -107,12 +105,6 @@ class Downloader:
     def forget(self) -> None:
         """Files can rot while a run trains."""
         self._verified.clear()
-
-
-def _sync(files: list[Path]) -> None:
-    for file in files:
-        with suppress(OSError):
-            paths.sync_file(file)
 
 
 class _Progress:
