@@ -8,11 +8,11 @@ import math
 from collections.abc import Callable
 
 from steadyrun._folder import LOCK
-from steadyrun._format import AFTER, RECORD, AttemptRecord, Manifest, Record, digest
+from steadyrun._format import AFTER, RECORD, AttemptRecord, Manifest, Record, Rollback, digest
 from steadyrun._store import TRANSIT, TURN
 from steadyrun._wording import abridged
 from steadyrun.errors import FolderError, LockedError
-from steadyrun.remote._view import View
+from steadyrun.remote._view import View, manifest_of
 
 Attempts = list[AttemptRecord]
 
@@ -51,7 +51,10 @@ def refuse(source: View, record: Record, dest: View, *, locked: bool) -> None:
             f"{dest.address} is in use by a run that is still running. Wait for that to end, stop "
             "it, or copy to another folder."
         )
-    if cause := _own_checkpoint(source, record, dest) or _own_rows(source, record, dest):
+    cause = _own_rollback(record, dest) or _own_checkpoint(source, record, dest)
+    if not cause and not _new_rollbacks(record, dest):
+        cause = _own_rows(source, record, dest)
+    if cause:
         raise FolderError(
             f"{dest.address} has gone further than {source.address}, or another way: {cause}. "
             "Copy in the other direction, or to another folder."
@@ -74,13 +77,39 @@ def _refuse_strangers(record: Record, dest: View) -> None:
         )
 
 
+def _own_rollback(record: Record, dest: View) -> str | None:
+    theirs = dest.record.get("rollbacks", []) if dest.record else []
+    own = [one for one in theirs if one not in record.get("rollbacks", [])]
+    return f"it has been rolled back to step {own[0]['to_step']}" if own else None
+
+
+def _new_rollbacks(record: Record, dest: View) -> list[Rollback]:
+    """The source's since it was copied, if the copy has not run by itself."""
+    theirs = dest.record
+    if theirs is None or _shared(theirs["attempts"], record["attempts"]) < len(theirs["attempts"]):
+        return []
+    return record.get("rollbacks", [])[len(theirs.get("rollbacks", [])) :]
+
+
+def abandoned(source: View, record: Record, dest: View) -> dict[int, int]:
+    """The copy's checkpoints that the source has gone back on, each with its rollback's number."""
+    found, count = {}, len(record.get("rollbacks", []))
+    for later, rollback in enumerate(reversed(_new_rollbacks(record, dest))):
+        found |= {step: count - later for step in dest.steps if step > rollback["to_step"]}
+    for step in found.keys() & dest.manifests.keys() & source.manifests.keys():
+        if dest.read(manifest_of(step)) == source.read(manifest_of(step)):  # it came since
+            del found[step]
+    return found
+
+
 def _own_checkpoint(source: View, record: Record, dest: View) -> str | None:
     reach = max([record["checkpoint"] or 0, *source.steps])
     at_dest = dest.record["attempts"] if dest.record else []
     is_earlier = _shared(at_dest, record["attempts"]) == len(at_dest)
     came_from_source = _provenance(record, dest.record)
     continued = source.matching_marks(dest.manifests)
-    for step in dest.steps:
+    given_up = abandoned(source, record, dest)
+    for step in (step for step in dest.steps if step not in given_up):
         if step in dest.manifests and step in source.manifests:
             # Their `meta` may differ: a run can mark a checkpoint as kept after it was copied.
             pair = dest.manifests[step], source.manifests[step]

@@ -16,6 +16,7 @@ from pathlib import Path
 from steadyrun import paths
 from steadyrun._folder import after_death, as_ended
 from steadyrun._format import (
+    ABANDONED,
     CHECKPOINTS,
     MANIFEST,
     RECORD,
@@ -91,6 +92,22 @@ class Destination:
         if not self._has_record:  # those that follow are older
             self.write_record()
         return True
+
+    def set_aside(self, abandoned: dict[int, int]) -> None:
+        """Follow the source's rollbacks. A checkpoint that it still has there need not be moved."""
+        for step, number in sorted(abandoned.items(), reverse=True):
+            names = self._found[folder := folder_of(step)]
+            new = f"{ABANDONED}/{number}/{posixpath.basename(folder)}"
+            if f"{new}/{MANIFEST}" not in self._source.files:
+                local = self._view.local
+                self._store.get(names, local, unwatched)
+                (local / folder).rename(paths.ensure_parent(local / new))
+                moved = [name.replace(folder, new, 1) for name in names]
+                self._store.put(moved, local, unwatched)
+                self._store.sync(moved)
+            self._expect({})
+            self._store.delete([manifest_of(step)])
+            self._store.delete([name for name in names if name != manifest_of(step)])
 
     def write_record(self) -> None:
         self._claim()

@@ -29,7 +29,7 @@ class Outcome:
 
 
 class _Overtaken(Exception):
-    """The source has moved on, and what was seen of it no longer holds."""
+    """One side has moved on, and what was seen of it no longer holds."""
 
 
 def transfer(source: Store, dest: Store, at: str | None, progress: Progress) -> Outcome:
@@ -74,6 +74,9 @@ def _try(source: Store, dest: Store, at: str | None, progress: Progress, scratch
     copy, outcome = Destination(at_dest, at_source, record, progress), Outcome()
     steps = _choose(at_source, record, at)
     if record["checkpoint"] is not None and not steps:
+        raise _Overtaken
+    if given_up := _conflicts.abandoned(at_source, record, at_dest):
+        copy.set_aside(given_up)
         raise _Overtaken
     for step in steps:  # the newest first: it is worth the most, and is pruned last
         try:
