@@ -1,6 +1,7 @@
 """Under a trainer, a run that heals itself ends as one that was rolled back by the command."""
 
 import contextlib
+import logging
 import math
 
 import pytest
@@ -56,7 +57,9 @@ def test_lightning(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_trainer(tmp_path):
+def test_the_trainer(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+
     def job(run, spoil):
         hook = TrainerCallback()
         hook.on_step_end = lambda *_, model, **__: spoil(model)
@@ -67,3 +70,4 @@ def test_the_trainer(tmp_path):
     rows = healed(tmp_path, job, [5, 6, 7, 12])
     assert [step for step in rows if "loss" in rows[step]] == [1, 2, 3, 4, 8, 9, 10, 11]
     assert [step for step in rows if "eval_loss" in rows[step]] == [3, 6, 9, 12]
+    assert "single sample" not in caplog.text

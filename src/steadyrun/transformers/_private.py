@@ -6,7 +6,9 @@ Its running loss is not among them: `Progress` stores any attribute that trainin
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import transformers
@@ -49,6 +51,21 @@ def count_an_untrained_step(trainer: Any) -> None:
     """It keeps its number, but has no part in the mean of the next logged loss."""
     trainer.state.global_step += 1
     trainer._globalstep_last_logged += 1
+
+
+@contextmanager
+def without_the_empty_epoch_warning(has_skipped: Callable[[], bool]) -> Iterator[None]:
+    """The Trainer takes an epoch of skipped steps for an empty dataset, and says that it stops."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return not (has_skipped() and "not to be a single sample" in str(record.msg))
+
+    logger = logging.getLogger("transformers.trainer")
+    logger.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_shown)
 
 
 class Epoch:

@@ -75,7 +75,7 @@ class _Bridge:
         self._data: Data | None = None
         self._epoch: _private.Epoch | None = None
         self._batches_done = 0  # in this epoch
-        self._has_trained = False  # since this epoch was begun or taken up
+        self._has_trained = self._has_skipped = False  # since this epoch was begun or taken up
         self.is_training = self.has_ended = False
         patches.wrap(trainer, "get_train_dataloader", self._note_loader)
         _private.wrap_loop(trainer, patches, epoch=self._run_epoch, end=self._end_training)
@@ -181,9 +181,11 @@ class _Bridge:
         driver.enter_pass(data)
         done, group = loop.epoch_steps or 0, trainer.args.gradient_accumulation_steps
         self._epoch, self._batches_done, self._has_trained = epoch, done * group, False
+        self._has_skipped = False
         before_last = range(loop.step + 1, loop.step + epoch.steps - done)
         absent = done + driver.skipped_among(before_last)
-        run_epoch(**epoch.rest(loop.epoch, self._batches(epoch), absent, group))
+        with _private.without_the_empty_epoch_warning(lambda: self._has_skipped):
+            run_epoch(**epoch.rest(loop.epoch, self._batches(epoch), absent, group))
         self._epoch, stops = None, trainer.control.should_training_stop
         driver.end_epoch(is_last=stops or self._is_at_limit, has_more_data=stops)
 
@@ -193,6 +195,7 @@ class _Bridge:
         while (step := self._driver.next_step()) is not None:
             self._batches_done += len(step.payload)
             if self._driver.is_skipped:
+                self._has_skipped = True
                 _private.count_an_untrained_step(trainer)
                 trainer.state.epoch = step.epoch + self._batches_done / epoch.batches
                 if trainer.state.global_step >= trainer.state.max_steps:
