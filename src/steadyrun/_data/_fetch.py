@@ -164,11 +164,12 @@ class Fetcher:
     ) -> Iterator[tuple[object, Label]]:
         labels: deque[Label] = deque()
         reading = ExitStack()
+        has_workers = inner.num_workers > 0  # a closure over `inner` would keep its workers alive
 
         def requests() -> Iterator[object]:
             for indices, seed, label in tasks:
                 labels.append(label)
-                if inner.num_workers:
+                if has_workers:
                     yield _Request(seed, self._salt, indices)
                 else:
                     seeding.reseed(seed, self._device)
