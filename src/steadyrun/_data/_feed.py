@@ -184,8 +184,19 @@ class Feed:
     def rewind(self) -> bool:
         """Close, and leave the loaders as they were before it read them, if that can be done."""
         attributes = [source.attributes for source in self._sources]
+        for source in self._sources:
+            if isinstance(source, Mapped):
+                source.set_first_epoch()
         self.close()
         return all([one.rewind() for one in attributes])  # noqa: C419
+
+    def refuse_leftovers(self, state: StateDict) -> None:
+        """After a rollback's `load`. Nothing undoes a switch such as `if epoch >= 90:`."""
+        pairs = zip(self._sources, state["sources"], strict=False)
+        if any(
+            s.layout == then["layout"] and s.has_newly_moved(then["state"]) for s, then in pairs
+        ):
+            raise ChangeError("The script has changed its dataset since the checkpoint.")
 
     def note_samples(self) -> None:
         """Before an epoch's first batch is asked for: make `drawn` possible."""

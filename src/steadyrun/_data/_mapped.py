@@ -132,6 +132,14 @@ class Mapped:
             return difference or "its sampler gives another order"
         return difference
 
+    def has_newly_moved(self, state: StateDict) -> bool:
+        then = state["known"]
+        return bool(then and self._known and self._known.outline.has_newly_moved(then["outline"]))
+
+    def set_first_epoch(self) -> None:
+        """The dataset is known by the samples that it had then."""
+        self._set_epoch(self._at.first_epoch, self._at.order_seed, self._datasets_setters())
+
     def catch_up(self) -> None:
         self.attributes.go_to("now")
 

@@ -55,6 +55,13 @@ class Outline:
             known |= {key for key, value in self._attributes() if not isinstance(value, data)}
         return Changed(bool(changed & known), bool(changed - known))
 
+    def has_newly_moved(self, stored: StateDict) -> bool:
+        """Whether an attribute has changed that had not when `stored` was taken."""
+        then, moved = stored["first"], stored["moved"]
+        return any(
+            then.get(key, now) != now for key, now in self.look().items() if key not in moved
+        )
+
     def look(self) -> dict[str, str]:
         values = hide_known({key: list(self._within(value)) for key, value in self._attributes()})
         return {key: fingerprint(found) for key, found in values.items()}

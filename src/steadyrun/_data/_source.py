@@ -93,6 +93,9 @@ class Source(Protocol):
 
     def batches_after(self, offset: int) -> int | None: ...
 
+    def has_newly_moved(self, state: StateDict) -> bool:
+        """After `load`: whether the dataset differs in what was untouched when it was saved."""
+
     def close(self) -> None: ...
 
     def state(self, offset: int) -> StateDict: ...

@@ -195,6 +195,10 @@ class Stream:
             self._ahead.append(ahead)
         self._catch_up_to = 0
 
+    def has_newly_moved(self, state: StateDict) -> bool:
+        then = state["outline"]
+        return bool(then and self._outline and self._outline.has_newly_moved(then))
+
     def catch_up(self) -> None:
         self.attributes.go_to("now")
 

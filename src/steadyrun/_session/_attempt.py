@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from steadyrun import console, dist
 from steadyrun._changes import Change, changes_between, refuse_unless_allowed, unexplained
 from steadyrun._folder import Folder, process_age
-from steadyrun._format import Manifest, Meta, Seeding, folder_for
+from steadyrun._format import Manifest, Meta, Record, Seeding, folder_for
 from steadyrun._nested import Tree
-from steadyrun._session import _fork, _options, _provenance, _seeds, _slurm
+from steadyrun._session import _fork, _options, _permits, _provenance, _seeds, _slurm
 from steadyrun._session._options import Options
 from steadyrun._session._slurm import requeue_job
 from steadyrun.checkpoint import Checkpoints, committed, newest_readable
@@ -36,6 +36,7 @@ class Found(NamedTuple):
     meta: Meta | None  # of the newest readable one
     seeding: Seeding
     seconds_left: float | None
+    allow_change: list[str]
 
 
 class Attempt:
@@ -59,8 +60,9 @@ class Attempt:
             from steadyrun.checkpoint import Mirror
 
             self.mirror = Mirror(self.options.mirror, self.dir, self.team)
-            self.mirror.arrive(lambda meta: self._accept(meta.config, meta.seeding, self.dir))
+            self.mirror.arrive(self._accept_checkpoint)
         self.found = self.team.on_leader(self._open_folder)
+        self.options = replace(self.options, allow_change=self.found.allow_change)
         left = self.found.seconds_left
         self.deadline = None if left is None else time.monotonic() + left
 
@@ -103,7 +105,7 @@ class Attempt:
         folder = self.folder = Folder(self.dir, seeding.seed)
         checkpoints = [] if parent else committed(self.dir, folder.record["checkpoint"])
         if (newest := newest_readable(checkpoints)) is not None:
-            seeding, changes = self._accept(newest.run.config, newest.run.seeding, self.dir)
+            seeding, changes = self._accept_checkpoint(newest.run, folder.record)
         elif (config := folder.stored_config()) is not None and parent is None:
             seed = seeding.seed if options.seed is None else folder.record["seed"]
             _, changes = self._accept(config, Seeding(seed, None, seed), self.dir)
@@ -127,7 +129,14 @@ class Attempt:
         limits = [_slurm.seconds_left() if options.heeds_slurm else None]
         limits += [] if options.time_limit is None else [options.time_limit - process_age()]
         left = min((limit for limit in limits if limit is not None), default=None)
-        return Found(checkpoints, newest.meta if newest else None, seeding, left)
+        meta = newest.meta if newest else None
+        return Found(checkpoints, meta, seeding, left, self.options.allow_change)
+
+    def _accept_checkpoint(self, meta: Meta, record: Record | None) -> tuple[Seeding, list[Change]]:
+        options = self.options
+        again = _permits.allowed_before(record, meta, options.config) if record else []
+        self.options = replace(options, allow_change=[*dict.fromkeys(options.allow_change + again)])
+        return self._accept(meta.config, meta.seeding, self.dir)
 
     def _accept(self, config: Tree, stored: Seeding, source: Path) -> tuple[Seeding, list[Change]]:
         """The seeding to go on with, and what has changed; or a refusal."""

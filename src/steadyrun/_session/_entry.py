@@ -109,9 +109,9 @@ class Entry:
                 self.settle(loop)
         return meta
 
-    def go_back(self, loop: Loop, target: Manifest) -> None:
+    def go_back(self, loop: Loop, target: Manifest, only_weights: bool) -> None:
         """After a rollback: enter `loop` again. Raises ChangeError if only a new process can."""
-        (resume := self.begin_resume()).go_back(target)
+        (resume := self.begin_resume()).go_back(target, only_weights)
         if resume.stored(loop.number) is None:
             raise ChangeError("That checkpoint is from before this loop.")
         if not all(self._team.exchange(loop.start_over())):
@@ -121,6 +121,11 @@ class Entry:
         self.enter(loop, is_finished=False)
 
     def enter_pass(self, loop: Loop, data: Data, cap: int | None) -> None:
+        later, since = loop.turned_to or (None, 0)
+        if later is not None and since > loop.epochs_done and _positions.is_same(later, data):
+            raise ChangeError("The script still holds the loader of a later epoch.")
+        if loop.data is not None and not _positions.is_same(loop.data, data):
+            loop.turned_to = data, loop.epochs_done
         with seeding.preserved(self._attempt.device):
             self._connect(loop, data, cap)
         self._share_out(loop, self.begin_resume())

@@ -15,6 +15,11 @@ _LAST_WORDS = 10.0  # seconds that a failing rank gives a save, which may be wai
 
 
 def leave(session: Session, error: BaseException | None) -> None:
+    try:
+        session.excuse(error)
+    except Stopped as stop:
+        leave(session, stop)
+        raise
     session.events.closing(error)
     attempt, loop = session.attempt, session.loop
     session.events.paused()

@@ -75,6 +75,7 @@ class Loop:
         self.ended_by: Ending | None = None
         self.data: Data | None = None
         self.feed: Feed | None = None
+        self.turned_to: tuple[Data, int] | None = None  # the newest other data, and in which epoch
         self.settings: dict[str, Any] = {}  # of the data, once there has been any
         self.loaders: list[tuple[int, int | None]] = []  # see `Phase`
         self.layout = Layout()
@@ -252,7 +253,7 @@ class Loop:
     def release(self) -> None:
         """Let go of the loaders, and end their workers."""
         feed, self.feed, self.data, self._batches = self.feed, None, None, None
-        self.plan = replace(self.plan, data=None)
+        self.plan, self.turned_to = replace(self.plan, data=None), None
         if feed is not None:
             feed.close()
 

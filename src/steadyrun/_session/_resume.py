@@ -56,13 +56,14 @@ class Resume:
         self.position: Position | None = None  # of the nested loop that was entered last
         self._unclaimed: list[Position] = []  # of nested loops before it
         self.has_gone_back = False  # so the objects have been trained past the checkpoint
+        self._only_weights = False  # the rest follows when the script has left its epoch
 
-    def go_back(self, manifest: Manifest) -> None:
+    def go_back(self, manifest: Manifest, only_weights: bool) -> None:
         """After a rollback, `manifest` is the newest. The loop is then entered again."""
         self._newest, self.meta, self.phases = manifest, manifest.run, [*manifest.run.phases]
         self.changes = self._changes_since(manifest.run)
         self._opened = self._restored = self.position = None
-        self.has_gone_back = True
+        self.has_gone_back, self._only_weights = True, only_weights
 
     def _changes_since(self, meta: Meta) -> list[Change]:
         seeds = {"seed": meta.seeding.seed}, {"seed": self._found.seeding.seed}
@@ -91,6 +92,11 @@ class Resume:
         if self._restored != index or again:
             causes = self._changes_since(meta) if self.is_past(index) else self.changes
             allowed = [*self._allowed, *waived]
+            if self._only_weights:
+                self._team.on_all(lambda: self._registry.restore_weights(reader, causes, allowed))
+                return
+            if self.has_gone_back:
+                self._registry.go_back(reader)
             self._note(index, self._on_all(lambda: self._registry.restore(reader, causes, allowed)))
             self._restored = index
             if self.has_gone_back:
@@ -224,10 +230,9 @@ class Resume:
         )
 
     def _check_settings(self, loop: Loop, stored: Phase) -> None:
-        if self.has_gone_back:  # this script has trained on from there with them
-            return
         changes = list(changes_between(stored.settings, loop.settings, "run."))
-        newer = self._found.meta.phases[loop.number :] if self._found.meta else []
+        found = None if self.has_gone_back else self._found.meta
+        newer = found.phases[loop.number :] if found else []
         accepted = (newer or [stored])[0].settings  # those differ if the newest was damaged
         new = [c for c in changes if accepted.get(c.name.removeprefix("run.")) != c.new]
         if not self.is_past(loop.number):
@@ -253,6 +258,9 @@ class Resume:
             allowed = [*self._allowed, *self.phases[loop.number].waived]
             allowed += ["run.position"] * self.is_past(loop.number)
             self._note(loop.number, self._on_all(lambda: feed.load(state, allowed)))
+            # At the start of the epoch that was under way, a change may well be that epoch's own.
+            if self.has_gone_back and (feed.is_mid_epoch or feed.epoch != loop.last_epoch):
+                self._team.on_all(lambda: feed.refuse_leftovers(state))
             if not loop.is_nested and not feed.is_mid_epoch:
                 loop.epochs_done, loop.epoch_steps = feed.epoch, 0
 

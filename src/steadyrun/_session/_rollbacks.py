@@ -31,6 +31,10 @@ class Rollbacks:
     def ask(self, step: int, count: int) -> None:
         self._asked.append([max(step - count + 1, 1), step])
 
+    def is_asked_for(self) -> bool:
+        """On all ranks: by any of them."""
+        return any(self._team.exchange(bool(self._asked)))
+
     def commit(self, loop: Loop) -> None:
         """On all ranks, once they have agreed: roll the folder back, or refuse.
 

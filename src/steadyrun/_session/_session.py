@@ -44,10 +44,10 @@ class Session:
         cleanup.callback(self.signals.close)
         self.events = events = Broadcast(observers)
         self.attempt = attempt = Attempt(options, events.redirect)
-        options, team = attempt.options, attempt.team
-        self.options, self.team = options, team
         cleanup.callback(lambda: attempt.release(getattr(self, "checkpoints", None)))
         attempt.open()
+        options, team = attempt.options, attempt.team
+        self.options, self.team = options, team
         self.checkpoints = Checkpoints(
             options.dir, attempt.folder, options.keep, team, attempt.saving_team, attempt.mirror
         )
@@ -283,8 +283,12 @@ class Session:
 
     def end_step(self, loop: Loop) -> None:
         step = loop.current
-        if step is None or (loop.is_nested and step.epoch_end):
+        if step is None:
             return
+        if loop.is_nested and step.epoch_end:
+            if loop.plan.is_a_trainers or not self.rollbacks.is_asked_for():
+                return
+            self.wishes.rollback = True  # now, since a validation may fail on ruined weights
         self.events.step_ending()
         agreed = self._end.agree(loop, meets=step.epoch_end and self.scores.best is not None)
         if loop.is_nested and agreed.finish and not agreed.rollback:
@@ -396,10 +400,11 @@ class Session:
     def _roll_back(self, loop: Loop) -> None:
         """In place of closing the step."""
         epochs_done, data, cap = loop.epochs_done, loop.data, loop.cap
-        is_in_pass = loop.in_epoch
+        is_in_pass = loop.in_epoch and not loop.plan.is_a_trainers
         self.rollbacks.commit(loop)
-        self._go_back(loop)
-        if is_in_pass and data is not None and not loop.plan.is_a_trainers:
+        # Between two epochs a meter is empty, and the code after the inner loop may divide by it.
+        self._go_back(loop, only_weights=is_in_pass and not self.rollbacks.target.run.epoch_steps)
+        if is_in_pass and data is not None:
             loop.in_epoch = True
             if loop.epochs_done == epochs_done and loop.epoch_steps:
                 self.enter_pass(loop, data, cap)
@@ -407,16 +412,25 @@ class Session:
                 loop.is_abandoned = loop.has_pass = True
             loop.pass_has_begun = True
 
-    def _go_back(self, loop: Loop) -> None:
+    def _go_back(self, loop: Loop, *, only_weights: bool = False) -> None:
         self._micro.pause()
         self._end.wishes, self._means = Wishes(), None
         self.scores.forget_step()
         try:
-            self._entry.go_back(loop, self.rollbacks.target)
+            self._entry.go_back(loop, self.rollbacks.target, only_weights)
         except ChangeError as error:
             self._start_again(str(error))
         self._end.go_on_from(self.rollbacks.target.run)
         self._seeds.count_from(loop.step + 1)
+
+    def excuse(self, error: BaseException | None) -> None:
+        """The code of an abandoned epoch may fail on state that it was never meant to see."""
+        if self.loop is None or not self.loop.is_abandoned or not isinstance(error, Exception):
+            return
+        why = f"The code after the inner loop, which it had to end early, raised {error!r}."
+        if self.team.size == 1:  # or else the other ranks may be anywhere
+            self._start_again(why)
+        console.get_logger().warning("The rollback is recorded, so a rerun goes on. %s", why)
 
     def _start_again(self, why: str) -> NoReturn:
         """The folder is rolled back, so a rerun gets there."""

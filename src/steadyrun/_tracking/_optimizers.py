@@ -139,6 +139,14 @@ class OptimizerAdapter(Adapter):
         self._attributes.restore(stored)
         self.applied.start_over(are_kept=notes["keeps_gradients"])
 
+    def rewind_groups(self, notes: StateDict) -> None:
+        """For a rollback: the script is going to add its later groups again."""
+        groups = self.optimizer.param_groups
+        del groups[len(notes["groups"]) :]
+        if added := groups[self._built_groups :]:
+            self._added = added
+            vars(self.optimizer)["add_param_group"] = self._add_group_again
+
     def _take_state(self, stored: Stored) -> None:
         self._set(stored.read(self._destinations()))
 

@@ -262,6 +262,26 @@ class Registry:
                 console.warn("%s", warning)
         return restore.changes
 
+    def restore_weights(self, reader: Reader, causes: list[Change], allowed: list[str]) -> None:
+        """Only the models and their averages. A whole `restore` must follow."""
+        restore = Restore(
+            self._objects, self._as_built, reader, self._team, self._device, causes, allowed
+        )
+        restore.load_only(
+            lambda a: isinstance(a, EMAAdapter) or (isinstance(a, ModuleAdapter) and a.parameters())
+        )
+
+    def go_back(self, reader: Reader) -> None:
+        """Before a restore of objects that have trained on: take away what it would leave."""
+        records = reader.read(NOTES, device=self._device)
+        for adapter in self._optimizers():
+            if adapter.name in records:
+                adapter.rewind_groups(records[adapter.name]["notes"])
+        trained = set(map(id, self.trained_parameters().values()))
+        for parameter in self._module_parameters().values():
+            if id(parameter) not in trained:  # an optimizer may take it up later
+                parameter.grad = None
+
     def refuse_leftovers(self, reader: Reader) -> None:
         """After a restore of objects that had trained on.
 

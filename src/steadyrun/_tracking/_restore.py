@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -69,6 +69,13 @@ class Restore:
         _reschedule.edit(self._compared)
         for one in self._compared:
             if one not in early:
+                self._load(one)
+
+    def load_only(self, is_wanted: Callable[[Adapter], object]) -> None:
+        for one in self._compared:
+            one.adapter.bind(one.stored)
+        for one in self._compared:
+            if is_wanted(one.adapter):
                 self._load(one)
 
     def _load(self, one: Compared) -> None:

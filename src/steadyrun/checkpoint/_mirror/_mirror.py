@@ -42,6 +42,8 @@ from steadyrun.errors import (
     SteadyrunError,
 )
 
+Accept = Callable[[Meta, Record | None], object]
+
 
 class Mirror:
     def __init__(self, address: str, run_dir: Path, team: Team) -> None:
@@ -68,7 +70,7 @@ class Mirror:
 
     # Before the run opens its folder.
 
-    def arrive(self, accept: Callable[[Meta], object]) -> None:
+    def arrive(self, accept: Accept) -> None:
         """Bring the folder up to the mirror, if that is newer. `accept` may refuse its run."""
         team = self._team
         with ExitStack() as locked:
@@ -81,7 +83,7 @@ class Mirror:
                 steps += filter(self._download, others)
                 team.on_leader(lambda: self._arrival.install(steps))
 
-    def _compare(self, accept: Callable[[Meta], object], locked: ExitStack) -> list[int] | None:
+    def _compare(self, accept: Accept, locked: ExitStack) -> list[int] | None:
         """The steps to try, if the mirror is the newer."""
         self._copy = self._look()
         folder = locked.enter_context(closing(Folder(self._run_dir, 0)))
@@ -90,7 +92,8 @@ class Mirror:
             arrival.keep_the_folder()
             return None
         if candidates := arrival.candidates():
-            accept(self._copy.held[candidates[0]].meta)  # before a long download
+            meta = self._copy.held[candidates[0]].meta
+            accept(meta, self._copy.record)  # before a long download
         arrival.make_room()
         return candidates
 
