@@ -83,3 +83,21 @@ def test_the_imagenet_recipe_changes_the_six_lines_that_its_docs_show():
     shown = [f"{line[0]} {line[1:].strip()}" for line in re.findall("^[+-].*", shown, re.M)]
     assert sorted(shown) == sorted(changed)
     assert sum(line[0] == "+" for line in changed) <= 6
+
+
+def test_a_script_is_checked_up_to_its_first_rollback(forked):
+    source = """
+        import torch, steadyrun as sr
+        with sr.Run("run") as run:
+            model = torch.nn.Linear(1, 1)
+            run.track(model=model)
+            for step in run.steps(steps=12):
+                model.weight.data += torch.nan if step == 4 else 1
+                if step == 1:
+                    run.request_save()
+                if step == 7 and model.weight.isnan():
+                    run.rollback(steps=4)
+    """
+    report = forked(source=source)
+    assert report["verdict"] == "exact"
+    assert "steps after 7 (where it rolls back)" in report["not_covered"]

@@ -99,7 +99,9 @@ class _Experiment:
     def run(self) -> Result:
         reference = self._reference
         ends = [step for step in reference.steps if reference.ends_epoch(step)]
-        kills = _plan.kills(reference.origin + 1, reference.last, ends, reference.phase_ends)
+        kills = _plan.kills(reference.origin + 1, reference.last_sound, ends, reference.phase_ends)
+        if not kills and reference.ending == "rollback":
+            return Result("failed", "The script rolls back its first step, so nothing is compared.")
         if not kills:
             taken = "one step" if reference.steps else "no step"
             return Result("failed", f"The loop took {taken}, and a check needs at least 2.")

@@ -43,14 +43,15 @@ def covered(reference: Trace) -> Covered:
         list(dict.fromkeys(name for event in events for name in event[kind]))
         for kind in ("metric", "tracked")
     )
-    whole = reference.ending != "bound" and not reference.cuts
+    whole = reference.ending not in ("bound", "rollback") and not reference.cuts
     return Covered(
         reference.origin + 1, reference.last, whole, len(reference.start), metrics, tracked
     )
 
 
 def gaps(reference: Trace, done: Covered) -> list[str]:
-    found = [] if done.whole_loop else [f"steps after {done.last_step} (see --steps and --time)"]
+    why = "where it rolls back" if reference.ending == "rollback" else "see --steps and --time"
+    found = [] if done.whole_loop else [f"steps after {done.last_step} ({why})"]
     if reference.cuts:
         found.append("the rest of each long phase, which the check ended early")
     if reference.halts[0]["has_loader"]:

@@ -70,8 +70,13 @@ class Trace:
 
     @property
     def ending(self) -> str:
-        """Why it halted: `bound`, or by itself with `finished` or `break`."""
+        """Why it halted: `bound`, or by itself with `finished`, `break` or `rollback`."""
         return str(self.halts[min(self.halts)]["why"])
+
+    @property
+    def last_sound(self) -> int:
+        """The last step that began from weights which the script has not asked to give up."""
+        return int(self.halts[min(self.halts)].get("first_skipped", self.last))
 
     @property
     def phase_ends(self) -> list[int]:

@@ -31,9 +31,10 @@ class Rollbacks:
     def ask(self, step: int, count: int) -> None:
         self._asked.append([max(step - count + 1, 1), step])
 
-    def is_asked_for(self) -> bool:
-        """On all ranks: by any of them."""
-        return any(self._team.exchange(bool(self._asked)))
+    def first_asked_for(self) -> int | None:
+        """On all ranks: the first step that any of them has asked to leave out."""
+        asked = self._team.exchange(self._asked)
+        return min((first for each in asked for first, _ in each), default=None)
 
     def commit(self, loop: Loop) -> None:
         """On all ranks, once they have agreed: roll the folder back, or refuse.

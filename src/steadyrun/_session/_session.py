@@ -286,7 +286,7 @@ class Session:
         if step is None:
             return
         if loop.is_nested and step.epoch_end:
-            if loop.plan.is_a_trainers or not self.rollbacks.is_asked_for():
+            if loop.plan.is_a_trainers or self.rollbacks.first_asked_for() is None:
                 return
             self.wishes.rollback = True  # now, since a validation may fail on ruined weights
         self.events.step_ending()

@@ -93,7 +93,8 @@ def _new_rollbacks(record: Record, dest: View) -> list[Rollback]:
 
 def abandoned(source: View, record: Record, dest: View) -> dict[int, int]:
     """The copy's checkpoints that the source has gone back on, each with its rollback's number."""
-    found, count = {}, len(record.get("rollbacks", []))
+    found: dict[int, int] = {}
+    count = len(record.get("rollbacks", []))
     for later, rollback in enumerate(reversed(_new_rollbacks(record, dest))):
         found |= {step: count - later for step in dest.steps if step > rollback["to_step"]}
     for step in found.keys() & dest.manifests.keys() & source.manifests.keys():

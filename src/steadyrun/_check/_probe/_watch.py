@@ -78,6 +78,10 @@ class Probe(Rehearsal[Orders]):
         session, loop = self.session, self._loop
         if loop is None or loop.current is None:
             return self._tell("alive")
+        if (first := session.rollbacks.first_asked_for()) is not None:
+            self._record(loop)  # the steps that follow would replace ones that are recorded
+            session.checkpoints.join()
+            self._halt("rollback", first_skipped=first)
         has_seen_enough = self._has_seen_enough(loop)
         may_cut = (
             self._is_followed and self._orders.steps is None and loop.number + 1 < _MOST_PHASES
