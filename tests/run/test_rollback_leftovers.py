@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 import steadyrun as sr
-from steadyrun.errors import ChangeError
+from steadyrun.errors import ChangeError, DivergedError
 from tests.cli.conftest import cli  # noqa: F401
 from tests.run.training import column, record, saved_steps
 from tests.support.bits import outcome
@@ -127,3 +127,19 @@ def test_a_copy_follows_a_rollback_and_never_undoes_one(tmp_path, cli):  # noqa:
         assert sr.checkpoint.load(copy / f"abandoned/1/step-{step:08}")
     tuned(copy, 1, 7)
     assert [row["step"] for row in sr.read_metrics(copy)] == [1, 2, 3, 4, 6, 7]
+
+
+def test_the_advice_reaches_back_when_a_finite_loss_had_a_bad_gradient(tmp_path, cli):  # noqa: F811
+    def train():
+        with sr.Run(tmp_path, save_every=4) as run:
+            model = torch.nn.Linear(1, 1)
+            run.track(model=model)
+            for step in run.steps(steps=12):
+                run.log(loss=model.weight.item())
+                model.weight.data += math.nan if step == 6 else 1
+
+    for steps in ("7", "6-8"):
+        with pytest.raises(DivergedError, match=f"--skip {steps}\n"):
+            train()
+        assert cli("rollback", tmp_path, "--skip", steps).status == 0
+    train()

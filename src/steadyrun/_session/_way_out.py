@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from steadyrun._format import METRICS, stretches_text
+from steadyrun._format import METRICS, read_record, skipped_by, stretches_text
 from steadyrun._secrets import hide_command
 from steadyrun.errors import FolderError
 from steadyrun.metrics import rows
@@ -26,7 +26,10 @@ def way_out(run_dir: Path, healthy: int | None, step: int) -> str:
         "To find the step, the samples and the layer:\n"
         f"  steadyrun replay {folder} -- {shlex.join(hide_command(_command()))}\n"
     )
-    suspects = stretches_text([_suspects(run_dir / METRICS, healthy or 0, step)])
+    first, last = _suspects(run_dir / METRICS, healthy or 0, step)
+    if first - 1 > (healthy or 0) and _is_skipped(run_dir, first):
+        first -= 1  # leaving that one out has not helped, and a finite loss may have a NaN gradient
+    suspects = stretches_text([[first, last]])
     rollback = f"  steadyrun rollback {folder} --skip {suspects}\n"
     if healthy is None:
         return (
@@ -46,6 +49,13 @@ def _command() -> list[str]:
         with suppress(psutil.Error):
             return psutil.Process(os.getppid()).cmdline()
     return sys.orig_argv
+
+
+def _is_skipped(run_dir: Path, step: int) -> bool:
+    with suppress(OSError, FolderError):
+        skipped = skipped_by(read_record(run_dir).get("rollbacks", []))
+        return any(first <= step <= last for first, last in skipped)
+    return False
 
 
 def _suspects(history: Path, healthy: int, step: int) -> list[int]:

@@ -38,7 +38,7 @@ def judge(folder: Path, code: int, before: _state.Mark | None, start: int, asked
         return _failure(f"{run.error.get('type')}: {run.error.get('message')}")
     # torchrun exits with 1 after an orderly stop, so the run has a say too.
     reason = run.attempts[-1].get("reason") if run and run.attempts else None
-    stopped = str(reason).startswith(("SIG", "time limit")) or code == Stopped().code
+    stopped = str(reason).startswith(("SIG", "time limit", "rollback")) or code == Stopped().code
     number = -code if code < 0 else code - 128  # the latter is how a shell or srun reports one
     if stopped or asked or number in _processes.stop_signals():
         return Verdict("killed" if run and run.status == "killed" else "stopped", interrupted=True)
