@@ -72,6 +72,7 @@ def test_two_ranks_with_their_own_folders_go_on_as_three(s3, tmp_path, sharded):
     second = [tmp_path / "b0", tmp_path / "b1", tmp_path / "b1"]
     assert run_ranks(3, job, second, s3, sharded=sharded, rollback=True) == [expected] * 3
     assert [attempt["from_step"] for attempt in record(second[0])["attempts"]][:2] == [0, 7]
+    assert not list(tmp_path.glob("b?/checkpoints/*/.*"))
     assert sr.read_metrics(second[0]) == sr.read_metrics(tmp_path / "whole")
     assert {k: v.tolist() for k, v in sr.load_weights(s3).items()} == expected[1]
 
@@ -89,6 +90,17 @@ def test_what_one_rank_could_not_upload_fails_all_and_goes_up_next_time(tmp_path
     assert run_ranks(2, job, folders, mirror) == [job([tmp_path / "whole"])] * 2
     assert record(folders[0])["attempts"][-1]["from_step"] == 5
     assert sound_steps(mirror) == [3, 8, 10]
+
+
+def with_a_disk_of_its_own(root):
+    disk, begin = root / f"disk-{os.environ['RANK']}", FolderStore.__init__
+    FolderStore.__init__ = lambda store, address: begin(store, str(disk))
+    job([root / "a"] * 2, root / "mirror")
+
+
+def test_a_mirror_that_is_another_folder_on_each_machine_is_refused(tmp_path):
+    exits, output = codes(start_ranks(2, with_a_disk_of_its_own, tmp_path))
+    assert exits == [1, 1] and "not the same folder for rank 0 and rank 1" in output, output
 
 
 @pytest.mark.slow

@@ -33,6 +33,7 @@ _VERSION, _TIME = ("ETag", "generation", "etag"), ("LastModified", "mtime", "las
 class BucketStore(Store):
     keeps_times = False
     reads_parts = True
+    can_be_unmounted = False
     _advice = "Check the bucket's name and the credentials."
 
     def __init__(self, address: str, **options: Any) -> None:

@@ -22,6 +22,7 @@ class FolderStore(Store):
         self.address = address
         self.root = Path(paths.absolute(address))
         self.staging = self.root / TRANSIT  # on the same file system, so that a put is a rename
+        self._has_written = False
 
     def files(self) -> dict[str, Stat]:
         found, waiting = {}, [""]
@@ -66,8 +67,11 @@ class FolderStore(Store):
 
     def write(self, name: str, source: Path, replacing: str | None) -> str:
         target, staged = self.root / name, self.staging / uuid.uuid4().hex
-        if replacing is None and not self.root.is_dir():
+        if self._has_written:
+            self.root.stat()  # made anew, it might lie beneath a disk that has been unmounted
+        elif not self.root.is_dir():
             paths.ensure_durable_dir(self.root)
+        self._has_written = True
         try:
             shutil.copyfile(source, paths.ensure_parent(staged))
             paths.sync_file(staged)

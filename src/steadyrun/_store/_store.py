@@ -41,6 +41,7 @@ class Store(Protocol):
     address: str
     keeps_times: bool = True  # otherwise a file's time is when it was put
     reads_parts: bool = False  # otherwise `get_part` brings the whole file
+    can_be_unmounted: bool = True  # and then looks empty, where a bucket would give an error
 
     def files(self) -> dict[str, Stat]:
         """Every file at any depth; none if the folder is not there."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import shlex
 from contextlib import suppress
 from pathlib import Path
 
 from steadyrun import console, paths
-from steadyrun._folder import Folder
+from steadyrun._folder import LOCK, Folder
 from steadyrun._format import (
     CONFIG,
     LOG,
@@ -15,6 +16,7 @@ from steadyrun._format import (
     RECORD,
     AttemptRecord,
     Record,
+    checkpoint_folders,
     folder_for,
     read_record,
     without_upload,
@@ -33,9 +35,29 @@ class Arrival:
     def __init__(self, copy: Copy, folder: Folder) -> None:
         self._copy, self._dir, self._record = copy, folder.path, folder.record
         self._local = Shelf(folder.path).read()
-        self._causes = list(copy.damage.values())
+        self._causes = dict(copy.damage)
+        self._refuse_a_vanished_mirror()
         self._settle_identity()
         self.run_id, self.mirror_wins = self._record["id"], self._compare()
+
+    def _refuse_a_vanished_mirror(self) -> None:
+        copy, last = self._copy, self._record.get("mirror")
+        if not last or last["address"].rstrip("/") != copy.address:
+            return
+        # The folder of a rank that has not led names its mirror before anything is written there.
+        was_written = self._record["attempts"] or checkpoint_folders(self._dir)
+        if not was_written or RECORD in copy.names or LOCK in copy.names:
+            return
+        if self._local and not copy.store.can_be_unmounted:
+            console.warn("The mirror %s has become empty, so it is filled anew.", copy.address)
+            return
+        push = shlex.join(["steadyrun", "push", str(self._dir), copy.address])
+        repair = f"fill it anew: {push}" if self._local else f"start over: delete {self._dir}"
+        raise FolderError(
+            f"The run in {self._dir} has written to the mirror {copy.address}, and is not there "
+            "now. It does not start without it, since it may hold newer work. If its disk is not "
+            f"mounted, mount it. If it was deleted, {repair}"
+        )
 
     def _settle_identity(self) -> None:
         copy, theirs, own = self._copy, self._copy.record, self._record
@@ -104,7 +126,7 @@ class Arrival:
     def reject(self, step: int, cause: str) -> None:
         if self._copy.has_moved_on():  # so it was pruned, and is not damaged
             raise taken_over(self._copy.address)
-        self._causes.append(cause)
+        self._causes[step] = cause
         del self._copy.held[step]
 
     def companions(self, step: int) -> list[int]:
@@ -119,13 +141,14 @@ class Arrival:
         """With the files of `steps` in place, make the folder say what the mirror does."""
         copy, instead = self._copy, max(steps or self._local, default=None)
         if self._causes and instead is None:
-            listing = "".join(f"\n  {cause}" for cause in self._causes)
+            listing = "".join(f"\n  {cause}" for cause in self._causes.values())
             raise DamagedCheckpointError(
                 f"The mirror {copy.address} had checkpoints, and none is intact:{listing}\n"
                 "Restore one from a copy. To start over, use a new mirror or delete this one."
             )
-        for cause in self._causes:
-            console.warn("%s Using %s instead.", cause, folder_for(Path(), instead or 0).name)
+        fallback = f"Using {folder_for(Path(), instead or 0).name} instead."
+        for step, cause in self._causes.items():
+            console.warn("%s %s", cause, fallback if step > (instead or 0) else "It is left out.")
         if self._local and not steps:
             return
         copy.store.get(
@@ -142,9 +165,6 @@ class Arrival:
 
     def keep_the_folder(self) -> None:
         """It only needs a new run.json if it has lost its own."""
-        last = self._record.get("mirror")
-        if last and last["address"] == self._copy.address and not self._copy.names:
-            console.warn("The mirror %s has become empty, so it is filled anew.", last["address"])
         if self._copy.record and self._local and not id_in(self._dir):
             paths.write_json(self._record, self._dir / RECORD)
 

@@ -21,8 +21,8 @@ from steadyrun._store import Conflict, Store, unwatched
 from steadyrun.checkpoint._mirror._files import Listed, begins_with, name_of, step_of
 from steadyrun.errors import DamagedCheckpointError, FolderError, LockedError, SteadyrunError
 
-# A history that the committed checkpoints cannot go on with waits here for its own to commit.
-NEXT_METRICS = f".next-{METRICS}"
+# Every checkpoint needs the history, so it is there twice. After a rollback this one changes first.
+SPARE_METRICS = f".spare-{METRICS}"
 
 
 def upload_of(record: Record | None) -> Upload | None:
@@ -78,14 +78,13 @@ class Copy:
 
     def history(self) -> Path:
         """Download the history of the newest checkpoint."""
-        self.store.get(
-            [n for n in (METRICS, NEXT_METRICS) if n in self.names], self.local, unwatched
-        )
-        usual, next_ = self.local / METRICS, self.local / NEXT_METRICS
-        if self.held and next_.exists():
-            mark = self.held[max(self.held)].meta.metrics
-            if not begins_with(usual, mark) and begins_with(next_, mark):
-                next_.replace(usual)
+        usual, spare = self.local / METRICS, self.local / SPARE_METRICS
+        self.store.get([METRICS] * (METRICS in self.names), self.local, unwatched)
+        mark = self.held[max(self.held)].meta.metrics if self.held else None
+        if mark is not None and SPARE_METRICS in self.names and not begins_with(usual, mark):
+            self.store.get([SPARE_METRICS], self.local, unwatched)
+            if begins_with(spare, mark):
+                spare.replace(usual)
         return usual
 
     def has_moved_on(self) -> bool:
@@ -132,7 +131,10 @@ class Pen:
 
     def _read_writer(self) -> None:
         with TemporaryDirectory() as scratch:
-            self._store.get(list(self._store.stat([RECORD])), Path(scratch), unwatched)
+            found = self._store.stat([RECORD, LOCK])
+            if not found and self._store.can_be_unmounted:  # what is written now might be lost
+                raise FolderError("It has vanished, as if its disk were no longer mounted.")
+            self._store.get([RECORD] * (RECORD in found), Path(scratch), unwatched)
             try:
                 record = read_record(Path(scratch))
             except (FileNotFoundError, DamagedRecordError):

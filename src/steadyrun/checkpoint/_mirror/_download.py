@@ -56,9 +56,11 @@ class Downloader:
 
         def fetch(item: Item) -> None:
             folder = paths.ensure_dir(folder_for(self._run_dir, item.step))
-            with open(folder / f".{item.name}.lock", "ab") as lock, held_in_turn(lock.fileno()):
+            with open(turn := folder / f".{item.name}.lock", "ab") as f, held_in_turn(f.fileno()):
                 if self._fault(item):  # or another rank on this machine has fetched it
                     self._download(item, unwatched)
+            with suppress(OSError):  # whoever comes later finds the file, and needs no turn
+                turn.unlink()
 
         def supply(needs: Mapping[str, Sequence[Span]]) -> None:
             wanted = [items[name] for name in needs if not self._is_verified(items[name])]

@@ -75,6 +75,7 @@ class Mirror:
         team = self._team
         with ExitStack() as locked:
             candidates = team.on_leader(lambda: self._compare(accept, locked))
+            self._require_one_mirror()
             self._folders = Folders(self._run_dir, team, self._token)
             self._folders.refuse_another_run(team.on_leader(lambda: self._arrival.run_id))
             if candidates is not None:
@@ -96,6 +97,18 @@ class Mirror:
             accept(meta, self._copy.record)  # before a long download
         arrival.make_room()
         return candidates
+
+    def _require_one_mirror(self) -> None:
+        """A folder on each machine's own disk would get only a part of every checkpoint."""
+        keepers = [0]
+        if isinstance(self._store, FolderStore):
+            with suppress(FolderError):  # it takes no writes, which matters only to a writer
+                keepers = Folders(self._store.root, self._team, self._token).keepers
+        if len(keepers) > 1:
+            raise FolderError(
+                f"The mirror {self.address} is not the same folder for rank 0 and rank "
+                f"{keepers[1]}. Mount it on every machine, or use HOST:PATH or a bucket."
+            )
 
     def _download(self, step: int) -> bool:
         root = self._team.on_leader(lambda: read_step(self._copy.local, step, shards=False))

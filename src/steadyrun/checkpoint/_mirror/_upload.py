@@ -29,7 +29,7 @@ from steadyrun._format import (
     read_record,
 )
 from steadyrun._store import TRANSIT, Stat
-from steadyrun.checkpoint._mirror._copy import NEXT_METRICS, Copy, Pen, abandoned_after
+from steadyrun.checkpoint._mirror._copy import SPARE_METRICS, Copy, Pen, abandoned_after
 from steadyrun.checkpoint._mirror._crew import Crew
 from steadyrun.checkpoint._mirror._files import (
     Listed,
@@ -210,8 +210,9 @@ class Uploader:
         files: dict[str, Stat],
     ) -> None:
         held, history = self._copy.held, self._out / METRICS
-        must_wait = bool(held) and not begins_with(history, held[max(held)].meta.metrics)
-        self._write_text(NEXT_METRICS if must_wait else METRICS, history, files)
+        if not held or begins_with(history, held[max(held)].meta.metrics):
+            self._write_text(METRICS, history, files)  # or else only once the commit is made
+        self._write_text(SPARE_METRICS, history, files)
         for step in sorted(arrived):
             name = name_of(step, MANIFEST)
             self.pen.write(name, self._out / name, exists=name in files)
@@ -229,10 +230,8 @@ class Uploader:
         names = {*files, *self._sent, *(name_of(step, MANIFEST) for step in arrived)}
         waste = [n for n in names if step_of(n) is not None and n not in wanted]
         waste += [n for n in files if n.startswith(f"{TRANSIT}/")]
-        self._delete(waste + [NEXT_METRICS] * (must_wait or NEXT_METRICS in files), files)
+        self._delete(waste, files)
         self._sent = {}
-        self.pen.versions.pop(NEXT_METRICS, None)
-        self._texts.pop(NEXT_METRICS, None)
 
     def _write_text(self, name: str, source: Path, files: dict[str, Stat]) -> None:
         if self._texts.get(name) != (text := digest(source.read_bytes())):
