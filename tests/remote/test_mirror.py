@@ -81,6 +81,9 @@ def test_a_fresh_machine_goes_on_from_a_stop_and_the_mirror_is_read_in_place(
     [row] = moved("ls", far.rpartition("/")[0], "--where", f"dir={far}", "--metric", "test")
     assert (row["dir"], row["step"], row["metrics"]) == (far, 16, {"test": 0.5})
     assert [(row["dir"], row["test"]) for row in sr.read_runs(far)] == [(far, 0.5)]
+    assert sr.read_metrics(far) == sr.read_metrics(b)
+    difference = moved("diff", far, b)
+    assert (difference["a"], difference["results"]) == (far, {})
     assert steadyrun("report", far, "--out", tmp_path / "page.html").status == 0
     assert moved("export", far, tmp_path / "best.safetensors", "--at", "best")
     best = sr.load_weights(b, at="best")
@@ -183,17 +186,19 @@ def test_refusals_change_nothing(run, mirrored, copy, tmp_path):
     assert (tree(mirrored), tree(other)) == before and not tree(copy)
 
 
+def spoil_both_histories(path):
+    for one in (path, path.with_name(f".spare-{path.name}")):
+        one.write_text(one.read_text().replace(": 7,", ": 9,"))
+
+
 @pytest.mark.parametrize(
     ("name", "harm", "step"),
     [
         ("tensors", flip_a_bit, 6),
         ("tensors", lambda path: path.unlink(), 6),
         ("checkpoints/step-00000008/manifest.json", flip_a_bit, 6),
-        (
-            "metrics.jsonl",
-            lambda path: path.write_text(path.read_text().replace(": 7,", ": 9,")),
-            6,
-        ),
+        ("metrics.jsonl", lambda path: path.unlink(), 8),
+        ("metrics.jsonl", spoil_both_histories, 6),
         ("run.json", lambda path: path.write_text("{"), 8),
     ],
 )
@@ -228,6 +233,7 @@ def test_a_mirror_with_nothing_intact_is_no_fresh_start(mirrored, copy):
 def test_the_mirror_mends_the_folder(run, mirrored, uninterrupted, lost):
     if lost == "a bit":
         flip_a_bit(tensor_files(run, 8)[0])
+        assert f"steadyrun pull {mirrored}" in steadyrun("verify", run).out
     else:
         shutil.move(run / lost, run.parent)
     assert train(run, mirror=mirrored) == uninterrupted
@@ -267,6 +273,53 @@ def test_an_outage_is_reported_and_only_a_failed_last_upload_fails_the_run(
     assert caplog.text.count("Cannot upload") == 2 and "can be written again" in caplog.text
     assert train(run, mirror=mirror) == train(copy, mirror=mirror) == uninterrupted
     assert resumed_from(copy) == 16
+
+
+def test_a_mirror_that_is_no_longer_mounted_is_not_made_anew(
+    run, mirror, copy, tmp_path, uninterrupted, impatient
+):
+    def each(live):
+        if live.step == 9:
+            wait_until(lambda: record(run)["mirror"]["uploaded"] and (mirror / ".lock").exists())
+            mirror.rename(tmp_path / "unmounted")
+
+    with pytest.raises(SaveError, match="no longer mounted"):
+        train(run, mirror=mirror, each=each, stop_at=10)
+    with pytest.raises(FolderError, match=r"mount it.*steadyrun push"):
+        train(run, mirror=mirror)
+    assert not mirror.exists()
+    moved("push", run, mirror)
+    train(run, mirror=mirror, stop_at=11)
+    assert train(copy, mirror=mirror) == uninterrupted and resumed_from(copy) == 11
+
+
+def test_an_address_is_never_taken_for_a_path(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    address = "s3://key:a-long-secret@bucket/a"
+    for call in (
+        lambda: sr.Run(address),
+        lambda: sr.Run("a", fork_from=address),
+        lambda: sr.checkpoint.save(address, {}),
+        lambda: sr.checkpoint.export(run, address),
+        lambda: sr.load_weights(type(run)(address)),
+    ):
+        with pytest.raises(ValueError, match=r"s3://.*bucket/a is an address") as raised:
+            call()
+        assert "a-long-secret" not in str(raised.value)
+    for words in (["verify"], ["replay"], ["rollback", "--to", 1], ["report", run, "--out"]):
+        done = steadyrun(*words, address)
+        assert done.status == 2 and "is an address" in done.err and "a-long-secret" not in done.err
+    assert not (tmp_path / "s3:").exists()
+
+
+def test_a_rollback_by_command_asks_for_what_only_the_mirror_has(mirrored, copy):
+    for words in (["replay", copy], ["rollback", copy, "--skip", 7]):
+        assert f"steadyrun pull MIRROR {copy}" in steadyrun(*words).err
+    train(copy, mirror=mirrored, stop_at=9, keep=3)
+    done = steadyrun("rollback", copy, "--skip", 7)
+    assert done.status == 1 and "at step 6, is only in the mirror" in done.err
+    moved("pull", mirrored, copy)
+    assert "to step 6" in steadyrun("rollback", copy, "--skip", 7).out
 
 
 def test_of_two_machines_the_later_goes_on(far, tmp_path, uninterrupted):

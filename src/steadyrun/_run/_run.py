@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from steadyrun import paths
+from steadyrun._folder import refuse_address
 from steadyrun._numbers import seed_number, whole_number
 from steadyrun._run._loops import Epochs, Pass, Steps
 from steadyrun._session import (
@@ -89,6 +90,8 @@ class Run:
         watchdog: float | str | timedelta | None = None,
         data_mesh: DeviceMesh | ProcessGroup | None = None,
     ) -> None:
+        refuse_address(dir, "Name a folder, and add mirror={!r}.")
+        refuse_address(fork_from or "", "Copy it here first: steadyrun pull {} FOLDER")
         self._options = Options(
             dir=Path(paths.absolute(dir)),
             config=plain_config(config),

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from steadyrun import config, paths, timing
+from steadyrun._folder import refuse_address
 from steadyrun._format import is_run
 from steadyrun._nested import Tree
 from steadyrun._numbers import whole_number
@@ -123,6 +124,7 @@ def run_folder(given: Path) -> Path:
     replacement = os.environ.get(_DIR_VARIABLE)
     if not replacement:
         return given
+    refuse_address(replacement, f"Set {_MIRROR_VARIABLE} to it, instead of {_DIR_VARIABLE}.")
     if (first := _replaced.setdefault(replacement, given)) != given:
         raise UsageError(
             f"{_DIR_VARIABLE}={replacement} would replace both {first} and {given}, and two runs "

@@ -17,6 +17,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from steadyrun import console, paths
+from steadyrun._folder import refuse_address
 from steadyrun._format import is_our_checkpoint
 from steadyrun.checkpoint import _writer
 from steadyrun.checkpoint._foreign._layout import INDEX_SUFFIX
@@ -58,6 +59,7 @@ def export(
     >>> load_file(export("last.pt", "model.safetensors", dtype="bfloat16"))["bias"].dtype
     torch.bfloat16
     """
+    refuse_address(target, "Export to a file here, and upload that.")
     path, floats = Path(target).expanduser(), _checked_dtype(dtype)
     prefix = checked_prefix(prefix)
     is_file = path.suffix == ".safetensors"

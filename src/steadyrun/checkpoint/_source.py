@@ -9,6 +9,7 @@ from typing import TypeVar
 import msgspec
 
 from steadyrun import dist
+from steadyrun._folder import refuse_address
 from steadyrun._format import MANIFEST, Manifest, interpreting, is_our_checkpoint, read_manifest
 from steadyrun.checkpoint import _find
 from steadyrun.checkpoint._choice import saving, use_checkpoint
@@ -108,6 +109,7 @@ def use_source(
         from steadyrun.checkpoint._mirror._reading import use_remote
 
         return use_remote(str(source), at, use_ours)
+    refuse_address(source, "Pass it as text, and not as a Path.")
     path = _resolve(Path(source).expanduser(), at)
     if not _find.is_series(path, at):
         return use(_open(path, name, keys))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from steadyrun import console, paths
+from steadyrun._folder import refuse_address
 from steadyrun._format import (
     AFTER,
     MANIFEST,
@@ -51,6 +52,7 @@ def save(dir: str | os.PathLike[str], state: Mapping[Any, Any]) -> None:
     """
     if not isinstance(state, Mapping):
         raise TypeError(f"state must be a dict, not a {type(state).__name__}: use {{'name': x}}.")
+    refuse_address(dir, "Save to a folder here, and upload that; or use a Run with a mirror.")
     snapshot = take_snapshot(state)
     team = Team.form() if snapshot.sharded else Team()
     commit(Path(dir).expanduser(), snapshot, None, team, History())

@@ -6,6 +6,7 @@ import atexit
 import functools
 import gc
 import importlib
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Annotated
@@ -13,7 +14,7 @@ from typing import Annotated
 import typer
 
 import steadyrun
-from steadyrun.cli._output import FAILURE, WRONG_CALL, fail
+from steadyrun.cli._output import FAILURE, WRONG_CALL, fail, wrong_call
 from steadyrun.errors import ConfigError, SteadyrunError
 
 # In the order of `--help`. The command NAME is the function of that name, in the module `_NAME`
@@ -68,10 +69,24 @@ def _steadyrun(
     """
 
 
+def _refuse_addresses(arguments: dict[str, object]) -> None:
+    for name, value in arguments.items():
+        if isinstance(value, os.PathLike) and ":" in os.fspath(value):
+            from steadyrun._folder import refuse_address
+
+            repairs = {
+                "run": "Copy it here first: steadyrun pull {} FOLDER",
+                "root": "Name a folder, and set STEADYRUN_MIRROR={}",
+            }
+            with wrong_call():
+                refuse_address(value, repairs.get(name, "Name one here, and copy it yourself."))
+
+
 def _without_traceback(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def guarded(**arguments: object) -> None:
         try:
+            _refuse_addresses(arguments)
             command(**arguments)
             sys.stdout.flush()
         except BrokenPipeError:

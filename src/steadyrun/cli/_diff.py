@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -17,8 +16,8 @@ if TYPE_CHECKING:
 
 
 def diff(
-    a: Annotated[Path, typer.Argument(help="A run's folder.")],
-    b: Annotated[Path, typer.Argument(help="The run to compare it with.")],
+    a: Annotated[str, typer.Argument(help="A run's folder, or its mirror's address.")],
+    b: Annotated[str, typer.Argument(help="The run to compare it with.")],
     as_json: Json = False,
 ) -> None:
     """Show where two runs differ: config, code version and results.
@@ -29,12 +28,14 @@ def diff(
       steadyrun diff runs/baseline runs/wider --json
     """
     with wrong_call():
-        runs = _report.summarize(a.expanduser()), _report.summarize(b.expanduser())
+        folders = [_report.readable(place, history=True, one_run=True) for place in (a, b)]
+        runs = [_report.summarize(folder.expanduser()) for folder in folders]
+    a, b = map(_report.placed, folders)
     sections = _report.compare(*runs)
     if as_json:
         print_json({"a": a, "b": b, **sections})
     else:
-        rows = table("", str(a), str(b), "")
+        rows = table("", a, b, "")
         for title, differences in sections.items():
             rows.add_row(text(title.title(), "bold blue"), text("same" * (not differences), "dim"))
             for key, sides in differences.items():

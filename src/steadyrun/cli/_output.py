@@ -82,6 +82,12 @@ def print_json(data: object) -> None:
     print(strict_json(data, indent=2))
 
 
+def pull_first(run: object) -> str:
+    """For a command that needs a run's folder, and finds none."""
+    mirror = os.environ.get("STEADYRUN_MIRROR") or "MIRROR"
+    return f"If the run is in a mirror, fetch it first: steadyrun pull {mirror} {run}"
+
+
 def warn(message: object) -> None:
     _complain(text("Warning: ", "bold yellow"), message)
 

@@ -22,7 +22,7 @@ _PANELS = 9  # unless the metrics are named
 
 
 def plot(
-    runs: Annotated[list[Path], typer.Argument(help="Runs, or folders with runs in them.")],
+    runs: Annotated[list[str], typer.Argument(help="Runs, or folders or addresses with runs.")],
     metric: Metrics = None,
     out: Annotated[
         Path, typer.Option("--out", "-o", metavar="FILE", help="A .png, .svg or .pdf file.")
@@ -59,7 +59,8 @@ def plot(
     with _report.styled(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         with wrong_call():
-            found = _report.require_runs(runs, where or ())
+            folders = [_report.readable(place, history=True) for place in runs]
+            found = _report.require_runs(folders, where or ())
             if heatmap:
                 figure = _heatmap(found, metric[0] if metric else None, over, at, *heatmap)
             else:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from steadyrun.cli._output import FAILURE, WRONG_CALL, Json, fail, print_json
+from steadyrun.cli._output import FAILURE, WRONG_CALL, Json, fail, print_json, pull_first
 from steadyrun.cli._scripts import Scratch, require_a_program, seconds_of, unwinding_on_signals
 
 if TYPE_CHECKING:
@@ -103,7 +103,10 @@ def _checked(run: Path, command: list[str] | None, batch_file: Path | None) -> l
 
     if not (run / RECORD).is_file():
         cause = f"it has no {RECORD}" if run.is_dir() else "there is no such folder"
-        fail(f"{run} is not a run: {cause}. Write: steadyrun replay RUN -- COMMAND", WRONG_CALL)
+        hint = "" if run.exists() else f"\n{pull_first(run)}"
+        fail(
+            f"{run} is not a run: {cause}. Write: steadyrun replay RUN -- COMMAND{hint}", WRONG_CALL
+        )
     call = f"steadyrun replay {shlex.quote(str(run))}"
     if not command:
         attempt = last_trained(read_record(run)["attempts"]) or {}

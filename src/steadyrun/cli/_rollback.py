@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -14,15 +15,18 @@ from steadyrun._folder import Folder
 from steadyrun._format import (
     Manifest,
     Stretches,
+    checkpoint_folders,
+    has_manifest,
     joined,
     read_manifest,
+    read_record,
     skipped_by,
     steps_in,
     verify_checkpoint,
 )
 from steadyrun.checkpoint import rewind, rollback_candidates, rollback_target, rollback_text
-from steadyrun.cli._output import WRONG_CALL, fail, say, wrong_call
-from steadyrun.errors import LockedError
+from steadyrun.cli._output import WRONG_CALL, fail, pull_first, say, warn, wrong_call
+from steadyrun.errors import LockedError, SteadyrunError
 
 _STRETCH = re.compile(r"\s*(\d{1,18})\s*(?:-\s*(\d{1,18})\s*)?", re.ASCII)
 
@@ -51,6 +55,8 @@ def rollback(
     stretches = joined(_stretch(part) for value in skip or () for part in value.split(","))
     if not stretches and to is None:
         fail("Say which steps to leave out, as in --skip 26, or give --to STEP.", WRONG_CALL)
+    if not run.expanduser().exists():
+        fail(f"There is no folder {run}. {pull_first(run)}", WRONG_CALL)
     with wrong_call():
         found = _report.summarize(run.expanduser())
     if found.status == "running":
@@ -70,12 +76,34 @@ def _roll_back(folder: Folder, stretches: Stretches, to: int | None, reached: in
         say(f"{folder.path} already leaves out {steps_in(stretches)}. Nothing has changed.")
         return
     limits = [first - 1 for first, _ in stretches] + ([] if to is None else [to])
+    _require_the_nearest(folder, min(limits))
     target = rollback_target(rollback_candidates(folder.path, min(limits)), _verified)
     folder.close_the_last_attempt()
     done = rewind(folder, target.run, stretches, max(reached, target.run.step), "command")
     say(f"Rolled {folder.path} back {rollback_text(done)}.")
     say(f"What came later is in {folder.path / done['abandoned']}.")
     say("Run the same training command to go on.")
+
+
+def _require_the_nearest(folder: Folder, at_most: int) -> None:
+    """A fresh machine downloads few checkpoints, and a rollback deletes the mirror's later ones."""
+    if (mirror := folder.record.get("mirror")) is None:
+        return
+    try:
+        copy = _report.readable(mirror["address"], one_run=True)
+        theirs = read_record(copy)
+    except (OSError, SteadyrunError) as error:
+        return warn(f"The mirror cannot be read, so only the checkpoints here count. {error}")
+
+    def nearest(run_dir: Path) -> int:
+        found = checkpoint_folders(run_dir).items()
+        return max((s for s, one in found if s <= at_most and has_manifest(one)), default=-1)
+
+    rollbacks = folder.record.get("rollbacks", [])
+    is_same = (theirs["id"], theirs.get("rollbacks", [])) == (folder.record["id"], rollbacks)
+    if is_same and (step := nearest(copy)) > nearest(folder.path):
+        pull = shlex.join(["steadyrun", "pull", mirror["address"], str(folder.path)])
+        fail(f"The checkpoint to go back to, at step {step}, is only in the mirror. First: {pull}")
 
 
 def _verified(folder: Path) -> Manifest:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 from datetime import datetime, timezone
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -16,7 +15,6 @@ from steadyrun.cli._output import STATUS_STYLES, WRONG_CALL, fail, text, warn
 if TYPE_CHECKING:
     from rich.text import Text
 
-Root = Annotated[Path, typer.Argument(help="A folder with runs at any depth.")]
 Place = Annotated[
     str,
     typer.Argument(help="A folder with runs at any depth, or an address such as s3://BUCKET/PATH."),

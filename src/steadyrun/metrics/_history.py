@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from steadyrun._format import METRICS, is_run
+from steadyrun._format import METRICS, RECORD, is_run
 from steadyrun.errors import FolderError
 
 Row = dict[str, Any]
@@ -26,7 +26,7 @@ def read_metrics(dir: str | os.PathLike[str]) -> list[Row]:
     """A run's metrics: a dict for each step that logged something, in order, each with `"step"`.
 
     It takes no lock, and works while the run is writing. A torn last line is skipped; any other
-    line that is not a row is a `FolderError`.
+    line that is not a row is a `FolderError`. `dir` may be a mirror's address.
 
     >>> import steadyrun as sr
     >>> with sr.Run("run") as run:
@@ -35,10 +35,29 @@ def read_metrics(dir: str | os.PathLike[str]) -> list[Row]:
     >>> sr.read_metrics("run")
     [{'step': 1, 'loss': 1.0}, {'step': 2, 'loss': 0.5}]
     """
+    if isinstance(dir, str) and ":" in dir:  # so that a folder costs no import
+        from steadyrun._store import is_remote
+
+        if is_remote(dir):
+            return _read_afar(dir)
     folder = Path(dir).expanduser()
     if not (folder / METRICS).exists() and not is_run(folder):
         raise FileNotFoundError(f"{folder} is not a run: it has no run.json and no {METRICS}.")
     return list(rows(folder / METRICS))
+
+
+def _read_afar(address: str) -> list[Row]:
+    from tempfile import TemporaryDirectory
+
+    from steadyrun._store import open_store, unwatched
+
+    store = open_store(address)
+    with TemporaryDirectory(prefix="steadyrun-") as scratch:
+        store.get(list(store.stat([METRICS, RECORD])), Path(scratch), unwatched)
+        try:
+            return read_metrics(Path(scratch))
+        except (FileNotFoundError, FolderError) as error:
+            raise type(error)(str(error).replace(scratch, store.address.rstrip("/"))) from None
 
 
 def rows(path: Path) -> Iterator[Row]:
