@@ -101,7 +101,7 @@ def files(package):
 def test_every_file_and_the_command_are_installed(source, request):
     user = request.getfixturevalue(source)
     installed = files(user.site / "steadyrun")
-    assert {"py.typed", *(f"_report/page.{kind}" for kind in ("html", "css", "js"))} <= installed
+    assert {"py.typed", "_report/page/page.html", "_report/page/main.js"} <= installed
     assert installed == files(ROOT / "src/steadyrun")
     where = user.call(user.python, "-c", "import steadyrun; print(steadyrun.__file__)").stdout
     assert where.startswith(str(user.site))

@@ -34,6 +34,23 @@ def test_waiting_gradients_among_frozen_parameters(tmp_path, count, trains, to_n
     assert_exact(tmp_path, build, steps=3)
 
 
+def test_gradients_that_pile_up_outside_the_optimizer(tmp_path):
+    def build():
+        model = scalars(2)
+        opt = torch.optim.SGD([model[0]], lr=0.1)
+
+        def step(run):
+            (loss := model[0] * model[1]).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            opt.step()
+            opt.zero_grad()
+            return loss
+
+        return {"model": model, "opt": opt}, step
+
+    assert_exact(tmp_path, build, steps=4)
+
+
 @pytest.mark.parametrize(("count", "zeroes_all"), [(3, True), (3, False), (100, True)])
 def test_a_second_backward_pass_that_reaches_few_parameters(tmp_path, count, zeroes_all):
     def build():

@@ -145,6 +145,13 @@ class Registry:
             for index, parameter in enumerate(adapter.parameters())
         )
 
+    def _all_parameters(self) -> dict[str, torch.Tensor]:
+        """A gradient that no optimizer clears still counts in a clipping, or in a later phase."""
+        found = {id(p): (name, p) for name, p in self.trained_parameters().items()}
+        for name, parameter in self._module_parameters().items():
+            found.setdefault(id(parameter), (name, parameter))
+        return dict(found.values())
+
     @without_collections()
     def note_as_built(self, unchanged: Reader | None = None) -> None:
         """On all ranks, as a loop is entered. An object is noted when it is first seen here.
@@ -228,7 +235,7 @@ class Registry:
                 for name, a in objects.items()
             }
             applied = (adapter.applied for adapter in self._optimizers())
-            state[GRADIENTS] = _gradients.capture(self.trained_parameters(), applied)
+            state[GRADIENTS] = _gradients.capture(self._all_parameters(), applied)
             per_rank = list(objects) if self.has_parts else self.per_rank()
             own: set[Place] = {(prefix + name,) for name in (*per_rank, *ours, NOTES, GRADIENTS)}
             own |= {(prefix + EXTRAS, name) for name in per_rank}
@@ -255,7 +262,7 @@ class Registry:
         )
         restore.load()
         applied = (adapter.applied for adapter in self._optimizers())
-        _gradients.restore(reader, self.trained_parameters(), applied)
+        _gradients.restore(reader, self._all_parameters(), applied)
         for warning in restore.warnings:
             if warning not in self._warned:
                 self._warned.add(warning)
@@ -277,10 +284,6 @@ class Registry:
         for adapter in self._optimizers():
             if adapter.name in records:
                 adapter.rewind_groups(records[adapter.name]["notes"])
-        trained = set(map(id, self.trained_parameters().values()))
-        for parameter in self._module_parameters().values():
-            if id(parameter) not in trained:  # an optimizer may take it up later
-                parameter.grad = None
 
     def refuse_leftovers(self, reader: Reader) -> None:
         """After a restore of objects that had trained on.
