@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 import steadyrun as sr
 from steadyrun._format import folder_for
 from steadyrun._store import FolderStore
+from steadyrun.checkpoint import Mirror
 from steadyrun.checkpoint._mirror import _background
 from steadyrun.errors import (
     ChangeError,
@@ -369,6 +370,38 @@ def test_a_rollback_in_the_loop_reaches_a_checkpoint_that_only_the_mirror_has(ru
     assert record(mirrored)["rollbacks"][0]["to_step"] == 6
     assert sound_steps(mirrored) == [3, 14, 16]
     assert sr.read_metrics(mirrored) == sr.read_metrics(run)
+
+
+@pytest.mark.parametrize(("first", "target"), [(8, 3), (11, 10)])
+def test_an_upload_that_ends_during_a_rollback_does_not_prune_its_target(
+    mirrored, copy, monkeypatch, caplog, first, target
+):
+    """Step 6 is only on the mirror, and step 10 is here only for its upload. Both are due to go."""
+    has_begun, may_end = threading.Event(), threading.Event()
+    write, open_step = FolderStore.write, Mirror.open
+
+    def slow_write(store, name, *rest):
+        if "step-00000010" in name:
+            has_begun.set()
+            assert may_end.wait(100)
+        return write(store, name, *rest)
+
+    def slow_open(mirror, step):
+        if has_begun.is_set():
+            may_end.set()
+            mirror.wait_for(14)
+        return open_step(mirror, step)
+
+    def each(live):
+        if live.step == 11:
+            assert has_begun.wait(100)
+        if live.step == 15:
+            live.rollback(steps=16 - first)
+
+    monkeypatch.setattr(FolderStore, "write", slow_write)
+    monkeypatch.setattr(Mirror, "open", slow_open)
+    train(copy, mirror=mirrored, each=each)
+    assert record(mirrored)["rollbacks"][0]["to_step"] == target and "Going back" not in caplog.text
 
 
 def test_a_signal_during_the_last_upload_still_stops_the_script(copy, mirror, monkeypatch):

@@ -93,6 +93,8 @@ class Checkpoints:
 
         def candidates() -> list[Path]:
             mirror, folder = self._mirror, self._folder
+            with self._series:  # an upload that ends now must not prune the one that is chosen
+                self._pruned_to = max(self._pruned_to, len(self._standings))
             afar = mirror.steps_only_there(folder.record, before=step) if mirror and folder else []
             return rollback_candidates(self._run_dir, step - 1, afar)
 

@@ -146,10 +146,9 @@ class Mirror:
 
     def steps_only_there(self, record: Record, *, before: int) -> list[int]:
         """On the leader: checkpoints of this run's past that `open` would download."""
-        held, floor = (
-            dict(self._copy.held),
-            min(abandoned_after(record, self._copy.record), before - 1),
-        )
+        uploader = self._uploader if self._background else None
+        held = uploader.lasting() if uploader else self._copy.held
+        floor = min(abandoned_after(record, self._copy.record), before - 1)
         return [
             step
             for step, one in held.items()

@@ -85,6 +85,12 @@ class Uploader:
         held, local = self._copy.held, self._shelf.read()
         return any(step not in held or held[step].digest != local[step].digest for step in local)
 
+    def lasting(self) -> dict[int, Listed]:
+        """What the mirror will hold once it has caught up. Any upload may delete the rest."""
+        with self.lock:
+            local = self._shelf.read()
+        return _pruned(dict(self._copy.held) | local, local)
+
     def round(self) -> bool:
         """Upload what is most urgent, and return whether more remains."""
         is_littered, self._is_littered = self._is_littered, True
