@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -39,6 +40,15 @@ def test_names_of_secrets():
         "password": "***",
         "api_keys": ["***"] * 2,
         "hub": {"token": "***"},
+    }
+
+
+def test_pairs_and_paths():
+    headers = [("Accept", "text/plain"), ("X-Api-Key", OLD)]
+    settings = {"headers": headers, "data": Path(f"https://me:{NEW}@host/a")}
+    assert hide_settings(sr.config.to_plain(settings)) == {
+        "headers": [["Accept", "text/plain"], ["X-Api-Key", "***"]],
+        "data": "https:/***@host/a",
     }
 
 

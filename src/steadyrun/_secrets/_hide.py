@@ -96,6 +96,8 @@ def _by_name(value: object, name: str, found: set[str], *, within: bool = False)
     if isinstance(value, list):
         if all(isinstance(item, str) for item in value) and not (within or holds_secrets(name)):
             value = _by_flag(value, found)  # another program's arguments, perhaps
+        elif value and all(map(_is_named_text, value)):  # as headers or a query are often given
+            value = [[key, _by_name(text, key, found)] for key, text in value]
         return [_by_name(item, name, found, within=within) for item in value]
     if is_secret(name, value) or (within and is_secret("secret", value)):
         _note(str(value), found)
@@ -103,6 +105,10 @@ def _by_name(value: object, name: str, found: set[str], *, within: bool = False)
     if isinstance(value, str):
         _note_spans(value, found)
     return value
+
+
+def _is_named_text(item: object) -> bool:
+    return type(item) is list and list(map(type, item)) == [str, str]
 
 
 def _by_flag(words: Sequence[str], found: set[str]) -> Iterator[str]:

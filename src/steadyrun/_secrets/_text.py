@@ -10,9 +10,10 @@ from steadyrun._secrets._names import HINTS, is_secret
 Span = tuple[int, int]
 
 # The user too, which may be the key's id or the token itself; but `ssh://git@host` holds none.
+# A `Path` has only one slash after the scheme.
 _LOGIN = r"""(?x)
-    (?:(?<=http)|(?<=https))://([^\s/?#"':@]+)@(?![^\s/"']*@)
-  | ://([^\s/?#"':\[]*:(?!\d*/)[^\s"@]*(?:@[^\s/?"'@]*)*)@"""
+    (?:(?<=http)|(?<=https))://?([^\s/?#"':@]+)@(?![^\s/"']*@)
+  | (?:://|(?<=\w\w):/)([^\s/?#"':\[]*:(?!\d*/)[^\s"@]*(?:@[^\s/?"'@]*)*)@"""
 _CURL_LOGIN = r"""\bcurl\b[^|;\n]*? (?:-u ?|--user[ =])["']?[^\s:"']*:([^\s"']+)"""
 _BEARER = r"Bearer ((?![A-Za-z]{,11}\b)[\w.~+/=-]{8,})"
 
