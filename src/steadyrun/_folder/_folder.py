@@ -59,7 +59,7 @@ class Folder:
         except BaseException:
             self.lock.release()
             raise
-        self._status_before: str = self.record["status"]
+        self.status_before: str = self.record["status"]
 
     def _load(self, seed: int) -> None:
         self._damage: str | None = None
@@ -125,7 +125,7 @@ class Folder:
         attempts = self.record["attempts"]
         if attempts and attempts[-1].get("status") == "running":
             self.record = _liveness.after_death(self.record, self.path)
-            self._status_before = self.record["status"]
+            self.status_before = self.record["status"]
 
     def begin(self, attempt: dict[str, Any]) -> None:
         self.close_the_last_attempt()
@@ -185,7 +185,7 @@ class Folder:
             attempt["error"] = first_error(self.path) or attempt["error"]
             self.note(attempt["error"].get("traceback", "").rstrip())
         attempt = {"status": status, "ended": timestamp(), **attempt}
-        self.update(attempt, status=status or self._status_before, **fields)
+        self.update(attempt, status=status or self.status_before, **fields)
         with suppress(OSError):
             (self.path / FIRST_ERROR).unlink(missing_ok=True)
 

@@ -182,7 +182,11 @@ class Entry:
             self._history.open(resume.meta)
             self._team.on_leader(lambda: self._take_over(resume))
             if resume.meta is not None:
-                console.info("Resumed %s from step %d.%s", self._options.dir, loop.step, loop.news)
+                folder = self._attempt.folder
+                news = loop.news(
+                    had_finished=folder is not None and folder.status_before == "finished"
+                )
+                console.info("Resumed %s from step %d.%s", self._options.dir, loop.step, news)
         if (folder := self._attempt.folder) is not None and not loop.is_announced:
             if (total := loop.total()) is not None:
                 folder.update(total_steps=total)

@@ -119,15 +119,14 @@ class Loop:
             return self.step - (self.epoch_steps or 0)
         return self.step
 
-    @property
-    def news(self) -> str:
-        """For the line that says where a rerun stands."""
+    def news(self, *, had_finished: bool) -> str:
+        """For the line that says where a rerun stands. If it was cut off, a phase may follow."""
         if self.ended_by == "break":
             return (
                 " The loop is finished already: `break` ended it. To go on, raise epochs= or "
                 "steps=, or start a new folder with fork_from."
             )
-        return " The run is finished already." if self.is_over else ""
+        return f" The {'run' if had_finished else 'loop'} is finished already." * self.is_over
 
     @property
     def epoch(self) -> int:
