@@ -7,6 +7,7 @@ import runpy
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 
@@ -37,7 +38,8 @@ def _run(command, capsys):
     env = dict(setting.split("=", 1) for setting in settings)
     program, *words = command.words[len(settings) :]
     if program == "steadyrun":
-        with pytest.raises(SystemExit) as leaving:
+        activated = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
+        with mock.patch.dict(os.environ, PATH=activated), pytest.raises(SystemExit) as leaving:
             cli.main(words)
         return leaving.value.code, "".join(capsys.readouterr())
     if program == "python":
