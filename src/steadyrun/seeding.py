@@ -3,7 +3,7 @@
 import contextlib
 import os
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -67,8 +67,17 @@ def scripts_seed() -> int | None:
 
 def derive(*parts: int | str) -> int:
     """A 128-bit seed from `parts`. It decides the bits of stored runs, so it can never change."""
-    text = "".join([f"s{len(p)}:{p}" if isinstance(p, str) else f"i{p:d};" for p in parts])
-    return xxhash.xxh3_128_intdigest(text.encode())
+    return xxhash.xxh3_128_intdigest(_spelt(parts))
+
+
+def derive_each(*before: int | str, share: int) -> Callable[[int], int]:
+    """`derive(*before, n, share)` as a function of n, which is cheap enough for every step."""
+    form = _spelt(before).replace(b"%", b"%%") + b"i%d;" + _spelt([share])
+    return lambda n: xxhash.xxh3_128_intdigest(form % n)
+
+
+def _spelt(parts: Iterable[int | str]) -> bytes:
+    return "".join([f"s{len(p)}:{p}" if isinstance(p, str) else f"i{p:d};" for p in parts]).encode()
 
 
 def reseed(seed: int, device: torch.device | None = None) -> None:

@@ -63,6 +63,7 @@ def test_derive_and_reseed_never_change():
     seed = seeding.derive(0, "step", 7)
     assert seed == xxhash.xxh3_128_intdigest(b"i0;s4:stepi7;") == 0xE3A236F1D6B676E1A853EF6BBC616292
     assert seeding.derive(np.int64(0), "step", 7) == seed
+    assert seeding.derive_each(0, "5%", share=3)(7) == seeding.derive(0, "5%", 7, 3)
     seeding.reseed(4 << 96 | 3 << 64 | 2 << 32 | 1)
     assert torch.initial_seed() == 1
     assert np.random.rand() == np.random.RandomState(2).rand()

@@ -171,12 +171,8 @@ class Mapped:
             self._generators = Parts(self._loader).generators(*roots)
             self._fetcher.hold(self._generators, self._running_on())
 
-        epoch = self._at.epoch
-
-        def seed_at(offset: int) -> int:
-            seed, share = self._context.seed, self._context.layout.share
-            return seeding.derive(seed, "fetch", self._index, epoch, offset, share)
-
+        seed, share = self._context.seed, self._context.layout.share
+        seed_at = seeding.derive_each(seed, "fetch", self._index, self._at.epoch, share=share)
         tasks: Iterator[tuple[object, int, tuple[int, bool]]] = (
             (indices, seed_at(after), (after, last))
             for (indices, after), last in with_last(self._order.rounds(items, offset))

@@ -84,8 +84,8 @@ class Seeds:
         return self._seed, own, changes
 
     def count_from(self, step: int) -> None:
-        seed, share = self._seed, self.share
-        self._steps = in_bursts(seeding.derive(seed, "step", n, share) for n in count(step))
+        seed_of = seeding.derive_each(self._seed, "step", share=self.share)
+        self._steps = in_bursts(map(seed_of, count(step)))
 
     def next_step(self) -> None:
         seeding.reseed(next(self._steps), self._device)

@@ -113,15 +113,18 @@ def averaged(by_rank: Sequence[Values], *, exact: bool = False) -> list[Row]:
         for step, row in values.items():
             for key, logged in row.items():
                 merged.setdefault(step, {}).setdefault(key, []).extend(logged)
-    return [
-        {"step": step, **{key: mean(logged, exact=exact) for key, logged in merged[step].items()}}
-        for step in sorted(merged)
-    ]
+    rows = []
+    for step in sorted(merged):
+        means: Row = {"step": step}
+        for key, logged in merged[step].items():
+            means[key] = logged[0] if len(logged) == 1 else mean(logged, exact=exact)
+        rows.append(means)
+    return rows
 
 
 def mean(values: list[float], *, exact: bool) -> float:
     """An `exact` one is the same in any order, and with all values repeated."""
     # A rate that every rank logs alike must not pick up a rounding error.
-    if len(values) == 1 or values.count(values[0]) == len(values):
+    if values.count(values[0]) == len(values):
         return values[0]
     return float(statistics.mean(values)) if exact else sum(values) / len(values)
