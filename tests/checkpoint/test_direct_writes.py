@@ -32,5 +32,5 @@ class Short(io.FileIO):
 @pytest.mark.parametrize("count", [1, 3, len(PARTS)])
 def test_every_byte_arrives(tmp_path, monkeypatch, kind, count):
     monkeypatch.setattr(_direct, "open", lambda path, *_, **__: kind(path, "x"), raising=False)
-    _direct.write_durably(tmp_path / "file", PARTS[:count])
+    _direct.write_past_the_cache(tmp_path / "file", PARTS[:count])
     assert (tmp_path / "file").read_bytes() == b"".join(PARTS[:count])

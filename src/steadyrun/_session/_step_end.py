@@ -102,7 +102,7 @@ class StepEnd:
         if agreed.finish or (agreed.save and loop.is_at_limit):
             loop.ended_by = "limit" if loop.is_at_limit else "finish"
         if agreed.save or agreed.finish or agreed.stop:
-            self.save(loop, kept=agreed.keep)
+            self.save(loop, kept=agreed.keep, goes_on=not (agreed.stop or loop.ended_by))
         elif agreed.report:
             self._history.flush(wait=self._attempt.device.type != "cuda")  # or its queue runs dry
             self._scores.hint(self._history.keys)
@@ -110,10 +110,11 @@ class StepEnd:
         if self._scores.logged:
             self._scores.forget_step()
 
-    def save(self, loop: Loop, *, kept: bool = False) -> None:
+    def save(self, loop: Loop, *, kept: bool = False, goes_on: bool = False) -> None:
         self._saver.make_way()
         self._scores.hint(self._history.keys)
         with self._saver.capture(loop.step, self._entry.own_state(loop)) as capture:
+            capture.snapshot.is_beside_training = goes_on
             self._saver.commit(capture, self._position(loop), kept=kept)
         if self._timetable is not None:
             self._timetable.note_save()

@@ -2,6 +2,7 @@
 
 Filling the cache costs the kernel several times the work of a copy, on cores that training needs,
 and pushes the dataset out. A checkpoint is synced at once and seldom read, so it gains nothing.
+But the disk is kept less busy, so a save that somebody waits for goes through the cache.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ _CHUNK = 4 * 2**20  # a multiple of any block size, which the processor's cache 
 _LARGE = 2**17  # bytes; for less, giving up the GIL costs more than the copy
 
 
-def write_durably(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+def write_past_the_cache(path: Path, parts: Iterable[bytes | memoryview]) -> None:
     """Make a new file of `parts`, and sync it."""
     chunk, used = memoryview(mmap.mmap(-1, _CHUNK, access=mmap.ACCESS_COPY)), 0  # page-aligned
     with open(path, "xb", buffering=0) as stream:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 
 from steadyrun._format import File, Piece, Span, digest, read_header, verify_file
-from steadyrun._tensors._direct import write_durably
+from steadyrun._tensors._direct import write_past_the_cache
 from steadyrun._tensors._dtypes import WRITTEN_AS
 from steadyrun._tensors._memory import raw_bytes
 from steadyrun._tensors._snapshot import Leaf
@@ -22,7 +22,7 @@ from steadyrun._threads import in_threads
 from steadyrun.errors import CheckpointError
 
 _FILE_BYTES = 64 * 2**20  # small enough that one file syncs while the next is written
-_SMALL_BYTES = 128 * 1024  # for less, a change of thread costs more than the work
+_SMALL_BYTES = 128 * 1024  # for less, a system call or a change of thread costs more than the work
 
 
 class Content(NamedTuple):
@@ -81,7 +81,7 @@ def hash_leaves(leaves: list[Leaf]) -> dict[Content, Leaf]:
 
 
 def write_leaves(
-    folder: Path, stem: str, leaves: dict[Content, Leaf], history: History
+    folder: Path, stem: str, leaves: dict[Content, Leaf], history: History, spares_cores: bool
 ) -> list[Written]:
     """Put `leaves` into files named `stem`-N, and sync them. Syncing the folder is the caller's."""
 
@@ -100,7 +100,9 @@ def write_leaves(
     groups += _groups([leaf for content, leaf in todo.items() if content not in unchanged])
     contents = {leaf.name: content for content, leaf in todo.items()}
     jobs = list(enumerate(groups, len(donors)))
-    return linked + in_threads(lambda job: _write_file(path(job[0]), job[1], contents), jobs)
+    return linked + in_threads(
+        lambda job: _write_file(path(job[0]), job[1], contents, spares_cores), jobs
+    )
 
 
 def _groups(leaves: list[Leaf]) -> list[list[Leaf]]:
@@ -126,7 +128,9 @@ def _link(donor: Written, path: Path) -> Written | None:
     return replace(donor, path=path)
 
 
-def _write_file(path: Path, leaves: list[Leaf], contents: dict[str, Content]) -> Written:
+def _write_file(
+    path: Path, leaves: list[Leaf], contents: dict[str, Content], spares_cores: bool
+) -> Written:
     # safetensors' own writer ignores the umask, does not sync, and takes only the dtypes it knows.
     # Its format allows no gaps, so the widest types go first to keep every tensor aligned.
     leaves = sorted(leaves, key=lambda leaf: -leaf.tensor.element_size())
@@ -144,7 +148,14 @@ def _write_file(path: Path, leaves: list[Leaf], contents: dict[str, Content]) ->
     text += b" " * (-(len(text) + 8) % 64)
     header = struct.pack("<Q", len(text)) + text
 
-    write_durably(path, chain([header], (raw_bytes(leaf.tensor) for leaf in leaves)))
+    parts = chain([header], (raw_bytes(leaf.tensor) for leaf in leaves))
+    if spares_cores:
+        write_past_the_cache(path, parts)
+    else:
+        with open(path, "xb", buffering=_SMALL_BYTES) as stream:
+            stream.writelines(parts)
+            stream.flush()
+            os.fsync(stream.fileno())
 
     spans = {}
     for leaf, start in zip(leaves, starts, strict=True):

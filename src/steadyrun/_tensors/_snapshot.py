@@ -49,6 +49,7 @@ class Snapshot:
     leaves: list[Leaf]
     sharded: bool
     staged: bool = False  # the leaves no longer share memory with the state
+    is_beside_training: bool = False  # it is written while steps go on, and nobody waits
 
 
 def take_snapshot(

@@ -78,7 +78,9 @@ class Contribution:
     def _write(self, whole: dict[Content, Leaf], history: History) -> _Report:
         self._folder.mkdir(parents=True, exist_ok=True)  # this host may not see the leader's yet
         shards, index = self._sharded.to_write(), {}
-        self.written = write_leaves(self._folder, self._stem, shards | whole, history)
+        self.written = write_leaves(
+            self._folder, self._stem, shards | whole, history, self._snapshot.is_beside_training
+        )
         if self._sharded.exist:
             pieces = [(c.key, w.piece(c)) for w in self.written for c in w.spans if c in shards]
             index = write_index(self._folder, self._stem, pieces)
