@@ -148,7 +148,7 @@ def _write_file(
     text += b" " * (-(len(text) + 8) % 64)
     header = struct.pack("<Q", len(text)) + text
 
-    parts = chain([header], (raw_bytes(leaf.tensor) for leaf in leaves))
+    parts = chain([memoryview(header)], (raw_bytes(leaf.tensor) for leaf in leaves))
     if spares_cores:
         write_past_the_cache(path, parts)
     else:
